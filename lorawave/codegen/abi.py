@@ -1,0 +1,98 @@
+"""What a compiled kernel assumes about its arguments, and how they reach it.
+
+A kernel takes a list of 64-bit slots: each memory's address, each scalar (an f32 in the low half),
+each run-time size, and each stride that it does not know, in elements. The `contiguous` variants
+that saved files hold take their memories as IREE bindings instead, and derive the strides.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from lorawave.dsl.graph import Program
+
+ALIGNMENT = 16
+
+
+class Storage(NamedTuple):
+    """What is known of how one memory is laid out.
+
+    `minor` is a dimension of stride 1. If `aligned`, the memory is not empty, and its address, its
+    other strides and its size along `minor` are all multiples of 16 bytes.
+    """
+
+    minor: int | None
+    aligned: bool = False
+
+
+@dataclass(frozen=True)
+class Specialization:
+    """`sizes` are those of the held axes. `wide` is `Program.wide`."""
+
+    sizes: dict[str, int]
+    storage: dict[str, Storage]
+    wide: tuple[str, ...]
+    contiguous: bool = False
+
+
+class Slot(NamedTuple):
+    kind: str  # "address", "scalar", "size" or "stride"
+    name: str
+    dim: int = 0
+
+
+def slots(program: Program, specialization: Specialization) -> tuple[Slot, ...]:
+    """Those that change from call to call come first."""
+    memories = program.memories
+    axes = dict.fromkeys(axis for memory in memories.values() for axis in memory.axes)
+    return (
+        *(Slot("address", name) for name in memories),
+        *(Slot("scalar", name) for name in program.scalars),
+        *(Slot("size", axis) for axis in axes if axis not in specialization.sizes),
+        *(
+            Slot("stride", name, dim)
+            for name, memory in memories.items()
+            for dim in range(len(memory.axes))
+            if dim != specialization.storage[name].minor and not specialization.contiguous
+        ),
+    )
+
+
+@dataclass(frozen=True)
+class Entry:
+    """All that a launcher needs to know about one variant of a kernel.
+
+    The grid has one dimension, with a workgroup for each combination of tiles of the axes in
+    `grid`. A `persistent` kernel loops over those, and takes any number of workgroups.
+    """
+
+    symbol: str
+    specialization: Specialization
+    slots: tuple[Slot, ...]
+    grid: dict[str, int]
+    threads: int = 1
+    persistent: bool = False
+    scratch_bytes: int = 0  # Of global memory, for each workgroup.
+    resources: dict[str, int] = field(default_factory=dict)
+
+    def workgroups(self, sizes: Mapping[str, int]) -> int:
+        return math.prod(max(1, -(-sizes[axis] // tile)) for axis, tile in self.grid.items())
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Entry:
+        spec = data["specialization"]
+        storage = {name: Storage(*known) for name, known in spec["storage"].items()}
+        spec = Specialization(spec["sizes"], storage, tuple(spec["wide"]), spec["contiguous"])
+        return cls(
+            **data | {"specialization": spec, "slots": tuple(Slot(*s) for s in data["slots"])}
+        )
+
+
+class Function(NamedTuple):
+    """A back end's output: the MLIR statements of one variant's `func.func`."""
+
+    entry: Entry
+    body: str

@@ -1,0 +1,49 @@
+"""The whole pipeline, from a traced program to a `.vmfb`."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lorawave.codegen import abi, cpu, gpu
+from lorawave.codegen.mlir import toolchain
+from lorawave.codegen.mlir.module import module
+from lorawave.codegen.resources import reported
+from lorawave.codegen.targets import CpuTarget, Target
+from lorawave.codegen.tiling import specialized
+from lorawave.dsl.graph import Program
+
+
+class Binary(NamedTuple):
+    """`code` holds each GPU variant's code object. `stages` shows the first variant's graphs."""
+
+    vmfb: bytes
+    entries: tuple[abi.Entry, ...]
+    code: dict[str, bytes]
+    stages: dict[str, str]
+
+
+def build(program: Program, variants: Sequence[abi.Specialization], target: Target) -> Binary:
+    stages = {"graph": str(program)}
+    functions = []
+    for number, spec in enumerate(variants):
+        symbol = f"lw_{re.sub('[^A-Za-z0-9]+', '_', program.name)[:64]}_v{number}"
+        graphs = {} if functions else stages
+        if isinstance(target, CpuTarget):
+            functions.append(cpu.generate(specialized(program, spec), spec, target, symbol, graphs))
+        else:
+            functions.append(gpu.generate(specialized(program, spec), spec, target, symbol, graphs))
+    stages["emitted"] = module(program, functions, target)
+    stages["mlir"] = toolchain.clean(stages["emitted"], program.location)
+    symbols = [function.entry.symbol for function in functions]
+    output = toolchain.compile_module(stages["mlir"], symbols, target, program.location)
+    stages["asm"] = "\n".join(output.assembly.values())
+    entries = tuple(
+        dataclasses.replace(
+            entry, resources=entry.resources | reported(output.assembly.get(entry.symbol, ""))
+        )
+        for entry, _ in functions
+    )
+    return Binary(output.vmfb, entries, output.code, stages)

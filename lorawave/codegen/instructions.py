@@ -1,0 +1,85 @@
+"""Matrix instructions as records: their shapes, and which lane holds which element.
+
+An instruction adds `a[row, k] * b[column, k]` into `c[row, column]`. Each operand has a list of
+digits for the thread's number, lowest first, and one for the element's number within the thread. A
+digit `(role, size, stride)` moves `stride` places along `role` for each of its `size` values; with
+no role it repeats the data. For `mma.sync`'s result, thread 13 is digits (1, 3): it holds columns 2
+and 3 of rows 3 and 11.
+
+AMD's instructions are used transposed, with `b` as their first operand. A thread then holds
+neighbouring columns of one row, as on NVIDIA, and a result can feed the next product as it is.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+RoleDigit = tuple[str | None, int, int]
+
+
+class OperandLayout(NamedTuple):
+    threads: tuple[RoleDigit, ...]
+    elements: tuple[RoleDigit, ...]
+
+
+@dataclass(frozen=True)
+class MatrixInstruction:
+    """With no layout for `b`, the instruction reads `b`, and `a` if it likes, from shared memory.
+
+    It then spans any multiple of `columns` up to 256, and runs asynchronously.
+    """
+
+    name: str
+    rows: int
+    columns: int
+    depth: int
+    threads: int
+    a: OperandLayout
+    b: OperandLayout | None
+    c: OperandLayout
+
+
+_NVIDIA_A = (("k", 4, 2), ("row", 8, 1)), (("k", 2, 1), ("row", 2, 8), ("k", 2, 8))
+_NVIDIA_C = (("column", 4, 2), ("row", 8, 1)), (("column", 2, 1), ("row", 2, 8))
+_WARPS = ("row", 4, 16)
+
+MMA_SYNC = MatrixInstruction(
+    "mma.sync", 16, 8, 16, 32,
+    a=OperandLayout(*_NVIDIA_A),
+    b=OperandLayout((("k", 4, 2), ("column", 8, 1)), (("k", 2, 1), ("k", 2, 8))),
+    c=OperandLayout(*_NVIDIA_C),
+)  # fmt: skip
+WGMMA = MatrixInstruction(
+    "wgmma", 64, 8, 16, 128,
+    a=OperandLayout((*_NVIDIA_A[0], _WARPS), _NVIDIA_A[1]),
+    b=None,
+    c=OperandLayout((*_NVIDIA_C[0], _WARPS), _NVIDIA_C[1]),
+)  # fmt: skip
+
+
+def _amd(
+    name: str, depth: int, threads: int, k: OperandLayout, column: OperandLayout
+) -> MatrixInstruction:
+    """The low four bits of the lane pick the row of `a` and `c`, and the column of `b`."""
+    a = OperandLayout((("row", 16, 1), *k.threads), k.elements)
+    b = OperandLayout((("column", 16, 1), *k.threads), k.elements)
+    c = OperandLayout((("row", 16, 1), *column.threads), column.elements)
+    return MatrixInstruction(name, 16, 16, depth, threads, a, b, c)
+
+
+def _runs(role: str, groups: int, run: int, *further: RoleDigit) -> OperandLayout:
+    return OperandLayout(((role, groups, run),), ((role, run, 1), *further))
+
+
+# Any order of k gives the same product if both operands share it. These orders match the results'.
+MFMA_16X16X16 = _amd("amdgpu.mfma", 16, 64, _runs("k", 4, 4), _runs("column", 4, 4))
+MFMA_16X16X32 = _amd("amdgpu.mfma", 32, 64, _runs("k", 4, 4, ("k", 2, 16)), _runs("column", 4, 4))
+WMMA_RDNA4 = _amd("amdgpu.wmma", 16, 32, _runs("k", 2, 8), _runs("column", 2, 8))
+WMMA_RDNA3 = _amd(
+    "amdgpu.wmma",
+    16,
+    32,
+    OperandLayout(((None, 2, 0),), (("k", 16, 1),)),
+    OperandLayout((("column", 2, 1),), (("column", 8, 2),)),
+)

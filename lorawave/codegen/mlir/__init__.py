@@ -1,0 +1,1 @@
+"""What the MLIR back ends share: a text builder, elementwise ops, the module, and IREE."""

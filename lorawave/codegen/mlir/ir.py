@@ -1,0 +1,293 @@
+"""Writes the statements of an MLIR function as text, each with the author's source location.
+
+A GPU kernel has tens of thousands of scalar ops. Text is several times quicker to produce than the
+same ops through MLIR's Python bindings, which then parse, verify and clean it in one call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from lorawave.dsl.errors import Location
+
+
+class Value(NamedTuple):
+    name: str
+    type: str
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Integer = Value | int
+
+
+def register_type(dtype: torch.dtype) -> str:
+    """A 16-bit float is carried as its bits: it is only ever moved, selected or converted."""
+    return (
+        "f32"
+        if dtype == torch.float32
+        else "i1"
+        if dtype == torch.bool
+        else f"i{8 * dtype.itemsize}"
+    )
+
+
+def memory_type(dtype: torch.dtype) -> str:
+    return "i8" if dtype == torch.bool else register_type(dtype)
+
+
+def element_type(kind: str) -> str:
+    return kind.removesuffix(">").rpartition("x")[2] if kind.startswith("vector") else kind
+
+
+def retyped(kind: str, element: str) -> str:
+    """The scalar or vector type `kind`, with another element type."""
+    return f"{kind.rpartition('x')[0]}x{element}>" if kind.startswith("vector") else element
+
+
+def quoted(text: str) -> str:
+    """An MLIR string literal."""
+    data = text.encode(errors="replace")
+    return (
+        '"'
+        + "".join(chr(c) if 32 <= c < 127 and c not in b'"\\' else f"\\{c:02X}" for c in data)
+        + '"'
+    )
+
+
+class Ir:
+    """Asking twice for the same pure op gives the first, as long as that one is in scope.
+
+    The integer helpers take Python integers too, and fold them.
+    """
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._numbers = itertools.count()
+        self._known: dict[str, Value] = {}
+        self._suffix = ""
+
+    def text(self) -> str:
+        return "\n".join(self.lines)
+
+    def locate(self, location: Location | None) -> None:
+        if location is not None:
+            self._suffix = f" loc({quoted(location.file)}:{location.line}:0)"
+
+    def fresh(self, kind: str) -> Value:
+        return Value(f"%v{next(self._numbers)}", kind)
+
+    def statement(self, text: str) -> None:
+        self.lines.append(text + self._suffix)
+
+    def effect(self, text: str, kind: str) -> Value:
+        """An op with a result that must run each time it is asked for, such as a load."""
+        value = self.fresh(kind)
+        self.lines.append(f"{value.name} = {text}{self._suffix}")
+        return value
+
+    def pure(self, text: str, kind: str) -> Value:
+        if (value := self._known.get(text)) is None:
+            value = self._known[text] = self.effect(text, kind)
+        return value
+
+    def constant(self, number: float, kind: str) -> Value:
+        """A scalar, or a vector filled with it."""
+        element = element_type(kind)
+        if element == "f32":
+            text = f"0x{struct.unpack('<I', struct.pack('<f', number))[0]:08X}"
+        else:
+            half = 1 << 63 if element == "index" else 1 << int(element[1:]) - 1
+            text = (
+                str(bool(number)).lower()
+                if element == "i1"
+                else str((int(number) + half) % (2 * half) - half)
+            )
+        if kind == "i1":
+            return self.pure(f"arith.constant {text}", kind)
+        return self.pure(
+            f"arith.constant {text if kind == element else f'dense<{text}>'} : {kind}", kind
+        )
+
+    def value(self, operand: Value | float, kind: str) -> Value:
+        return operand if isinstance(operand, Value) else self.constant(operand, kind)
+
+    def op(self, name: str, *operands: Value | float) -> Value:
+        """An op whose operands and result have one type. Numbers take it from the other operands."""
+        kind = next(x.type for x in operands if isinstance(x, Value))
+        return self.pure(
+            f"{name} {', '.join(self.value(x, kind).name for x in operands)} : {kind}", kind
+        )
+
+    def convert(self, name: str, value: Value, element: str) -> Value:
+        kind = retyped(value.type, element)
+        return (
+            value
+            if kind == value.type
+            else self.pure(f"{name} {value} : {value.type} to {kind}", kind)
+        )
+
+    def resize(self, value: Value, element: str, signed: bool = True) -> Value:
+        """An integer in another width."""
+        source = element_type(value.type)
+        if "index" in (source, element):
+            return self.convert(
+                "arith.index_cast" if signed else "arith.index_castui", value, element
+            )
+        grow = "arith.extsi" if signed else "arith.extui"
+        return self.convert(
+            "arith.trunci" if int(element[1:]) < int(source[1:]) else grow, value, element
+        )
+
+    def compare(self, predicate: str, a: Value | float, b: Value | float) -> Value:
+        kind = next(x.type for x in (a, b) if isinstance(x, Value))
+        name = "arith.cmpf" if element_type(kind) == "f32" else "arith.cmpi"
+        text = f"{name} {predicate}, {self.value(a, kind)}, {self.value(b, kind)} : {kind}"
+        return self.pure(text, retyped(kind, "i1"))
+
+    def select(self, condition: Value, a: Value | float, b: Value | float) -> Value:
+        kind = next(x.type for x in (a, b) if isinstance(x, Value))
+        types = kind if condition.type == "i1" else f"{condition.type}, {kind}"
+        return self.pure(
+            f"arith.select {condition}, {self.value(a, kind)}, {self.value(b, kind)} : {types}",
+            kind,
+        )
+
+    def add(self, a: Value, b: Integer) -> Value:
+        return a if b == 0 else self.op("arith.addi", a, b)
+
+    def sub(self, a: Integer, b: Value) -> Value:
+        return self.op("arith.subi", a, b)
+
+    def mul(self, a: Value, b: Integer) -> Value:
+        return a if b == 1 else self.op("arith.muli", a, b)
+
+    def div(self, a: Value, b: Integer) -> Value:
+        """For operands that are not negative, as is `rem`."""
+        return a if b == 1 else self.op("arith.divui", a, b)
+
+    def rem(self, a: Value, b: Integer) -> Value:
+        return self.op("arith.remui", a, b)
+
+    def every(self, conditions: Sequence[Value | None]) -> Value | None:
+        """The conjunction, in which None stands for true."""
+        result = None
+        for condition in dict.fromkeys(c for c in conditions if c is not None):
+            result = condition if result is None else self.op("arith.andi", result, condition)
+        return result
+
+    @contextlib.contextmanager
+    def block(self, head: str) -> Iterator[None]:
+        """A region. `head` is the op up to its opening brace."""
+        known, suffix = dict(self._known), self._suffix
+        self.lines.append(head + " {")
+        yield
+        self.lines.append("}" + suffix)
+        self._known = known
+
+    def when(self, condition: Value | None) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if condition is None else self.block(f"scf.if {condition}")
+
+    def branch(
+        self,
+        condition: Value,
+        then: Callable[[], Sequence[Value] | None],
+        otherwise: Callable[[], Sequence[Value] | None],
+    ) -> list[Value]:
+        """An `scf.if` whose results are what the two functions return."""
+        head, name = len(self.lines), self.fresh("").name
+        with self.block(""):
+            results = self._yield(then() or ())
+        self.lines.pop()
+        with self.block("} else"):
+            self._yield(otherwise() or ())
+        bound = f"{name}:{len(results)} = " if results else ""
+        self.lines[head] = f"{bound}scf.if {condition} -> ({', '.join(results)}) {{"
+        return [Value(f"{name}#{n}", kind) for n, kind in enumerate(results)]
+
+    def loop(
+        self,
+        first: Integer,
+        last: Integer,
+        step: Integer,
+        inits: Sequence[Value],
+        body: Callable[[Value, list[Value]], Sequence[Value] | None],
+    ) -> list[Value]:
+        """An `scf.for`. The counter has the type of the bounds, or i32 if all are numbers."""
+        kind = next((x.type for x in (first, last, step) if isinstance(x, Value)), "i32")
+        first, last, step = (self.value(x, kind) for x in (first, last, step))
+        counter, name, carried = (
+            self.fresh(kind),
+            self.fresh("").name,
+            [self.fresh(x.type) for x in inits],
+        )
+        head = f"scf.for {counter} = {first} to {last} step {step}"
+        if inits:
+            pairs = ", ".join(f"{inner} = {init}" for inner, init in zip(carried, inits))
+            head = f"{name}:{len(inits)} = {head} iter_args({pairs}) -> ({', '.join(x.type for x in inits)})"
+        with self.block(head if kind == "index" else f"{head} : {kind}"):
+            self._yield(body(counter, carried) or ())
+        return [Value(f"{name}#{n}", init.type) for n, init in enumerate(inits)]
+
+    def _yield(self, values: Sequence[Value]) -> list[str]:
+        kinds = [value.type for value in values]
+        if values:
+            self.statement(
+                f"scf.yield {', '.join(value.name for value in values)} : {', '.join(kinds)}"
+            )
+        return kinds
+
+    def pointer(self, address: Value, space: int, offset: int = 0) -> Value:
+        """A pointer into an LLVM address space, `offset` bytes from an integer address."""
+        kind = f"!llvm.ptr<{space}>" if space else "!llvm.ptr"
+        base = self.pure(f"llvm.inttoptr {address} : {address.type} to {kind}", kind)
+        return (
+            self.pure(f"llvm.getelementptr {base}[{offset}] : ({kind}) -> {kind}, i8", kind)
+            if offset
+            else base
+        )
+
+    def load(self, pointer: Value, kind: str, alignment: int) -> Value:
+        return self.effect(
+            f"llvm.load {pointer} <alignment = {alignment}> : {pointer.type} -> {kind}", kind
+        )
+
+    def store(self, value: Value, pointer: Value, alignment: int) -> None:
+        self.statement(
+            f"llvm.store {value}, {pointer} <alignment = {alignment}> : {value.type}, {pointer.type}"
+        )
+
+    def address_of(self, memref: Value, kind: str) -> Value:
+        text = f"memref.extract_aligned_pointer_as_index {memref} : {memref.type} -> index"
+        return self.resize(self.pure(text, "index"), kind, signed=False)
+
+    def vector(self, elements: Sequence[Value]) -> Value:
+        kind = f"vector<{len(elements)}x{elements[0].type}>"
+        return self.pure(
+            f"vector.from_elements {', '.join(x.name for x in elements)} : {kind}", kind
+        )
+
+    def extract(self, vector: Value, position: int) -> Value:
+        kind = element_type(vector.type)
+        return self.pure(f"vector.extract {vector}[{position}] : {kind} from {vector.type}", kind)
+
+    def bitcast(self, value: Value, kind: str) -> Value:
+        """Reinterprets between any scalar or vector types of one size."""
+        return (
+            value
+            if value.type == kind
+            else self.pure(f"llvm.bitcast {value} : {value.type} to {kind}", kind)
+        )
+
+    def intrinsic(self, name: str, *operands: Value) -> Value:
+        """An LLVM intrinsic whose result has the type of its first operand."""
+        names, kinds = ", ".join(x.name for x in operands), ", ".join(x.type for x in operands)
+        text = f'llvm.call_intrinsic "llvm.{name}"({names}) : ({kinds}) -> {operands[0].type}'
+        return self.pure(text, operands[0].type)

@@ -1,0 +1,45 @@
+"""Reads a GPU kernel's registers and spills from its assembler."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from lorawave.dsl.errors import CompilerError
+
+
+def reported(assembly: str) -> dict[str, int]:
+    """What AMD assembly says in its metadata. Other assembly says nothing."""
+    found = {name: int(n) for name, n in re.findall(r"^\s+\.(\w+):\s+(\d+)$", assembly, re.M)}
+    if "vgpr_count" not in found:
+        return {}
+    return {"registers": found["vgpr_count"], "spill_bytes": found["private_segment_fixed_size"]}
+
+
+def find_ptxas() -> str | None:
+    home = os.environ.get("CUDA_HOME", "/usr/local/cuda")
+    return shutil.which("ptxas") or shutil.which("ptxas", path=f"{home}/bin")
+
+
+def ptxas_log(ptx: bytes, arch: str) -> str | None:
+    """What `ptxas -v` says of the code, or None where the CUDA toolkit is not installed."""
+    if (ptxas := find_ptxas()) is None:
+        return None
+    with tempfile.TemporaryDirectory(prefix="lorawave-") as folder:
+        Path(folder, "kernel.ptx").write_bytes(ptx)
+        command = [ptxas, "-v", f"-arch={arch}", "kernel.ptx", "-o", "kernel.cubin"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise CompilerError(f"{' '.join(command)} failed:\n{done.stderr[:2000]}")
+    return done.stderr
+
+
+def assembled(ptx: bytes, arch: str) -> dict[str, int]:
+    """PTX has no registers until it is assembled, so this needs `ptxas`."""
+    log = ptxas_log(ptx, arch) or ""
+    patterns = {"registers": r"Used (\d+) registers", "spill_bytes": r"(\d+) bytes spill stores"}
+    return {name: int(m[1]) for name, pattern in patterns.items() if (m := re.search(pattern, log))}

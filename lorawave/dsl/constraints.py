@@ -1,0 +1,114 @@
+"""Constraints: how a kernel's axes are divided between workgroups and loop steps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import sympy
+
+from lorawave.dsl.errors import DefinitionError
+
+TileSize = int | sympy.Symbol | None
+
+
+def is_count(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value > 0
+
+
+@dataclass(frozen=True)
+class AxisConstraint:
+    axis: sympy.Symbol
+    tile_size: TileSize = None
+
+    def __post_init__(self) -> None:
+        name, size = type(self).__name__, self.tile_size
+        if not isinstance(self.axis, sympy.Symbol):
+            raise DefinitionError(f"{name} takes an axis made by lw.symbols, not {self.axis!r}.")
+        if not (size is None or isinstance(size, sympy.Symbol) or is_count(size)):
+            raise DefinitionError(
+                f"{name}({self.axis}) has tile size {size!r}. "
+                "Give a positive integer, a symbol, or None to leave it to the target."
+            )
+
+
+@dataclass(frozen=True)
+class WorkgroupConstraint(AxisConstraint):
+    """Gives each tile of `axis` to its own workgroup.
+
+    Workgroups next to each other differ in the axis with the lowest `workgroup_dim`. Axes without
+    one follow in the order of the constraints.
+    """
+
+    workgroup_dim: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        dim = self.workgroup_dim
+        if not (dim is None or dim == 0 or is_count(dim)):
+            raise DefinitionError(f"workgroup_dim is {dim!r}. Give an integer from 0, or None.")
+
+
+@dataclass(frozen=True)
+class TilingConstraint(AxisConstraint):
+    """Lets `iterate(axis)` walk `axis` one tile at a time."""
+
+
+@dataclass(frozen=True)
+class WaveConstraint(AxisConstraint):
+    """A hint: each wave of a GPU workgroup should cover `tile_size` of the axis's tile."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.tile_size, sympy.Expr):  # Wave's authors write `BLOCK_M / 2`.
+            super().__post_init__()
+
+
+@dataclass(frozen=True)
+class HardwareConstraint:
+    """A hint: how many waves a GPU workgroup should have. The target fixes a wave's width."""
+
+    threads_per_wave: int | None = None
+    waves_per_block: int | tuple[int, ...] | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            counts = value if isinstance(value, tuple) else (value,)
+            if value is not None and not all(map(is_count, counts)):
+                raise DefinitionError(f"{name} is {value!r}. Give a positive integer, or None.")
+
+
+Constraint = AxisConstraint | HardwareConstraint
+
+
+@dataclass(frozen=True)
+class Division:
+    """A kernel's constraints by axis name. `workgroup` starts with the fastest-changing axis."""
+
+    workgroup: tuple[str, ...]
+    tiled: tuple[str, ...]
+    tile_sizes: dict[str, TileSize]
+    hints: tuple[WaveConstraint | HardwareConstraint, ...]
+
+    @classmethod
+    def of(cls, constraints: Sequence[Constraint]) -> Division:
+        sizes: dict[str, TileSize] = {}
+        for constraint in constraints:
+            if not isinstance(constraint, Constraint):
+                raise DefinitionError(f"lw.kernel takes a list of constraints, not {constraint!r}.")
+            if isinstance(constraint, WorkgroupConstraint | TilingConstraint):
+                if constraint.axis.name in sizes:
+                    raise DefinitionError(
+                        f"The axis {constraint.axis} is divided twice. "
+                        "Keep one WorkgroupConstraint or one TilingConstraint for it."
+                    )
+                sizes[constraint.axis.name] = constraint.tile_size
+        spread = [c for c in constraints if isinstance(c, WorkgroupConstraint)]
+        spread.sort(key=lambda c: (c.workgroup_dim is None, c.workgroup_dim))
+        return cls(
+            workgroup=tuple(c.axis.name for c in spread),
+            tiled=tuple(c.axis.name for c in constraints if isinstance(c, TilingConstraint)),
+            tile_sizes=sizes,
+            hints=tuple(
+                c for c in constraints if isinstance(c, WaveConstraint | HardwareConstraint)
+            ),
+        )

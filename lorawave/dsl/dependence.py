@@ -1,0 +1,63 @@
+"""Which workgroup axes each value and each store depends on.
+
+A value depends on an axis that it has, and also on one that was reduced away: `sum(x, M)` differs
+from one tile of M to the next. A store that depends on none of an axis happens in one workgroup.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from torch import fx
+
+from lorawave.dsl import graph as g
+from lorawave.dsl import ops
+from lorawave.dsl.errors import AxisError
+
+Dependence = dict[fx.Node, frozenset[str]]
+
+
+def dependence(program: g.Program) -> Dependence:
+    """For a traced graph. A store also depends on what decides whether it runs."""
+    spread = frozenset(program.division.workgroup)
+    found: Dependence = defaultdict(frozenset)
+
+    def of(nodes: list[fx.Node]) -> frozenset[str]:
+        return frozenset().union(*(found[node] for node in nodes))
+
+    def visit(region: fx.Graph, control: frozenset[str]) -> None:
+        for node in g.statements(region):
+            if node.target is ops.iterate:
+                bounds = of(list(g.args(node)[1:3]))
+                while True:
+                    visit(g.args(node)[-1], control | bounds)
+                    grown = {x: of([init, x, new]) | bounds for init, x, new in g.carried(node)}
+                    if all(found[x] == axes for x, axes in grown.items()):
+                        break
+                    found.update(grown)
+            elif node.target is ops.conditional:
+                visit(g.args(node)[-1], control | of(node.all_input_nodes))
+            elif node.target is ops.result:
+                source, position = g.args(node)
+                found[node] = found[g.carried(source)[position][1]]
+            else:
+                own = spread.intersection(ops.axes(node)) if g.is_tile(node) else control
+                found[node] = of(node.all_input_nodes) | own
+
+    visit(program.graph, frozenset())
+    return found
+
+
+def check_writes(program: g.Program) -> None:
+    """Refuses a write in which workgroups would put different values in the same place."""
+    found = dependence(program)
+    for node in g.walk(program.graph):
+        if node.target is ops.write:
+            memory, indices, value, _ = g.args(node)
+            for axis in sorted(found[value].difference(*(found[index.at] for index in indices))):
+                raise AxisError(
+                    f"This writes a partial result to '{g.name(memory)}': each workgroup has "
+                    f"reduced only its own tile of {axis}, and they would overwrite each other. "
+                    f"Use lw.atomic_add, or give {axis} a TilingConstraint and lw.iterate over it.",
+                    g.location(node),
+                )

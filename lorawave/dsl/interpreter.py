@@ -1,0 +1,72 @@
+"""Runs a graph, traced or lowered, one tile at a time with each op's eager meaning."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from lorawave.dsl import graph as g
+from lorawave.dsl import ops
+from lorawave.dsl.dependence import dependence
+
+
+class Frame:
+    """One workgroup's state. In a traced graph an edge tile is simply shorter: nothing is padded."""
+
+    def __init__(
+        self, program: g.Program, sizes: Mapping[str, int], workgroup: Mapping[str, int]
+    ) -> None:
+        self.sizes, self.tiles, self.workgroup = sizes, program.tiles, workgroup
+        self.dims = {axis: dim for dim, axis in enumerate(program.tile_axes)}
+        self.positions = {axis: range(sizes[axis]) for axis in program.held}
+        for axis, number in workgroup.items():
+            tile = self.tiles[axis]
+            self.positions[axis] = range(number * tile, min((number + 1) * tile, sizes[axis]))
+        self.positions |= {axis: range(extent) for axis, extent in program.extents.items()}
+        self.values: dict[fx.Node, Any] = {}
+        self.skipped: set[fx.Node] = set()
+        self.operands: tuple[Any, ...] = ()  # The arguments of the running node, as nodes.
+
+    def along(self, axis: str, positions: range) -> Tensor:
+        shape = [len(positions) if other == axis else 1 for other in self.dims]
+        return torch.arange(len(positions)).reshape(shape) + positions.start
+
+    def ranked(self, value: Tensor) -> Tensor:
+        return value if value.dim() else value.reshape([1] * len(self.dims))
+
+    def run(self, region: fx.Graph, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
+        self.values.update(zip(g.parameters(region), arguments))
+        for node in g.statements(region):
+            if node not in self.skipped and isinstance(node.target, ops.Op):
+                self.operands = node.args
+                self.values[node] = node.target(self, *g.map_nodes(node.args, self.values.get))
+        return tuple(self.values[node] for node in g.yields(region))
+
+
+def interpret(program: g.Program, arguments: Mapping[str, Any], sizes: Mapping[str, int]) -> None:
+    """Runs every workgroup in turn on CPU tensors. `program.tiles` must be filled in."""
+    values = [
+        arguments[g.name(node)].detach()
+        if g.is_memory(node)
+        else torch.tensor(arguments[g.name(node)], dtype=ops.dtype(node))
+        for node in g.parameters(program.graph)
+    ]
+    spread = program.division.workgroup
+    traced = not program.extents  # A lowered graph masks its stores itself.
+    needs = dependence(program) if traced else {}
+    stores = {node: axes for node, axes in needs.items() if node.target in ops.STORES}
+    counts = [max(1, -(-sizes[axis] // program.tiles[axis])) for axis in spread]
+    with torch.autocast("cpu", enabled=False):
+        for numbers in itertools.product(*map(range, counts)):
+            frame = Frame(program, sizes, dict(zip(spread, numbers)))
+            frame.skipped = {
+                store
+                for store, axes in stores.items()
+                for axis, number in zip(spread, numbers)
+                if (sizes[axis] == 0 if axis in axes else number > 0)
+            }
+            frame.run(program.graph, values)

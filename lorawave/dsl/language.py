@@ -1,0 +1,311 @@
+"""The functions that kernels are written with."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from lorawave.dsl import ops
+from lorawave.dsl.errors import AxisError, DTypeError, TraceError, author_location
+from lorawave.dsl.tracing import current
+from lorawave.dsl.types import DTYPE_NAMES, Axes, f32, i1, i32, i64, is_integer, show_axes, union
+from lorawave.dsl.values import (
+    Memory,
+    Value,
+    arithmetic,
+    as_value,
+    choose,
+    convert,
+    promoted,
+    spread,
+    substitute,
+    widened,
+)
+
+IndexMapping = Mapping[sympy.Symbol, Any] | None
+
+
+def _axes(value: Value) -> Axes:
+    return value._traced.meta["type"].axes
+
+
+def _emit(op: ops.Op, *operands: Any) -> Value:
+    return Value(current().emit(op, *(x._traced if isinstance(x, Value) else x for x in operands)))
+
+
+def _integer(operand: Any, role: str) -> Value:
+    value = as_value(operand)
+    if not is_integer(value.dtype):
+        raise DTypeError(
+            f"{role} must be an integer, but it is {DTYPE_NAMES[value.dtype]}. "
+            "Use // instead of /, or lw.cast(value, lw.i64)."
+        )
+    return convert(value, i64)
+
+
+def _scalar(value: Value, role: str) -> Value:
+    if _axes(value):
+        raise AxisError(
+            f"{role} must be a scalar, but it has axes {show_axes(_axes(value))}. "
+            "Reduce it with lw.max or lw.min, or choose per element with lw.select."
+        )
+    return value
+
+
+# Memory
+
+
+def _indices(memory: Memory, mapping: IndexMapping) -> tuple[ops.Index, ...]:
+    if not isinstance(memory, Memory):
+        raise DTypeError(
+            f"Expected a Memory argument of the kernel, but got {memory!r}. "
+            "The order is read(memory) and write(value, memory)."
+        )
+    if not isinstance(mapping, Mapping | None):
+        raise DTypeError(f"A mapping is a dict from axes to index values, not {mapping!r}.")
+    mapped = {current().axis(axis): index for axis, index in (mapping or {}).items()}
+    own = ops.axes(memory._node)
+    for axis in mapped:
+        if axis not in own:
+            raise AxisError(
+                f"The mapping names {axis}, but {memory} has axes {show_axes(own)}. "
+                "A mapping's keys are axes of the memory."
+            )
+    places = (
+        _integer(mapped[a], f"The index for {a}") if a in mapped else _emit(ops.self_index, a)
+        for a in own
+    )
+    return tuple(ops.Index(place._traced) for place in places)
+
+
+def read(memory: Memory, mapping: IndexMapping = None) -> Value:
+    """Loads a tile. `mapping` gives the index along some of the memory's axes; outside them, 0."""
+    indices = _indices(memory, mapping)
+    return _emit(ops.read, memory._node, indices)
+
+
+def _store(op: ops.Op, operand: Any, memory: Memory, mapping: IndexMapping) -> None:
+    indices, value = _indices(memory, mapping), as_value(operand)
+    reached = union(*(index.at.meta["type"].axes for index in indices))
+    if extra := tuple(axis for axis in _axes(value) if axis not in reached):
+        if op is ops.write:
+            raise AxisError(
+                f"The value has axes {show_axes(_axes(value))}, but this write to {memory} only "
+                f"spans {show_axes(reached)}. Reduce over {', '.join(extra)}, or add a mapping."
+            )
+        value = _emit(ops.reduce, convert(value, widened(value.dtype)), ops.add, extra)
+    _emit(op, memory._node, indices, convert(value, memory.dtype), as_value(True))
+
+
+def write(value: Any, memory: Memory, mapping: IndexMapping = None) -> None:
+    """Stores a tile, cast to the memory's dtype. Elements out of range are dropped."""
+    _store(ops.write, value, memory, mapping)
+
+
+def atomic_add(value: Any, memory: Memory, mapping: IndexMapping = None) -> None:
+    """Adds a tile to what the memory holds. Elements that collide are all added."""
+    if isinstance(memory, Memory) and memory.dtype not in (f32, i32, i64):
+        raise DTypeError(
+            f"atomic_add needs an f32, i32 or i64 memory, but {memory} is "
+            f"{DTYPE_NAMES[memory.dtype]}. Accumulate in one of those and convert afterwards."
+        )
+    _store(ops.atomic_add, value, memory, mapping)
+
+
+# Control
+
+
+def iterate(
+    axis: sympy.Symbol,
+    init_args: Sequence[Any] = (),
+    *,
+    start: Any = 0,
+    stop: Any = None,
+    where: Any = None,
+) -> Callable[[Callable[..., Any]], Any]:
+    """Decorates a loop's body, which runs once per tile of `axis`. Its name becomes the results.
+
+    The body takes and returns one value per entry of `init_args`. Positions outside [start, stop)
+    are padding. Tiles in which `where` is false throughout may be skipped; the body still masks.
+    """
+    tracer, line = current(), author_location()
+    name = tracer.axis(axis)
+    if name not in tracer.division.tiled:
+        raise AxisError(f"Cannot iterate over {name}. Give it a TilingConstraint({name}) alone.")
+    if name in tracer.loops:
+        raise AxisError(f"This is already inside a loop over {name}. Use a second axis.")
+    if not isinstance(init_args, list | tuple):
+        raise DTypeError(f"init_args is a list of starting values, not {init_args!r}.")
+    bounds = [
+        tracer.place(_scalar(_integer(bound, role), role)._traced)
+        for role, bound in (("start", start), ("stop", axis if stop is None else stop))
+    ]
+    inits = tuple(tracer.place(as_value(init)._traced) for init in init_args)
+
+    def update(returned: Any, init: fx.Node, position: int) -> fx.Node:
+        value = as_value(returned)
+        if value._weak and promoted(value, Value(init)) == ops.dtype(init):
+            value = convert(value, ops.dtype(init))
+        value = spread(value, list(ops.axes(init)))
+        if (found := value._traced.meta["type"]) != init.meta["type"]:
+            raise (DTypeError if found.axes == ops.axes(init) else AxisError)(
+                f"The loop over {name} starts its value {position} as {init.meta['type']}, but the "
+                f"body returns {found}. Cast or reduce the result, or change init_args.",
+                line,
+            )
+        return tracer.place(value._traced)
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        try:
+            inspect.signature(function).bind(*inits)
+        except TypeError:
+            message = f"The body must take one argument for each of the {len(inits)} init_args."
+            raise TraceError(message, line) from None
+        with tracer.region(name) as body:
+            carried = [Value(tracer.builder.parameter("carried", x.meta["type"])) for x in inits]
+            if where is not None:
+                _emit(ops.matters, as_value(where))
+            returned = function(*carried)
+            if not isinstance(returned, list | tuple):
+                returned = () if returned is None else (returned,)
+            if len(returned) != len(inits):
+                raise TraceError(
+                    f"The loop over {name} has {len(inits)} init_args, but its body returns "
+                    f"{len(returned)} values. Return one for each.",
+                    line,
+                )
+            tracer.builder.finish([update(x, inits[n], n) for n, x in enumerate(returned)])
+        node = tracer.emit(ops.iterate, name, *bounds, inits, body)
+        results = tuple(_emit(ops.result, node, position) for position in range(len(inits)))
+        return results[0] if len(results) == 1 else results or None
+
+    return decorate
+
+
+def conditional(condition: Any) -> Callable[[Callable[[], None]], None]:
+    """Decorates a function without arguments, whose stores happen if the scalar is true."""
+    tracer, test = current(), _scalar(convert(condition, i1), "The condition")
+
+    def decorate(function: Callable[[], Any]) -> None:
+        with tracer.region() as body:
+            if function() is not None:
+                raise TraceError("A conditional returns nothing. Choose values with lw.select.")
+            tracer.builder.finish()
+        _emit(ops.conditional, test, body)
+
+    return decorate
+
+
+# Values
+
+
+def self_index(axis: sympy.Symbol) -> Value:
+    """Each element's position along `axis`, as i64."""
+    return _emit(ops.self_index, current().axis(axis))
+
+
+def apply_expr(value: Any, function: Callable[..., Any]) -> Value:
+    """Applies a function written with sympy to a value, or to a list of values."""
+    values = [as_value(x) for x in (value if isinstance(value, list | tuple) else [value])]
+    dummies = [sympy.Dummy(integer=is_integer(x.dtype) or None, real=True) for x in values]
+    result = substitute(function(*dummies), dict(zip(dummies, values)))
+    return spread(result, list(union(*map(_axes, values))))
+
+
+def cast(value: Any, dtype: torch.dtype) -> Value:
+    """Converts a value. Floats truncate towards zero when they become integers."""
+    return convert(value, dtype)
+
+
+def broadcast(value: Any, *axes: Any) -> Value:
+    """Repeats a value along the axes, given one by one or as a list, that it lacks."""
+    return spread(as_value(value), _names(axes))
+
+
+def select(condition: Any, a: Any, b: Any) -> Value:
+    """`a` where the condition holds and `b` elsewhere."""
+    return choose(condition, a, b)
+
+
+def mma(a: Any, b: Any, acc: Any) -> Value:
+    """`acc + a * b`, summed in f32 over every axis that both operands have and `acc` lacks."""
+    a, b, acc = as_value(a), as_value(b), as_value(acc)
+    dtype = promoted(a, b)
+    if not (dtype.is_floating_point and acc.dtype.is_floating_point):
+        raise DTypeError(
+            f"mma multiplies floats, but got {a!r}, {b!r} and {acc!r}. Convert with lw.cast first."
+        )
+    return convert(
+        _emit(ops.mma, convert(a, dtype), convert(b, dtype), convert(acc, f32)), acc.dtype
+    )
+
+
+def _names(axes: Sequence[Any]) -> list[str]:
+    listed = axes[0] if len(axes) == 1 and isinstance(axes[0], list | tuple) else axes
+    return [current().axis(axis) for axis in listed]
+
+
+def _reduce(combine: ops.Op, operand: Any, axes: Sequence[Any]) -> Value:
+    value = as_value(operand)
+    dtype = i64 if combine is ops.add and not value.dtype.is_floating_point else value.dtype
+    over = union(_names(axes) or _axes(value))
+    if not over:
+        return convert(value, dtype)
+    return convert(_emit(ops.reduce, convert(value, widened(dtype)), combine, over), dtype)
+
+
+def sum(value: Any, *axes: Any) -> Value:
+    """Sums the current tile over `axes`, or over all its axes. Integers sum as i64."""
+    return _reduce(ops.add, value, axes)
+
+
+def max(value: Any, *axes: Any) -> Value:
+    """The current tile's largest element along `axes`, or along all its axes."""
+    return _reduce(ops.maximum, value, axes)
+
+
+def min(value: Any, *axes: Any) -> Value:
+    """The current tile's smallest element along `axes`, or along all its axes."""
+    return _reduce(ops.minimum, value, axes)
+
+
+def maximum(a: Any, b: Any) -> Value:
+    """The larger of two values; NaN if either is."""
+    return arithmetic(ops.maximum, a, b)
+
+
+def minimum(a: Any, b: Any) -> Value:
+    """The smaller of two values; NaN if either is."""
+    return arithmetic(ops.minimum, a, b)
+
+
+def clamp(value: Any, low: Any, high: Any) -> Value:
+    """`minimum(maximum(value, low), high)`. A bound of None is no bound."""
+    value = as_value(value) if low is None else maximum(value, low)
+    return value if high is None else minimum(value, high)
+
+
+def _unary(op: ops.Op, summary: str) -> Callable[[Any], Value]:
+    def function(value: Any) -> Value:
+        return arithmetic(op, value)
+
+    function.__name__ = function.__qualname__ = op.name
+    function.__doc__ = summary
+    return function
+
+
+abs = _unary(ops.abs_, "The absolute value.")
+exp = _unary(ops.exp, "e to the power of the value.")
+exp2 = _unary(ops.exp2, "2 to the power of the value.")
+log = _unary(ops.log, "The natural logarithm.")
+log2 = _unary(ops.log2, "The logarithm to base 2.")
+sqrt = _unary(ops.sqrt, "The square root.")
+rsqrt = _unary(ops.rsqrt, "1 over the square root.")
+tanh = _unary(ops.tanh, "The hyperbolic tangent.")
+floor = _unary(ops.floor, "Rounds down.")
+roundeven = _unary(ops.roundeven, "Rounds to the nearest integer, ties to even.")

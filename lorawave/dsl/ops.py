@@ -1,0 +1,399 @@
+"""Every op of the graph, each with its type rule and its eager meaning.
+
+A node's target is an `Op`. Its arguments are nodes, plain data, or an `fx.Graph` for a body, which
+uses outer nodes directly. Operands never convert implicitly: the tracer spells out every cast, and
+arithmetic happens in f32, i32, i64 or bool alone.
+
+In an eager meaning a tile is a tensor with one dimension per axis of the program, of size 1 where
+the tile lacks the axis, so torch's broadcasting is broadcasting by name.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from lorawave.dsl.errors import AxisError, DTypeError
+from lorawave.dsl.types import DTYPE_NAMES, Axes, TileType, f32, i1, i32, i64, show_axes, union
+
+if TYPE_CHECKING:
+    from lorawave.dsl.interpreter import Frame
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """`infer` takes a node's arguments; `eager` a frame, then the arguments' values."""
+
+    name: str
+    infer: Callable[..., Any]
+    eager: Callable[..., Any]
+    elementwise: bool = False
+    effect: bool = False
+
+    @property
+    def __name__(self) -> str:
+        return self.name
+
+    def __call__(self, *args: Any) -> Any:
+        return self.eager(*args)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def define(infer: Callable[..., Any], effect: bool = False) -> Callable[[Callable[..., Any]], Op]:
+    return lambda eager: Op(eager.__name__.rstrip("_"), infer, eager, effect=effect)
+
+
+def axes(node: fx.Node) -> Axes:
+    return node.meta["type"].axes
+
+
+def dtype(node: fx.Node) -> torch.dtype:
+    return node.meta["type"].dtype
+
+
+def _require(holds: bool, name: str, *operands: fx.Node) -> None:
+    if not holds:
+        found = " and ".join(DTYPE_NAMES[dtype(operand)] for operand in operands)
+        raise DTypeError(f"{name} does not take {found}. Convert with lw.cast first.")
+
+
+# Leaves
+
+
+@define(lambda value, to: TileType((), to))
+def constant(frame: Frame, value: float, to: torch.dtype) -> Tensor:
+    return torch.tensor(value, dtype=to)
+
+
+@define(lambda axis: TileType((), i64))
+def size(frame: Frame, axis: str) -> Tensor:
+    """The axis's whole size."""
+    return torch.tensor(frame.sizes[axis])
+
+
+@define(lambda axis: TileType((), i64))
+def tile_size(frame: Frame, axis: str) -> Tensor:
+    return torch.tensor(frame.tiles[axis])
+
+
+@define(lambda axis: TileType((axis,), i64))
+def self_index(frame: Frame, axis: str) -> Tensor:
+    """Each element's position in the whole axis."""
+    return frame.along(axis, frame.positions[axis])
+
+
+@define(lambda axis: TileType((), i64))
+def workgroup(frame: Frame, axis: str) -> Tensor:
+    """Which tile of the axis this workgroup has. Only in lowered graphs."""
+    return torch.tensor(frame.workgroup[axis])
+
+
+@define(lambda axis, to: TileType((axis,), to))
+def iota(frame: Frame, axis: str, to: torch.dtype) -> Tensor:
+    """Each element's position in its tile, padding included. Only in lowered graphs."""
+    return frame.along(axis, range(len(frame.positions[axis]))).to(to)
+
+
+# Elementwise ops
+
+FLOATS, INTEGERS = (f32,), (i32, i64)
+NUMBERS, BITS = FLOATS + INTEGERS, (*INTEGERS, i1)
+
+
+def _elementwise(
+    name: str,
+    eager: Callable[..., Tensor],
+    takes: tuple[torch.dtype, ...],
+    gives: torch.dtype | None = None,
+) -> Op:
+    def infer(*operands: fx.Node) -> TileType:
+        first = dtype(operands[0])
+        _require(first in takes and all(dtype(x) == first for x in operands), name, *operands)
+        return TileType(union(*map(axes, operands)), gives or first)
+
+    return Op(name, infer, lambda frame, *operands: eager(*operands), elementwise=True)
+
+
+def _floordiv(a: Tensor, b: Tensor) -> Tensor:
+    if a.is_floating_point():
+        return a // b
+    return torch.where((b == 0) | (b == -1), a * b, a // torch.where((b == 0) | (b == -1), 1, b))
+
+
+def _mod(a: Tensor, b: Tensor) -> Tensor:
+    return a % b if a.is_floating_point() else a % torch.where((b == 0) | (b == -1), 1, b)
+
+
+def _fma(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    return (a.double() * b.double() + c.double()).float()
+
+
+add = _elementwise("add", torch.add, NUMBERS)
+sub = _elementwise("sub", torch.sub, NUMBERS)
+mul = _elementwise("mul", torch.mul, NUMBERS)
+div = _elementwise("div", torch.div, FLOATS)
+floordiv = _elementwise("floordiv", _floordiv, NUMBERS)  # An integer divisor of 0 gives 0,
+mod = _elementwise("mod", _mod, NUMBERS)  # here too: padding must not trap.
+fma = _elementwise("fma", _fma, FLOATS)
+neg = _elementwise("neg", torch.neg, NUMBERS)
+abs_ = _elementwise("abs", torch.abs, NUMBERS)
+minimum = _elementwise("minimum", torch.minimum, NUMBERS)  # NaN wins, as in torch.
+maximum = _elementwise("maximum", torch.maximum, NUMBERS)
+and_ = _elementwise("and", torch.bitwise_and, BITS)
+or_ = _elementwise("or", torch.bitwise_or, BITS)
+xor = _elementwise("xor", torch.bitwise_xor, BITS)
+shl = _elementwise("shl", torch.bitwise_left_shift, INTEGERS)  # A count outside [0, bits)
+shr = _elementwise("shr", torch.bitwise_right_shift, INTEGERS)  # shifts everything out.
+lt = _elementwise("lt", torch.lt, NUMBERS, i1)
+le = _elementwise("le", torch.le, NUMBERS, i1)
+eq = _elementwise("eq", torch.eq, NUMBERS, i1)
+ne = _elementwise("ne", torch.ne, NUMBERS, i1)
+exp = _elementwise("exp", torch.exp, FLOATS)
+exp2 = _elementwise("exp2", torch.exp2, FLOATS)
+log = _elementwise("log", torch.log, FLOATS)
+log2 = _elementwise("log2", torch.log2, FLOATS)
+sqrt = _elementwise("sqrt", torch.sqrt, FLOATS)
+rsqrt = _elementwise("rsqrt", torch.rsqrt, FLOATS)
+tanh = _elementwise("tanh", torch.tanh, FLOATS)
+floor = _elementwise("floor", torch.floor, FLOATS)
+roundeven = _elementwise("roundeven", torch.round, FLOATS)
+
+
+def _select_type(condition: fx.Node, a: fx.Node, b: fx.Node) -> TileType:
+    _require(dtype(condition) == i1 and dtype(a) == dtype(b), "select", condition, a, b)
+    return TileType(union(axes(condition), axes(a), axes(b)), dtype(a))
+
+
+def _cast(frame: Frame, value: Tensor, to: torch.dtype) -> Tensor:
+    """Floats truncate into i32 and i64, where they saturate and NaN gives 0. Integers wrap."""
+    if value.is_floating_point() and to in INTEGERS:
+        limits = torch.iinfo(to)
+        inside = value.nan_to_num(0.0).clamp(min=limits.min)
+        return torch.where(value >= -float(limits.min), limits.max, inside.to(to))
+    return value.to(to)
+
+
+def _cast_type(value: fx.Node, to: torch.dtype) -> TileType:
+    """16-bit floats convert to and from f32 alone; 8- and 16-bit integers, i32 and i64."""
+    ends = {dtype(value), to}
+    direct = ends <= {*NUMBERS, i1} or ends in ({f32, torch.float16}, {f32, torch.bfloat16})
+    integers = bool(ends & {i32, i64}) and not any(end.is_floating_point for end in ends)
+    _require(direct or integers, f"a single cast to {DTYPE_NAMES[to]}", value)
+    return TileType(axes(value), to)
+
+
+select = Op("select", _select_type, lambda frame, *xs: torch.where(*xs), elementwise=True)
+cast = Op("cast", _cast_type, _cast, elementwise=True)
+
+
+# Ops that change axes
+
+
+@define(lambda value, to: TileType(union(axes(value), to), dtype(value)))
+def broadcast(frame: Frame, value: Tensor, to: Axes) -> Tensor:
+    return torch.broadcast_tensors(value, *(self_index(frame, axis) for axis in to))[0]
+
+
+def identity(combine: Op, of: torch.dtype) -> float:
+    """What a reduction by `add`, `maximum` or `minimum` gives for no elements."""
+    if combine is add:
+        return 0
+    if of.is_floating_point:
+        return -math.inf if combine is maximum else math.inf
+    return torch.iinfo(of).min if combine is maximum else torch.iinfo(of).max
+
+
+def _reduce_type(value: fx.Node, combine: Op, over: Axes) -> TileType:
+    _require(dtype(value) in NUMBERS, "a reduction", value)
+    for axis in over:
+        if axis not in axes(value):
+            raise AxisError(
+                f"Cannot reduce over {axis}: the value has axes {show_axes(axes(value))}. "
+                "Name one of those, or lw.broadcast the value first."
+            )
+    return TileType(tuple(axis for axis in axes(value) if axis not in over), dtype(value))
+
+
+@define(_reduce_type)
+def reduce(frame: Frame, value: Tensor, combine: Op, over: Axes) -> Tensor:
+    dims = [frame.dims[axis] for axis in over]
+    total = value.sum(dims, keepdim=True, dtype=value.dtype)
+    if combine is add or value.numel() == 0:
+        return total + identity(combine, value.dtype)
+    return (torch.amax if combine is maximum else torch.amin)(value, dims, keepdim=True)
+
+
+def _diagonal_type(value: fx.Node, rows: str, columns: str, axis: str) -> TileType:
+    return TileType(union(_reduce_type(value, add, (rows, columns)).axes, [axis]), dtype(value))
+
+
+@define(_diagonal_type)
+def diagonal_sums(frame: Frame, value: Tensor, rows: str, columns: str, axis: str) -> Tensor:
+    """Place d of `axis` sums the elements with row - column + (columns' extent - 1) = d.
+
+    Only in lowered graphs. The order of the additions is the same in every run.
+    """
+    diagonal = (
+        iota(frame, rows, i64) - iota(frame, columns, i64) + len(frame.positions[columns]) - 1
+    )
+    hits = torch.where(diagonal == iota(frame, axis, i64), value, 0)
+    return reduce(frame, hits, add, (rows, columns))
+
+
+def contracted(a: fx.Node, b: fx.Node, acc: fx.Node) -> Axes:
+    return tuple(axis for axis in union(axes(a), axes(b)) if axis not in axes(acc))
+
+
+def _mma_type(a: fx.Node, b: fx.Node, acc: fx.Node) -> TileType:
+    floats = dtype(a).is_floating_point and dtype(a) == dtype(b) and dtype(acc) == f32
+    _require(floats, "mma", a, b, acc)
+    for axis in contracted(a, b, acc):
+        for name, operand in (("first", a), ("second", b)):
+            if axis not in axes(operand):
+                raise AxisError(
+                    f"mma would sum over {axis}, which the accumulator {show_axes(axes(acc))} "
+                    f"lacks, but its {name} operand has axes {show_axes(axes(operand))}. "
+                    f"Give {axis} to both operands, or to the accumulator."
+                )
+    return acc.meta["type"]
+
+
+@define(_mma_type)
+def mma(frame: Frame, a: Tensor, b: Tensor, acc: Tensor) -> Tensor:
+    """`acc` plus the products of `a` and `b`, summed in f32 over the axes that `acc` lacks."""
+    summed = [frame.dims[axis] for axis in contracted(*frame.operands)]
+    every = list(range(len(frame.dims)))
+    kept = [dim for dim in every if dim not in summed]
+    total = torch.einsum(frame.ranked(a).float(), every, frame.ranked(b).float(), every, kept)
+    for dim in sorted(summed):
+        total = total.unsqueeze(dim)
+    return acc + total
+
+
+# Memory
+
+
+class Index(NamedTuple):
+    """Where an access falls along one dimension. `checked` is false once it is proved in range."""
+
+    at: Any
+    checked: bool = True
+
+
+def _places(memory: Tensor, indices: tuple[Index, ...], *others: Tensor) -> list[Tensor]:
+    """Which elements are in range, then `others`, then each dimension's index, in one shape."""
+    inside = torch.tensor(True)
+    for index, length in zip(indices, memory.shape):
+        if index.checked:
+            inside = inside & (index.at >= 0) & (index.at < length)
+    return list(torch.broadcast_tensors(inside, *others, *(index.at for index in indices)))
+
+
+def _index_axes(indices: tuple[Index, ...]) -> Axes:
+    for index in indices:
+        _require(dtype(index.at) in INTEGERS, "an index", index.at)
+    return union(*(axes(index.at) for index in indices))
+
+
+@define(lambda memory, indices: TileType(_index_axes(indices), dtype(memory)))
+def read(frame: Frame, memory: Tensor, indices: tuple[Index, ...]) -> Tensor:
+    """Out of range, a read gives 0."""
+    inside, *at = _places(memory, indices)
+    if memory.numel() == 0:
+        return torch.zeros(inside.shape, dtype=memory.dtype)
+    found = memory[tuple(torch.where(inside, index, 0) for index in at)]
+    return torch.where(inside, found, memory.new_zeros(()))
+
+
+def _store_type(memory: fx.Node, indices: tuple[Index, ...], value: fx.Node, mask: fx.Node) -> None:
+    _require(dtype(value) == dtype(memory) and dtype(mask) == i1, "a store", memory, value, mask)
+    _index_axes(indices)
+
+
+def _store(
+    memory: Tensor, indices: tuple[Index, ...], value: Tensor, mask: Tensor, add: bool
+) -> None:
+    inside, value, mask, *at = _places(memory, indices, value, mask)
+    keep = inside & mask
+    where = tuple(index[keep] for index in at) or (torch.zeros(value[keep].shape, dtype=i64),)
+    (memory if at else memory[None]).index_put_(where, value[keep], accumulate=add)
+
+
+@define(_store_type, effect=True)
+def write(
+    frame: Frame, memory: Tensor, indices: tuple[Index, ...], value: Tensor, mask: Tensor
+) -> None:
+    """Stores the elements that are in range and whose mask is true."""
+    _store(memory, indices, value, mask, add=False)
+
+
+@define(_store_type, effect=True)
+def atomic_add(
+    frame: Frame, memory: Tensor, indices: tuple[Index, ...], value: Tensor, mask: Tensor
+) -> None:
+    """As `write`, but adds each element, once for every position of the operands' axes."""
+    _store(memory, indices, value, mask, add=True)
+
+
+STORES = (write, atomic_add)
+
+
+# Control. A body is the last argument; a loop's type is the tuple of what it carries.
+
+
+def _carried(inits: tuple[fx.Node, ...]) -> tuple[TileType, ...]:
+    return tuple(init.meta["type"] for init in inits)
+
+
+@define(lambda axis, start, stop, inits, body: _carried(inits))
+def iterate(
+    frame: Frame, axis: str, start: Tensor, stop: Tensor, inits: tuple[Tensor, ...], body: fx.Graph
+) -> tuple[Tensor, ...]:
+    """Runs `body(*carried)` on each tile of `axis` that meets [start, stop). Only as traced."""
+    first, last, tile = max(int(start), 0), min(int(stop), frame.sizes[axis]), frame.tiles[axis]
+    for origin in range(first - first % tile, last if first < last else 0, tile):
+        frame.positions[axis] = range(max(origin, first), min(origin + tile, last))
+        inits = frame.run(body, inits)
+    return inits
+
+
+@define(lambda condition, body: ())
+def conditional(frame: Frame, condition: Tensor, body: fx.Graph) -> None:
+    """Only as traced: it is lowered to a loop of one step or none."""
+    if condition:
+        frame.run(body, ())
+
+
+@define(lambda first, last, inits, body: _carried(inits))
+def loop(
+    frame: Frame, first: Tensor, last: Tensor, inits: tuple[Tensor, ...], body: fx.Graph
+) -> tuple[Tensor, ...]:
+    """Runs `body(step, *carried)` for each step in [first, last). Only in lowered graphs."""
+    for step in range(int(first), int(last)):
+        inits = frame.run(body, (torch.tensor(step, dtype=first.dtype), *inits))
+    return inits
+
+
+@define(lambda source, position: source.meta["type"][position])
+def result(frame: Frame, source: tuple[Tensor, ...], position: int) -> Tensor:
+    return source[position]
+
+
+@define(lambda condition: _require(dtype(condition) == i1, "where", condition), effect=True)
+def matters(frame: Frame, condition: Tensor) -> None:
+    """A hint in a loop's body: a step in which `condition` is false throughout may be skipped."""
+
+
+@define(lambda begin: None, effect=True)
+def turn(frame: Frame, begin: bool) -> None:
+    """A hint around products that groups of waves should issue one after the other."""
+
+
+HINTS = (matters, turn)

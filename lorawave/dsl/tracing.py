@@ -1,0 +1,170 @@
+"""Tracing: runs a kernel's Python function on stand-ins and records a torch.fx graph."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from lorawave.dsl import graph as g
+from lorawave.dsl import ops
+from lorawave.dsl.constraints import Division
+from lorawave.dsl.errors import (
+    AxisError,
+    DefinitionError,
+    KernelError,
+    Location,
+    TraceError,
+    author_location,
+    is_authored,
+)
+from lorawave.dsl.types import Axes, MemoryType, TileType, union
+
+_current: ContextVar[Tracer] = ContextVar("tracer")
+
+
+@dataclass(frozen=True, eq=False)
+class Deferred:
+    """Arithmetic on the index of a tiled axis, written before the loop over that axis.
+
+    It is recorded where it is used, which lets `where=` and the body share one expression.
+    """
+
+    op: ops.Op
+    operands: tuple[Any, ...]
+    meta: dict[str, Any]
+
+
+Traced = fx.Node | Deferred
+
+
+def current() -> Tracer:
+    try:
+        return _current.get()
+    except LookupError:
+        raise TraceError(
+            "This op only works inside a function decorated with @lw.kernel."
+        ) from None
+
+
+class Tracer:
+    """The state of one trace: the graph so far, and which loops and bodies are open."""
+
+    def __init__(self, division: Division, memories: Mapping[str, MemoryType]) -> None:
+        self.builder = g.Builder()
+        self.division = division
+        self.axes = union(*(memory.axes for memory in memories.values()))
+        self.loops: list[str] = []
+        self._open = [self.builder.graph]
+
+    def axis(self, symbol: Any) -> str:
+        if not isinstance(symbol, sympy.Symbol):
+            raise AxisError(f"Expected an axis made by lw.symbols, but got {symbol!r}.")
+        if symbol.name not in self.axes:
+            raise AxisError(
+                f"{symbol} is not an axis of any Memory argument, so it has no size. "
+                f"This kernel's axes are {', '.join(self.axes)}."
+            )
+        return symbol.name
+
+    def emit(self, op: ops.Op, *operands: Any) -> Traced:
+        """Records an op at the author's line."""
+        self.builder.location = author_location()
+        if op.elementwise or op in (ops.self_index, ops.broadcast):
+            kind = op.infer(*operands)
+            if self._absent(kind.axes):
+                return Deferred(op, operands, {"type": kind, "location": self.builder.location})
+        return self.builder.emit(op, *self.place(operands))
+
+    def place(self, value: Any) -> Any:
+        """`value` with every traced operand in it as a node that is visible from here."""
+        if isinstance(value, Deferred):
+            for axis in self._absent(value.meta["type"].axes):
+                raise AxisError(
+                    f"{axis} has a TilingConstraint, so it exists only inside its loop. "
+                    f"Move this into a function decorated with @lw.iterate({axis})."
+                )
+            operands, here = self.place(value.operands), self.builder.location
+            self.builder.location = value.meta["location"]
+            node = self.builder.emit(value.op, *operands)
+            self.builder.location = here
+            return node
+        if isinstance(value, fx.Node) and value.graph not in self._open:
+            raise TraceError(
+                f"This uses a value from {g.location(value)}, in a loop, conditional or kernel "
+                "that has ended. Carry it out of a loop through init_args and the return value."
+            )
+        if isinstance(value, ops.Index):
+            return ops.Index(self.place(value.at))
+        return tuple(map(self.place, value)) if isinstance(value, tuple) else value
+
+    @contextlib.contextmanager
+    def region(self, *loop: str) -> Iterator[fx.Graph]:
+        """Opens a body, in which the tiled axis `loop`, if given, exists."""
+        loops = self.loops
+        with self.builder.region() as inner:
+            self._open.append(inner)
+            self.loops = [*loops, *loop]
+            try:
+                yield inner
+            finally:
+                self._open.pop()
+                self.loops = loops
+
+    def _absent(self, axes: Axes) -> list[str]:
+        return [axis for axis in axes if axis in self.division.tiled and axis not in self.loops]
+
+
+def record(
+    name: str,
+    run: Callable[[dict[str, fx.Node]], Any],
+    types: Mapping[str, MemoryType | TileType],
+    division: Division,
+    exact: bool,
+    location: Location,
+) -> g.Program:
+    """Traces `run`, which gets a placeholder for each run-time argument in `types`."""
+    tracer = Tracer(division, {k: t for k, t in types.items() if isinstance(t, MemoryType)})
+    for axis in division.tile_sizes:
+        if axis not in tracer.axes:
+            raise DefinitionError(
+                f"The constrained axis {axis} is not an axis of any Memory argument of '{name}', "
+                "so it has no size. Remove the constraint, or name the axis in an annotation.",
+                location,
+            )
+    tracer.builder.location = location
+    token = _current.set(tracer)
+    try:
+        returned = run({key: tracer.builder.parameter(key, kind) for key, kind in types.items()})
+    except KernelError:
+        raise
+    except Exception as error:
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if is_authored(f.filename)]
+        where = Location(frames[-1].filename, frames[-1].lineno or 0) if frames else location
+        raise TraceError(_explain(error), where) from error
+    finally:
+        _current.reset(token)
+    if returned is not None:
+        raise TraceError(f"'{name}' returns a value. Store results with lw.write.", location)
+    graph = tracer.builder.finish()
+    used = union(*(ops.axes(node) for node in g.walk(graph) if g.is_tile(node)))
+    held = tuple(axis for axis in used if axis not in division.tile_sizes)
+    return g.Program(name, graph, division, held, exact, location)
+
+
+def _explain(error: Exception) -> str:
+    message = f"Tracing raised {type(error).__name__}: {error}"
+    if "truth value of Relational" in str(error):
+        return f"{message}. Sizes are symbolic here: use lw.conditional, or a bool argument."
+    return message
+
+
+def dtype_of(traced: Traced) -> torch.dtype:
+    return traced.meta["type"].dtype

@@ -1,0 +1,111 @@
+"""Symbols, dtypes, the annotations of a kernel's signature, and the type of a tile."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+
+from lorawave.dsl.errors import DefinitionError
+
+f32, f16, bf16 = torch.float32, torch.float16, torch.bfloat16
+i8, i16, i32, i64, u8 = torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8
+i1 = torch.bool
+
+DTYPE_NAMES = {
+    f32: "f32",
+    f16: "f16",
+    bf16: "bf16",
+    i8: "i8",
+    i16: "i16",
+    i32: "i32",
+    i64: "i64",
+    u8: "u8",
+    i1: "bool",
+}
+DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+
+Axes = tuple[str, ...]
+
+
+def symbols(names: str) -> Any:
+    """Symbols for axes and tile sizes: `M, N = symbols("M N")`. One name gives one symbol."""
+    return sympy.symbols(names, integer=True, nonnegative=True)
+
+
+def symbol(name: str) -> sympy.Symbol:
+    return sympy.Symbol(name, integer=True, nonnegative=True)
+
+
+def is_integer(dtype: torch.dtype) -> bool:
+    return not dtype.is_floating_point and dtype != i1
+
+
+def wrap(number: int, dtype: torch.dtype) -> int:
+    """`number` as an integer dtype holds it."""
+    limits = torch.iinfo(dtype)
+    return (number - limits.min) % (1 << limits.bits) + limits.min
+
+
+def union(*groups: Iterable[str]) -> Axes:
+    return tuple(sorted({axis for group in groups for axis in group}))
+
+
+def show_axes(axes: Iterable[str]) -> str:
+    return f"({', '.join(axes)})"
+
+
+@dataclass(frozen=True)
+class TileType:
+    """A value's axes and dtype. A tile has no axis order, so the axes are kept sorted."""
+
+    axes: Axes
+    dtype: torch.dtype
+
+    def __str__(self) -> str:
+        return DTYPE_NAMES[self.dtype] + (f"[{', '.join(self.axes)}]" if self.axes else "")
+
+
+@dataclass(frozen=True)
+class MemoryType:
+    """A tensor argument's axes, in the tensor's order. No dtype means the argument's own."""
+
+    axes: Axes
+    dtype: torch.dtype | None
+
+    def __or__(self, other: None) -> MemoryType:
+        return self  # `Memory[M] | None` only informs the reader: any argument may be None.
+
+    __ror__ = __or__
+
+    def __str__(self) -> str:
+        return f"{DTYPE_NAMES[self.dtype] if self.dtype else 'Memory'}[{', '.join(self.axes)}]"
+
+
+def parse_subscript(owner: str, items: Any) -> tuple[Axes, torch.dtype | None]:
+    """Splits the subscript of `Memory[M, K, bf16]` or `Register[M, f32]` into axes and dtype."""
+    items = list(items) if isinstance(items, tuple) else [items]
+    dtype = items.pop() if items and isinstance(items[-1], torch.dtype) else None
+    if dtype is not None and dtype not in DTYPE_NAMES:
+        raise DefinitionError(f"{owner} cannot hold {dtype}. Use one of {', '.join(DTYPES)}.")
+    for item in items:
+        if not isinstance(item, sympy.Symbol):
+            raise DefinitionError(
+                f"{owner}[...] takes axes and then a dtype, but got {item!r}. "
+                "Make each axis with lw.symbols."
+            )
+        if items.count(item) > 1:
+            raise DefinitionError(
+                f"{owner}[...] names the axis {item} twice. Give each dimension its own symbol."
+            )
+    return tuple(item.name for item in items), dtype
+
+
+class Const:
+    """Annotates an argument that is fixed at compile time: any hashable value, or a function."""
+
+    def __class_getitem__(cls, _: Any) -> type[Const]:
+        return cls

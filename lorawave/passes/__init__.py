@@ -1,0 +1,44 @@
+"""Graph-to-graph passes, the same for every target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from lorawave.dsl.graph import Program
+from lorawave.dsl.verify import verify
+from lorawave.passes.contract import contract
+from lorawave.passes.diagonals import sum_diagonals
+from lorawave.passes.hoist import hoist
+from lorawave.passes.loops import skip_tiles, split_loops
+from lorawave.passes.masks import mask_edges
+from lorawave.passes.narrow import narrow_indices
+from lorawave.passes.simplify import simplify
+from lorawave.passes.tiles import lower_tiles
+
+Pass = Callable[[Program], Program]
+
+
+def lower(program: Program, stages: dict[str, str], schedule: Sequence[Pass] = ()) -> Program:
+    """Lowers a traced program whose tiles are chosen, and adds each pass's result to `stages`.
+
+    `schedule` holds a back end's own passes, which reorder whole loops before they are split.
+    """
+    pipeline = (
+        mask_edges,
+        lower_tiles,
+        simplify,
+        hoist,
+        skip_tiles,
+        *schedule,
+        split_loops,
+        hoist,
+        sum_diagonals,
+        narrow_indices,
+        contract,
+    )
+    for step in pipeline:
+        name = step.__name__ + ("_again" if step.__name__ in stages else "")
+        program = step(program)
+        verify(program, name)
+        stages[name] = str(program)
+    return program

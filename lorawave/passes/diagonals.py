@@ -1,0 +1,88 @@
+"""Turns an `atomic_add` whose place depends on `i - j` alone into one addition per diagonal.
+
+    atomic_add(table[iota(M) - iota(N)], x)    ->    atomic_add(table[iota(M-N) - 63], diagonal_sums(x))
+
+A tile of 128 x 64 then makes 191 atomic additions instead of 8192.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from typing import Any
+
+from torch import fx
+
+from lorawave.dsl import graph as g
+from lorawave.dsl import ops
+from lorawave.dsl.types import i1, i64, is_integer, union
+from lorawave.passes.ranges import Ranges
+from lorawave.passes.rewrite import Rewriter
+
+
+def sum_diagonals(program: g.Program) -> g.Program:
+    rewriter = _Diagonals(program)
+    result, added = rewriter.run(), rewriter.added
+    return dataclasses.replace(
+        result,
+        held=union(result.held, added),
+        sizes=result.sizes | added,
+        tiles=result.tiles | added,
+        extents=result.extents | added,
+    )
+
+
+class _Diagonals(Rewriter):
+    def __init__(self, program: g.Program) -> None:
+        super().__init__(program)
+        self.ranges = Ranges(program)
+        self.added: dict[str, int] = {}
+
+    def visit(self, node: fx.Node) -> Any:
+        if node.target is ops.atomic_add:
+            places = [index.at for index in g.args(node)[1]]
+            for pair in itertools.combinations(union(*map(ops.axes, places)), 2):
+                if all(self.follows_difference(place, pair) for place in places):
+                    return self.by_diagonal(node, *pair)
+        return self.clone(node)
+
+    def follows_difference(self, node: fx.Node, pair: tuple[str, str]) -> bool:
+        """Whether `node` sees the two axes through the difference of their iotas alone."""
+        if set(pair).isdisjoint(ops.axes(node)):
+            return True
+        if is_integer(ops.dtype(node)) and node not in (terms := self.ranges.form(node).terms):
+            iotas = [x for x in terms if x.target is ops.iota and x.args[0] in pair]
+            others = (self.follows_difference(x, pair) for x in terms if x not in iotas)
+            return sum(terms[x] for x in iotas) == 0 and all(others)
+        if node.target is ops.read:
+            stable = g.name(node.args[0]) not in self.program.written
+            return stable and all(self.follows_difference(i.at, pair) for i in g.args(node)[1])
+        return g.is_elementwise(node) and all(
+            self.follows_difference(x, pair) for x in node.all_input_nodes
+        )
+
+    def by_diagonal(self, node: fx.Node, rows: str, columns: str) -> fx.Node:
+        b, extents, axis = self.b, self.program.extents, f"{rows}-{columns}"
+        self.added[axis] = 1 << (extents[rows] + extents[columns] - 2).bit_length()
+
+        def moved(old: fx.Node) -> fx.Node:
+            """The same expression in column 0 of the row that starts each diagonal."""
+            if not g.is_tile(old) or {rows, columns}.isdisjoint(ops.axes(old)):
+                return self.new[old]
+            if old.target is ops.iota:
+                row = b.apply(ops.sub, b.emit(ops.iota, axis, i64), extents[columns] - 1)
+                return row if old.args[0] == rows else b.constant(0, i64)
+            if old.target is ops.read:
+                return b.emit(ops.read, self.new[g.args(old)[0]], moved_indices(old))
+            if old.target is ops.broadcast:
+                return moved(g.args(old)[0])
+            return b.emit(g.op(old), *g.map_nodes(old.args, moved))
+
+        def moved_indices(access: fx.Node) -> tuple[ops.Index, ...]:
+            return tuple(ops.Index(moved(index.at)) for index in g.args(access)[1])
+
+        memory, indices, value, mask = self.operands(node)
+        value = value if g.literal(mask) else b.apply(ops.select, mask, value, 0)
+        value = b.spread(value, union(*(ops.axes(index.at) for index in indices)))
+        sums = b.emit(ops.diagonal_sums, value, rows, columns, axis)
+        return b.emit(ops.atomic_add, memory, moved_indices(node), sums, b.constant(True, i1))

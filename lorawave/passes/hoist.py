@@ -1,0 +1,52 @@
+"""Hoisting: computes before a loop what no step changes.
+
+    loop: x = read(q); use(x, step)     ->     x = read(q); loop: use(x, step)
+
+Index arithmetic over several axes stays: it is cheaper to redo than to keep in registers.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import fx
+
+from lorawave.dsl import graph as g
+from lorawave.dsl import ops
+from lorawave.passes.rewrite import Rewriter
+
+
+def hoist(program: g.Program) -> g.Program:
+    return _Hoist(program).run()
+
+
+class _Hoist(Rewriter):
+    """Copies invariant nodes before the loop. The builder then finds them again from inside it."""
+
+    def __init__(self, program: g.Program) -> None:
+        super().__init__(program)
+        self.written = program.written
+
+    def visit(self, node: fx.Node) -> Any:
+        if node.target is ops.loop:
+            self.visit_all(self.invariant(g.args(node)[-1]))
+            self.b.location = g.location(node)
+        return self.clone(node)
+
+    def invariant(self, body: fx.Graph) -> list[fx.Node]:
+        inside = list(g.walk(body))
+        varying: set[fx.Node] = set()
+        for node in inside:
+            pure = node.op == "call_function" and g.is_tile(node)
+            if node.target is ops.read:
+                pure = g.name(node.args[0]) not in self.written
+            if not pure or not varying.isdisjoint(node.all_input_nodes):
+                varying.add(node)
+        costly = {node for node in inside if node.target in (ops.read, ops.mma, ops.reduce)}
+        worth = [
+            node
+            for node in inside
+            if node not in varying and (len(ops.axes(node)) < 2 or costly & g.ancestors(node))
+        ]
+        needed = g.ancestors(*worth)
+        return [node for node in inside if node in needed]

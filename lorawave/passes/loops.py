@@ -1,0 +1,177 @@
+"""Tile skipping and loop splitting, both driven by range analysis.
+
+For a causal mask with a clamped bias, over key tiles 0 to n, in the workgroup of query tile m:
+
+    loop(0, n): masked, biased     ->     loop(0, m - 1): no mask, one scalar bias
+                                          loop(m - 1, m + 1): masked, biased
+
+Skipping narrows a loop to the steps in which its `matters` hints can be true. Splitting gives the
+early steps and the late ones their own copies of the body, in which comparisons and clamps have one
+answer for the whole tile. The steps between run the original body, which is emitted only once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import fx
+
+from lorawave.dsl import graph as g
+from lorawave.dsl import ops
+from lorawave.dsl.types import i64
+from lorawave.passes.ranges import Linear, Ranges
+from lorawave.passes.simplify import Simplifier
+
+Span = tuple[fx.Node, fx.Node]
+
+
+def skip_tiles(program: g.Program) -> g.Program:
+    return _Skip(program).run()
+
+
+def split_loops(program: g.Program) -> g.Program:
+    return _Split(program).run()
+
+
+def _counter(body: fx.Graph) -> fx.Node:
+    return g.parameters(body)[0]
+
+
+def _is_solvable(form: Linear, body: fx.Graph) -> bool:
+    """Whether the form depends on the step, and otherwise on iotas and scalars known before it."""
+    return _counter(body) in form.terms and all(
+        x is _counter(body) or x.target is ops.iota or not (ops.axes(x) or x.graph is body)
+        for x in form.terms
+    )
+
+
+def _hinted(ranges: Ranges, body: fx.Graph) -> Iterator[Linear]:
+    for node in g.statements(body):
+        if node.target is ops.matters:
+            yield from (f for f in ranges.requirements(g.args(node)[0]) if _is_solvable(f, body))
+
+
+class _LoopPass(Simplifier):
+    def narrowed(self, span: Span, form: Linear, body: fx.Graph, throughout: bool) -> Span:
+        """The part of `span` in which `form >= 0` holds throughout the tile, or somewhere in it."""
+        b, (first, last), slope = self.b, span, form.terms[_counter(body)]
+        within = Linear({x: n for x, n in form.terms.items() if x.target is ops.iota})
+        rest = form - within - Linear({_counter(body): slope})
+        rest += self.ranges.bounds(within)[0 if throughout else 1]
+        if max(map(abs, self.ranges.bounds(rest))) >= 1 << 62:  # Solving it could overflow.
+            return (first, first) if throughout else span
+        total = b.constant(rest.constant, i64)
+        for atom, factor in rest.terms.items():
+            value = self.new[atom]
+            value = value if ops.dtype(value) == i64 else b.emit(ops.cast, value, i64)
+            total = b.emit(ops.add, total, b.apply(ops.mul, value, factor))
+        steps = b.apply(ops.floordiv, total, abs(slope))
+        edge = b.emit(ops.neg, steps) if slope > 0 else b.apply(ops.add, steps, 1)
+        edge = b.emit(ops.maximum, b.emit(ops.minimum, edge, last), first)
+        return (edge, last) if slope > 0 else (first, edge)
+
+    def run_span(self, span: Span, body: fx.Graph, state: Sequence[fx.Node]) -> list[fx.Node]:
+        return self.b.loop(*span, state, lambda step, xs: self.inline(body, [step, *xs]))
+
+
+class _Skip(_LoopPass):
+    def visit(self, node: fx.Node) -> Any:
+        if node.target is not ops.loop:
+            return self.clone(node)
+        first, last, inits, body = self.operands(node)
+        span = first, last
+        for form in _hinted(self.ranges, body):
+            span = self.narrowed(span, form, body, throughout=False)
+        return self.run_span(span, body, inits)
+
+
+def _direction(form: Linear) -> dict[fx.Node, int]:
+    return {x: abs(n) for x, n in form.terms.items() if x.target is ops.iota}
+
+
+class _Split(_LoopPass):
+    def visit(self, node: fx.Node) -> Any:
+        if node.target is ops.matters:
+            return None
+        if node.target is not ops.loop:
+            return super().visit(node)
+        b, (first, last, state, body) = self.b, self.operands(node)
+        regimes = self.regimes(body)
+        if not regimes:
+            return super().visit(node)
+        last = b.emit(ops.maximum, first, last)
+        spans, cursor = [], first
+        for regime in regimes:
+            span = cursor, last
+            for fact in regime.facts:
+                span = self.narrowed(span, fact, body, throughout=True)
+            spans.append(span)
+            cursor = span[1]
+        gaps = list(
+            zip([first, *(end for _, end in spans)], [*(start for start, _ in spans), last])
+        )
+        if gaps[0][0] is gaps[0][1]:
+            state = self.run_regime(regimes.pop(0), spans.pop(0), body, state)
+            del gaps[0]
+        if len(gaps) == 1:
+            return self.run_span(gaps[0], body, state)
+
+        def phase(number: fx.Node, state: list[fx.Node]) -> list[fx.Node]:
+            """Runs one gap, then the span that follows it. The other spans are empty."""
+            gap = gaps[-1]
+            for n, other in enumerate(gaps[:-1]):
+                start, end = (
+                    b.emit(ops.select, b.apply(ops.eq, number, n), x, y) for x, y in zip(other, gap)
+                )
+                gap = start, end
+            state = self.run_span(gap, body, state)
+            for n, (regime, (start, end)) in enumerate(zip(regimes, spans)):
+                end = b.emit(ops.select, b.apply(ops.eq, number, n), end, start)
+                state = self.run_regime(regime, (start, end), body, state)
+            return state
+
+        return b.loop(b.constant(0, i64), b.constant(len(gaps), i64), state, phase)
+
+    def run_regime(
+        self, regime: Ranges, span: Span, body: fx.Graph, state: Sequence[fx.Node]
+    ) -> list[fx.Node]:
+        general, self.ranges = self.ranges, regime
+        state = self.run_span(span, body, state)
+        self.ranges = general
+        return state
+
+    def regimes(self, body: fx.Graph) -> list[Ranges]:
+        """The early regime and the late one, as far as each exists and saves work."""
+        if any(node.target is ops.loop for node in body.nodes):
+            return []  # Copies of a nest would multiply. Its innermost loop is the one to split.
+        hints = list(_hinted(self.ranges, body))
+        found: list[Ranges] = []
+        for side in (-1, 1):
+            regime = self.regime(body, hints, side)
+            own = regime.facts[len(hints) :]
+            opposed = [h for h in hints if h.terms[_counter(body)] * side < 0]
+            # A regime that starts where a hint ends, such as "far in the future" under a causal
+            # mask, has been skipped. With a window both are opposed, and the first is kept.
+            if not any(_direction(f) == _direction(h) for f in own for h in opposed) and (
+                own or side < 0
+            ):
+                found.append(regime)
+        found = found or [self.regime(body, hints, -1)]
+        tiles = [n for n in g.statements(body) if g.is_tile(n) and ops.axes(n)]
+        used = g.ancestors(*g.yields(body), *(n for n in body.nodes if n.target in ops.STORES))
+        return [
+            r for r in found if r.facts and any(r.answer(n) is not None for n in tiles if n in used)
+        ]
+
+    def regime(self, body: fx.Graph, hints: list[Linear], side: int) -> Ranges:
+        """Takes the hints as true, and answers other questions as the steps towards `side` do."""
+        regime = Ranges(self.program, _counter(body))
+        regime.facts += hints
+        for node in g.statements(body):
+            question = regime.question(node)
+            if question and _is_solvable(question, body) and regime.answer(node) is None:
+                rises = question.terms[_counter(body)] * side > 0
+                tie = int(node.target not in (ops.lt, ops.le))
+                regime.facts.append(question if rises else question.negation() + tie)
+        return regime

@@ -1,0 +1,124 @@
+"""Edge masks: keeps padding out of reductions, products and memory.
+
+    total = reduce(x, add, [N])     ->     total = reduce(select(self_index(N) < N, x, 0), add, [N])
+
+A plain read already gives 0 past the end, and a plain store drops what lies there, so those need
+no mask. This pass also confines a store that ignores a workgroup axis to one workgroup.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from torch import fx
+
+from lorawave.dsl import graph as g
+from lorawave.dsl import ops
+from lorawave.dsl.dependence import dependence
+from lorawave.dsl.types import i1, i64, union
+from lorawave.passes.rewrite import Rewriter
+
+
+def mask_edges(program: g.Program) -> g.Program:
+    return _Masks(program).copy()
+
+
+class _Masks(Rewriter):
+    def __init__(self, program: g.Program) -> None:
+        super().__init__(program)
+        self.depends = dependence(program)
+        self.bounds: dict[str, list[fx.Node]] = {}  # A loop's start and stop, unless the default.
+        self.looped: dict[fx.Graph, str] = {}
+
+    def visit(self, node: fx.Node) -> Any:
+        b = self.b
+        if node.target is ops.iterate:
+            axis, start, stop, _, body = g.args(node)
+            whole = g.literal(start) == 0 and stop.target is ops.size and stop.args == (axis,)
+            self.bounds[axis] = [] if whole else [self.new[start], self.new[stop]]
+            self.looped[body] = axis
+        elif node.target is ops.reduce:
+            value, combine, over = g.args(node)
+            fill = ops.identity(combine, ops.dtype(value))
+            return b.emit(ops.reduce, self.filled(value, over, fill), combine, over)
+        elif node.target is ops.mma:
+            left, right, acc = g.args(node)
+            over = ops.contracted(left, right, acc)
+            return b.emit(ops.mma, *(self.filled(x, over, 0) for x in (left, right)), self.new[acc])
+        elif node.target in ops.STORES:
+            return b.emit(g.op(node), *self.operands(node)[:3], self.store_mask(node))
+        return self.clone(node)
+
+    def inline(self, region: fx.Graph, arguments: Any) -> list[fx.Node]:
+        if region in self.looped:  # Tells later passes that most steps have no padding.
+            self.b.emit(ops.matters, self.valid([self.looped[region]], own_tile=False))
+        return super().inline(region, arguments)
+
+    def valid(self, axes: Iterable[str], own_tile: bool = True) -> fx.Node:
+        """True for the elements that are not padding along `axes`."""
+        b, tests = self.b, []
+        for axis in axes:
+            position = b.emit(ops.self_index, axis)
+            tests.append(b.emit(ops.lt, position, b.emit(ops.size, axis)))
+            if self.bounds.get(axis):
+                start, stop = self.bounds[axis]
+                tests += [b.emit(ops.le, start, position), b.emit(ops.lt, position, stop)]
+            if own_tile and self.overlaps_next_tile(axis):
+                tests.append(b.apply(ops.lt, b.emit(ops.iota, axis, i64), self.program.tiles[axis]))
+        return self.every(tests)
+
+    def every(self, tests: list[fx.Node]) -> fx.Node:
+        return functools.reduce(
+            functools.partial(self.b.emit, ops.and_), tests, self.b.constant(True, i1)
+        )
+
+    def overlaps_next_tile(self, axis: str) -> bool:
+        return (
+            axis not in self.program.held and self.program.extents[axis] > self.program.tiles[axis]
+        )
+
+    def is_clipped(self, access: fx.Node, axis: str) -> bool:
+        """Whether the access's own range check covers all the padding of `axis`."""
+        memory, indices = g.args(access)[:2]
+        at = dict(zip(ops.axes(memory), indices)).get(axis)
+        plain = at is not None and at.at.target is ops.self_index and at.at.args == (axis,)
+        return plain and not self.bounds.get(axis) and not self.overlaps_next_tile(axis)
+
+    def is_zero_padded(self, node: fx.Node, axis: str) -> bool:
+        operands = g.args(node)
+        if node.target is ops.read:
+            return self.is_clipped(node, axis)
+        if node.target in (ops.cast, ops.neg, ops.abs_):
+            return self.is_zero_padded(operands[0], axis)
+        if node.target is ops.select:
+            return all(self.is_zero_padded(side, axis) for side in operands[1:])
+        if node.target is ops.mul and math.isfinite(g.literal(operands[1]) or math.nan):
+            return self.is_zero_padded(operands[0], axis)
+        return g.literal(node) == 0
+
+    def filled(self, node: fx.Node, axes: Iterable[str], fill: float) -> fx.Node:
+        """The new `node`, holding `fill` in its padding along `axes`."""
+        axes = [axis for axis in axes if fill != 0 or not self.is_zero_padded(node, axis)]
+        if not axes:
+            return self.new[node]
+        source = g.args(node)[0] if node.target is ops.cast else node
+        if ops.dtype(source).itemsize > ops.dtype(node).itemsize and fill == 0:
+            # Masking before a narrowing cast lets a sum and a product share the mask.
+            return self.b.emit(ops.cast, self.filled(source, axes, fill), ops.dtype(node))
+        return self.b.emit(
+            ops.select, self.valid(axes), self.new[node], self.b.constant(fill, ops.dtype(node))
+        )
+
+    def store_mask(self, node: fx.Node) -> fx.Node:
+        b, (_, indices, value, _) = self.b, g.args(node)
+        own = union(ops.axes(value), *(ops.axes(index.at) for index in indices))
+        tests = [self.valid(axis for axis in own if not self.is_clipped(node, axis))]
+        for axis in self.program.division.workgroup:
+            if axis not in self.depends[node]:
+                tests.append(b.apply(ops.eq, b.emit(ops.workgroup, axis), 0))
+            elif axis not in own:  # An empty axis still has one workgroup, for the case above.
+                tests.append(b.apply(ops.lt, 0, b.emit(ops.size, axis)))
+        return self.every(tests)

@@ -1,0 +1,225 @@
+"""Range analysis: each integer as a linear form over atoms, and each atom as an interval.
+
+With tiles of 128, `self_index(M) - self_index(N)` is
+`128 * workgroup(M) + iota(M) - 128 * step - iota(N)`. The iotas lie in [0, 127], so comparing it
+with 0 gives one answer for the whole tile unless the step is near the workgroup's number.
+Arithmetic that might wrap is an atom with its dtype's whole range, so every conclusion is exact.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import fx
+
+from lorawave.dsl import graph as g
+from lorawave.dsl import ops
+from lorawave.dsl.types import i1, is_integer
+
+Interval = tuple[int, int]
+
+_LARGEST_SIZE = 1 << 60
+
+
+@dataclass(frozen=True)
+class Linear:
+    """`constant + sum(factor * atom)`."""
+
+    terms: dict[fx.Node, int] = field(default_factory=dict)
+    constant: int = 0
+
+    def __add__(self, other: Linear | int) -> Linear:
+        if isinstance(other, int):
+            return Linear(self.terms, self.constant + other)
+        sums = {x: self.terms.get(x, 0) + other.terms.get(x, 0) for x in self.terms | other.terms}
+        return Linear({x: n for x, n in sums.items() if n}, self.constant + other.constant)
+
+    def __mul__(self, factor: int) -> Linear:
+        return Linear(
+            {x: n * factor for x, n in self.terms.items() if factor}, self.constant * factor
+        )
+
+    def __sub__(self, other: Linear | int) -> Linear:
+        return self + other * -1
+
+    def negation(self) -> Linear:
+        """The form that is >= 0 exactly where this one is not."""
+        return self * -1 - 1
+
+
+class Ranges:
+    """`facts` are forms known to be >= 0 throughout the tile in the loop that `counter` counts."""
+
+    def __init__(self, program: g.Program, counter: fx.Node | None = None) -> None:
+        self.program, self.counter = program, counter
+        self.facts: list[Linear] = []
+        self._forms: dict[fx.Node, Linear] = {}
+        self._atoms: dict[fx.Node, Interval] = {}
+        loops = (node for node in g.walk(program.graph) if node.target is ops.loop)
+        self._loops = {g.parameters(g.args(node)[-1])[0]: node for node in loops}
+
+    def form(self, node: fx.Node) -> Linear:
+        if node not in self._forms:
+            form = self._linear(node)
+            if form is None or not _fits(self.bounds(form), ops.dtype(node)):
+                interval = None if form else self._atom(node)
+                fits = interval is not None and _fits(interval, ops.dtype(node))
+                self._atoms[node] = interval if interval and fits else _whole(ops.dtype(node))
+                form = Linear({node: 1})
+            self._forms[node] = form
+        return self._forms[node]
+
+    def bounds(self, form: Linear) -> Interval:
+        ends = [sorted(n * end for end in self._range(x)) for x, n in form.terms.items()]
+        return form.constant + sum(e[0] for e in ends), form.constant + sum(e[1] for e in ends)
+
+    def interval(self, node: fx.Node) -> Interval:
+        return self.bounds(self.form(node))
+
+    def fits(self, node: fx.Node, dtype: torch.dtype) -> bool:
+        return _fits(self.interval(node), dtype)
+
+    def holds(self, form: Linear) -> bool:
+        """Whether `form >= 0` is certain. A fact never decides what could move out of its loop."""
+        facts = self.facts if self.counter in form.terms else []
+        return any(self.bounds(rest)[0] >= 0 for rest in (form, *(form - fact for fact in facts)))
+
+    def question(self, node: fx.Node) -> Linear | None:
+        """The form whose sign an integer comparison, `minimum`, `maximum` or `abs` depends on.
+
+        Where it is >= 0, a comparison is true and the others give their first operand.
+        """
+        operands = g.args(node)
+        if node.target not in _QUESTIONS or not is_integer(ops.dtype(operands[0])):
+            return None
+        if node.target is ops.abs_:
+            return self.form(operands[0])
+        gap = self.form(operands[1]) - self.form(operands[0])
+        return gap * -1 if node.target is ops.maximum else gap - int(node.target is ops.lt)
+
+    def answer(self, node: fx.Node) -> bool | None:
+        if (question := self.question(node)) is None:
+            return None
+        tie = int(node.target not in (ops.lt, ops.le))  # On a tie either operand will do.
+        return (
+            True
+            if self.holds(question)
+            else False
+            if self.holds(question.negation() + tie)
+            else None
+        )
+
+    def requirements(self, condition: fx.Node) -> Iterator[Linear]:
+        """Forms that are >= 0 wherever `condition` is true."""
+        operands = g.args(condition)
+        if condition.target in (ops.and_, ops.broadcast):
+            for operand in condition.all_input_nodes:
+                yield from self.requirements(operand)
+        elif condition.target is ops.eq and is_integer(ops.dtype(operands[0])):
+            gap = self.form(operands[0]) - self.form(operands[1])
+            yield from (gap, gap * -1)
+        elif (question := self.question(condition)) is not None:
+            yield question
+            if (inner := operands[0]).target is ops.abs_ and self.interval(inner)[0] >= 0:
+                room, signed = question + self.form(inner), self.form(g.args(inner)[0])
+                yield from (room - signed, room + signed)
+
+    def size(self, axis: str) -> Interval:
+        if axis in self.program.sizes:
+            return self.program.sizes[axis], self.program.sizes[axis]
+        return 0, _LARGEST_SIZE if axis in self.program.wide else g.SMALL - 1
+
+    def _range(self, atom: fx.Node) -> Interval:
+        if atom not in self._atoms:  # An atom of another analysis of the same graph.
+            return self.interval(atom)
+        return self._atoms[atom]
+
+    def _linear(self, node: fx.Node) -> Linear | None:
+        operands = g.args(node)
+        if ops.dtype(node) == i1:
+            return None
+        if (answer := self.answer(node)) is not None:
+            if node.target is ops.abs_:
+                return self.form(operands[0]) * (1 if answer else -1)
+            return self.form(operands[0 if answer else 1])
+        match node.target:
+            case ops.constant:
+                return Linear({}, operands[0])
+            case ops.add:
+                return self.form(operands[0]) + self.form(operands[1])
+            case ops.sub:
+                return self.form(operands[0]) - self.form(operands[1])
+            case ops.neg:
+                return self.form(operands[0]) * -1
+            case ops.mul:
+                a, b = sorted(map(self.form, operands), key=lambda form: len(form.terms))
+                return None if a.terms else b * a.constant
+            case ops.cast | ops.broadcast if is_integer(ops.dtype(operands[0])):
+                return self.form(operands[0])
+        return None
+
+    def _atom(self, node: fx.Node) -> Interval | None:
+        operands = g.args(node)
+        if node in self._loops:
+            first, last = map(self.interval, g.args(self._loops[node])[:2])
+            return first[0], max(first[0], last[1] - 1)
+        if node.op == "placeholder":
+            small = node.graph is self.program.graph and g.name(node) not in self.program.wide
+            return (1 - g.SMALL, g.SMALL - 1) if small else None
+        match node.target:
+            case ops.size:
+                return self.size(operands[0])
+            case ops.workgroup:
+                return 0, self.size(operands[0])[1] // self.program.tiles[operands[0]]
+            case ops.iota:
+                return 0, self.program.extents[operands[0]] - 1
+            case ops.cast if ops.dtype(operands[0]) == i1:
+                return 0, 1
+            case ops.reduce if operands[1] is not ops.add:
+                return self.interval(operands[0])
+            case ops.abs_:
+                return 0, max(map(abs, self.interval(operands[0])))
+            case ops.select:
+                ends = [end for side in operands[1:] for end in self.interval(side)]
+                return min(ends), max(ends)
+        if node.target in _BINARY and ops.dtype(node) != i1:
+            return _binary(g.op(node), *map(self.interval, operands))
+        return None
+
+
+_QUESTIONS = (ops.lt, ops.le, ops.minimum, ops.maximum, ops.abs_)
+_BINARY = (ops.mul, ops.minimum, ops.maximum, ops.floordiv, ops.mod, ops.and_, ops.shr)
+
+
+def _binary(op: ops.Op, a: Interval, b: Interval) -> Interval | None:
+    match op:
+        case ops.mul:
+            corners = [x * y for x in a for y in b]
+        case ops.minimum:
+            corners = list(map(min, a, b))
+        case ops.maximum:
+            corners = list(map(max, a, b))
+        case ops.floordiv if b[0] > 0:
+            corners = [x // y for x in a for y in b]
+        case ops.floordiv:
+            corners = [0, *a, *(-x for x in a if b[0] < 0)]
+        case ops.mod:
+            corners = [min(0, b[0] + 1), max(0, b[1] - 1)]
+        case ops.and_ if max(a[0], b[0]) >= 0:
+            corners = [0, min(side[1] for side in (a, b) if side[0] >= 0)]
+        case ops.shr if b[0] >= 0:
+            corners = [x >> min(y, 64) for x in a for y in b]
+        case _:
+            return None
+    return min(corners), max(corners)
+
+
+def _whole(dtype: torch.dtype) -> Interval:
+    return (0, 1) if dtype == i1 else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+
+
+def _fits(interval: Interval, dtype: torch.dtype) -> bool:
+    low, high = _whole(dtype)
+    return low <= interval[0] and interval[1] <= high

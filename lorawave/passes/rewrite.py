@@ -1,0 +1,104 @@
+"""What all passes share: a pass copies a graph, changing nodes as it goes, and drops dead ones."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import fx
+
+from lorawave.dsl import graph as g
+from lorawave.dsl import ops
+
+
+class Rewriter:
+    """Override `visit`. `self.new[node]` is what an old node became: a list for a loop's results."""
+
+    def __init__(self, program: g.Program) -> None:
+        self.program = program
+        self.b = g.Builder(frozenset(program.memories) - program.written)
+        self.new: dict[fx.Node, Any] = {}
+
+    def run(self) -> g.Program:
+        return _Sweep(self.copy()).copy()
+
+    def visit(self, node: fx.Node) -> Any:
+        return self.clone(node)
+
+    def operands(self, node: fx.Node) -> tuple[Any, ...]:
+        return g.map_nodes(node.args, self.new.__getitem__)
+
+    def clone(self, node: fx.Node) -> Any:
+        operands = self.operands(node)
+        if node.target is ops.result:
+            return operands[0][operands[1]]
+        if node.target is ops.loop:
+            first, last, inits, body = operands
+            return self.b.loop(first, last, inits, lambda step, xs: self.inline(body, [step, *xs]))
+        if (body := g.body(node)) is not None:
+            with self.b.region() as inner:
+                names = [self.b.parameter("carried", x.meta["type"]) for x in g.parameters(body)]
+                self.b.finish(self.inline(body, names))
+            self.b.location = g.location(node)
+            source = self.b.emit(g.op(node), *operands[:-1], inner)
+            return [self.b.emit(ops.result, source, n) for n in range(len(names))]
+        return self.b.emit(g.op(node), *operands)
+
+    def inline(self, region: fx.Graph, arguments: Sequence[fx.Node]) -> list[fx.Node]:
+        """Copies a body to the current place, and gives what it yields."""
+        self.new.update(zip(g.parameters(region), arguments))
+        self.visit_all(g.statements(region))
+        return [self.new[node] for node in g.yields(region)]
+
+    def visit_all(self, nodes: Iterable[fx.Node]) -> None:
+        for node in nodes:
+            self.b.location = g.location(node)
+            self.new[node] = self.visit(node)
+
+    def copy(self) -> g.Program:
+        """As `run`, but dead nodes stay. This also serves graphs that are not lowered yet."""
+        old = self.program.graph
+        self.inline(old, [self.b.parameter(g.name(x), x.meta["type"]) for x in g.parameters(old)])
+        return dataclasses.replace(self.program, graph=self.b.finish())
+
+
+class _Sweep(Rewriter):
+    """Keeps what a store needs. A loop stops carrying values that nothing reads."""
+
+    def __init__(self, program: g.Program) -> None:
+        super().__init__(program)
+        self.live: set[fx.Node] = set()
+        loops = [node for node in g.walk(program.graph) if g.body(node) is not None]
+        owner = {g.body(node): node for node in loops}
+        feeds = {x: [init, update] for node in loops for init, x, update in g.carried(node)}
+        hints = {
+            body: [n for n in g.statements(body) if n.target in ops.HINTS] for body in owner if body
+        }
+        queue = [node for node in g.walk(program.graph) if node.target in ops.STORES]
+        while queue:
+            if (node := queue.pop()) in self.live:
+                continue
+            self.live.add(node)
+            queue += [owner[node.graph]] if node.graph in owner else []
+            if (body := g.body(node)) is not None:
+                queue += [x for x in node.args if isinstance(x, fx.Node)] + hints[body]
+            elif node.target is ops.result:
+                queue.append(g.carried(g.args(node)[0])[g.args(node)[1]][1])
+            else:
+                queue += feeds.get(node, node.all_input_nodes)
+
+    def visit(self, node: fx.Node) -> Any:
+        if node not in self.live:
+            return None
+        if node.target is not ops.loop:
+            return self.clone(node)
+        first, last, inits, body = self.operands(node)
+        kept = [n for n, (_, x, _) in enumerate(g.carried(node)) if x in self.live]
+
+        def step(counter: fx.Node, carried: list[fx.Node]) -> list[fx.Node]:
+            named: list[Any] = [dict(zip(kept, carried)).get(n) for n in range(len(inits))]
+            updates = self.inline(body, [counter, *named])
+            return [updates[n] for n in kept]
+
+        return dict(zip(kept, self.b.loop(first, last, [inits[n] for n in kept], step)))

@@ -1,0 +1,142 @@
+"""Checks a call's arguments against a kernel's interface, and finds what the code may assume."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lorawave.codegen.abi import ALIGNMENT, Specialization, Storage
+from lorawave.dsl.errors import ArgumentError
+from lorawave.dsl.graph import SMALL, Program
+from lorawave.dsl.types import DTYPE_NAMES, DTYPES, MemoryType, show_axes
+
+
+class Call(NamedTuple):
+    """A call's run-time arguments by name, with the size of every axis."""
+
+    tensors: dict[str, Tensor]
+    scalars: dict[str, float]
+    sizes: dict[str, int]
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class Interface:
+    """A traced kernel's run-time arguments. Dtypes go by name, so that this can be stored."""
+
+    name: str
+    memories: dict[str, tuple[list[str], str]]
+    scalars: dict[str, str]
+    written: list[str]
+
+    @classmethod
+    def of(cls, program: Program) -> Interface:
+        memories = {
+            k: (list(m.axes), DTYPE_NAMES[m.dtype]) for k, m in program.memories.items() if m.dtype
+        }
+        scalars = {name: DTYPE_NAMES[dtype] for name, dtype in program.scalars.items()}
+        return cls(program.name, memories, scalars, sorted(program.written))
+
+    def bind(self, values: Mapping[str, Any], held: Mapping[str, int]) -> Call:
+        """Checks everything about a call. `held` are sizes that are already compiled in."""
+        sizes, origins = dict(held), dict.fromkeys(held, "the compiled kernel")
+        tensors = {name: values[name] for name in self.memories}
+        for name, (axes, dtype) in self.memories.items():
+            tensor = tensors[name]
+            check_tensor(self.name, name, tensor, MemoryType(tuple(axes), DTYPES[dtype]))
+            for axis, size in zip(axes, tensor.shape):
+                if sizes.setdefault(axis, size) != size:
+                    raise _error(
+                        self.name,
+                        name,
+                        f"has shape {list(tensor.shape)} for axes {show_axes(axes)}, "
+                        f"but {axis} is {sizes[axis]} in {origins[axis]}",
+                    )
+                origins.setdefault(axis, f"'{name}'")
+            repeats = any(n > 1 and step == 0 for n, step in zip(tensor.shape, tensor.stride()))
+            if name in self.written and repeats and tensor.numel():
+                raise _error(self.name, name, "is written, but it is a broadcast view. Clone it")
+        first, device = next(((k, t.device) for k, t in tensors.items()), ("", torch.device("cpu")))
+        for name, tensor in tensors.items():
+            if tensor.device != device:
+                raise _error(
+                    self.name, name, f"is on {tensor.device}, but '{first}' is on {device}"
+                )
+        return Call(
+            tensors,
+            {name: self._scalar(name, values[name]) for name in self.scalars},
+            sizes,
+            device,
+        )
+
+    def _scalar(self, name: str, value: Any) -> float:
+        floats = self.scalars[name] == "f32"
+        if not isinstance(value, numbers.Real if floats else numbers.Integral):
+            raise _error(
+                self.name,
+                name,
+                f"must be {'a float' if floats else 'an int'}, not {type(value).__name__}",
+            )
+        if not floats and not -(1 << 63) <= value < 1 << 64:  # type: ignore[operator]
+            raise _error(self.name, name, f"is {value}, which does not fit 64 bits")
+        return float(value) if floats else (int(value) + (1 << 63)) % (1 << 64) - (1 << 63)  # type: ignore[call-overload]
+
+
+def _error(kernel: str, argument: str, problem: str) -> ArgumentError:
+    return ArgumentError(f"The argument '{argument}' of '{kernel}' {problem}.")
+
+
+def check_tensor(kernel: str, name: str, tensor: Any, kind: MemoryType) -> None:
+    if not isinstance(tensor, Tensor):
+        raise _error(kernel, name, f"must be a torch.Tensor, not {type(tensor).__name__}")
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
+        raise _error(kernel, name, "must be a plain dense tensor")
+    if tensor.dim() != len(kind.axes):
+        expected = f"{len(kind.axes)} dimensions {show_axes(kind.axes)}"
+        raise _error(kernel, name, f"must have {expected}, but its shape is {list(tensor.shape)}")
+    allowed = [kind.dtype] if kind.dtype else list(DTYPE_NAMES)
+    if tensor.dtype not in allowed:
+        raise _error(
+            kernel, name, f"has dtype {tensor.dtype}, but must be {' or '.join(map(str, allowed))}"
+        )
+
+
+def strides(tensor: Tensor) -> list[int]:
+    """A dimension of size 1 is never stepped along, so its stride counts as 0."""
+    return [0 if size == 1 else step for size, step in zip(tensor.shape, tensor.stride())]
+
+
+def storage(tensor: Tensor, alignment_matters: bool) -> Storage:
+    dims = list(reversed(range(tensor.dim())))
+    unit = [d for d in dims if tensor.stride(d) == 1] + [d for d in dims if tensor.shape[d] <= 1]
+    if not unit or not alignment_matters:
+        return Storage(unit[0] if unit else None)
+    steps = [n for d, n in enumerate(strides(tensor)) if d != unit[0]] + [tensor.shape[unit[0]]]
+    amounts = [tensor.data_ptr(), *(n * tensor.itemsize for n in steps)]
+    return Storage(unit[0], tensor.numel() > 0 and all(n % ALIGNMENT == 0 for n in amounts))
+
+
+def specialize(call: Call, held: tuple[str, ...], alignment_matters: bool) -> Specialization:
+    """The most that code for this call may assume."""
+    integers = [
+        *call.sizes.items(),
+        *((k, n) for k, n in call.scalars.items() if isinstance(n, int)),
+    ]
+    return Specialization(
+        sizes={axis: call.sizes[axis] for axis in held},
+        storage={name: storage(tensor, alignment_matters) for name, tensor in call.tensors.items()},
+        wide=tuple(sorted({name for name, value in integers if abs(value) >= SMALL})),
+    )
+
+
+def satisfies(found: Specialization, assumed: Specialization) -> bool:
+    """Whether contiguous arguments that are as `found` may run code for `assumed`."""
+    aligned = (
+        found.storage[name] == known for name, known in assumed.storage.items() if known.aligned
+    )
+    return set(found.wide) <= set(assumed.wide) and all(aligned)

@@ -1,0 +1,77 @@
+"""Launchers for `lw.emulate`: the interpreter, and the lane emulator on a GPU target's MLIR."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from lorawave.codegen import targets
+from lorawave.codegen.abi import Entry
+from lorawave.codegen.tiling import with_tiles
+from lorawave.dsl.graph import Program
+from lorawave.dsl.interpreter import interpret
+from lorawave.emulators.lanes import LaneProgram, Region
+from lorawave.runtime.artifact import Artifact
+from lorawave.runtime.binding import Call
+from lorawave.runtime.launch import Launch, grid, packer, span
+
+_TILE = (
+    48  # For axes left to the target. It is unlike any target's, which exposes dependence on it.
+)
+_PROCESSORS = 2  # Few, so that a persistent workgroup gets several tiles.
+
+
+class InterpreterLauncher:
+    def __init__(self, program: Program) -> None:
+        self.program = with_tiles(program, dict.fromkeys(program.division.tile_sizes, _TILE), None)
+
+    def prepare(self, call: Call) -> Launch:
+        program, sizes = self.program, call.sizes
+        interface = [*call.tensors, *call.scalars]
+        floats = [isinstance(value, float) for value in call.scalars.values()]
+
+        def launch(tensors: Sequence[torch.Tensor], scalars: Sequence[Any]) -> None:
+            numbers = [
+                float(x) if f else (int(x) + (1 << 63)) % (1 << 64) - (1 << 63)
+                for x, f in zip(scalars, floats)
+            ]
+            with torch.device("cpu"):
+                interpret(program, dict(zip(interface, [*tensors, *numbers])), sizes)
+
+        return launch
+
+
+class LaneLauncher:
+    def __init__(self, artifact: Artifact, entry: Entry) -> None:
+        self.entry, self.interface, self.target = (
+            entry,
+            artifact.interface,
+            targets.GPUS[artifact.target],
+        )
+        self.program = LaneProgram(artifact.stages["mlir"], entry.symbol, artifact.target)
+
+    def prepare(self, call: Call) -> Launch:
+        count, pack = (
+            grid(self.entry, call, self.target.max_workgroups, _PROCESSORS),
+            packer(self.entry, call),
+        )
+
+        def launch(tensors: Sequence[torch.Tensor], scalars: Sequence[Any]) -> None:
+            scratch = torch.empty(
+                count * self.entry.scratch_bytes + 128, dtype=torch.uint8, device="cpu"
+            )
+            scratch = scratch[-scratch.data_ptr() % 128 :]
+            regions = [Region("scratch", scratch.data_ptr(), span(scratch), True)]
+            regions += [
+                Region(name, tensor.data_ptr(), span(tensor), name in self.interface.written)
+                for name, tensor in zip(self.interface.memories, tensors)
+            ]
+            slots = pack(tensors, scalars)
+            self.program.launch(
+                count, [scratch.data_ptr()], struct.unpack(f"<{len(slots) // 4}I", slots), regions
+            )
+
+        return launch

@@ -1,0 +1,96 @@
+"""Loads and runs a saved kernel, without the compiler."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lorawave.codegen import targets
+from lorawave.codegen.abi import ALIGNMENT
+from lorawave.compiled import check_device, describe, native_launcher
+from lorawave.dsl.errors import ArgumentError, ArtifactError
+from lorawave.runtime.artifact import Artifact
+from lorawave.runtime.binding import satisfies, specialize
+
+
+def load(path: str | os.PathLike[str]) -> LoadedKernel:
+    """Opens a file that `CompiledKernel.save` wrote. It holds native code: trust its source."""
+    artifact = Artifact.from_bytes(Path(path).read_bytes(), str(path))
+    host = targets.host()
+    missing = sorted(set(artifact.extra.get("cpu", ())) - {host.machine, *host.features})
+    if "parameters" not in artifact.extra:
+        raise ArtifactError(
+            f"{path} is an entry of the cache. Write a kernel with its save method."
+        )
+    if missing:
+        raise ArtifactError(
+            f"{path} was compiled for a CPU with {', '.join(missing)}, which this one lacks. Compile it here."
+        )
+    return LoadedKernel(artifact)
+
+
+class LoadedKernel:
+    """Call it like the kernel. Compile-time arguments may be left out; if given they must match."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        self.name, self.target = artifact.interface.name, artifact.target
+        self._artifact = artifact
+        self._launchers = [native_launcher(artifact, entry) for entry in artifact.entries]
+
+    def __repr__(self) -> str:
+        return f"<LoadedKernel {self.name} for {self.target}>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        interface, entries = self._artifact.interface, self._artifact.entries
+        given = interface.bind(self._named(args, kwargs), entries[0].specialization.sizes)
+        check_device(self.name, self.target, given.device)
+        if not any(given.tensors[name].numel() for name in interface.written):
+            return
+        call = given._replace(
+            tensors={name: _packed(t.detach()) for name, t in given.tensors.items()}
+        )
+        found = specialize(call, (), alignment_matters=True)
+        launcher = next(
+            x
+            for x, entry in zip(self._launchers, entries)
+            if satisfies(found, entry.specialization)
+        )
+        launcher.prepare(call)(list(call.tensors.values()), list(call.scalars.values()))
+        for name in interface.written:
+            original = given.tensors[name].detach()
+            if original.data_ptr() != call.tensors[name].data_ptr():
+                original.copy_(call.tensors[name])
+            torch.autograd.graph.increment_version(original)
+
+    def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        extra = self._artifact.extra
+        every, constants = extra["parameters"], extra["constants"]
+        needed = [name for name in every if name not in constants]
+        skips = len(args) <= len(needed) and any(
+            describe(value) != constants[name]
+            for name, value in zip(every, args)
+            if name in constants
+        )
+        values = dict(zip(needed if skips else every, args))
+        wrong = len(args) > len(every) or not set(kwargs) <= set(every) - set(values)
+        values = extra["defaults"] | values | kwargs
+        if wrong or not set(needed) <= set(values):
+            raise ArgumentError(
+                f"'{self.name}' takes the arguments {', '.join(every)}, but got {len(args) + len(kwargs)}."
+            )
+        for name, fixed in constants.items():
+            if name in values and describe(values[name]) != fixed:
+                raise ArgumentError(
+                    f"The argument '{name}' of '{self.name}' was saved as {fixed}, not {describe(values[name])}."
+                )
+        return values
+
+
+def _packed(tensor: torch.Tensor) -> torch.Tensor:
+    """Saved code takes contiguous, aligned tensors. Any other goes through a copy."""
+    if tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,44 @@
+"""Numeric tests run on `place`: the CPU, the GPU if there is one, and emulated targets.
+
+LORAWAVE_TEST_PLACES overrides the list, as in `cuda,cuda:sm_80` or `interpreter,gfx942`.
+"""
+
+import contextlib
+import os
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import lorawave as lw
+
+
+class Place(NamedTuple):
+    name: str
+
+    @property
+    def device(self):
+        return "cuda" if self.name.startswith("cuda") else "cpu"
+
+    @contextlib.contextmanager
+    def active(self):
+        target = self.name.removeprefix("cuda").removeprefix(":")
+        with lw.emulate(target) if target not in ("", "cpu") else contextlib.nullcontext():
+            yield self
+
+
+def places():
+    if listed := os.environ.get("LORAWAVE_TEST_PLACES"):
+        return listed.split(",")
+    return ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+
+
+@pytest.fixture(params=places())
+def place(request):
+    with Place(request.param).active() as chosen:
+        yield chosen
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
