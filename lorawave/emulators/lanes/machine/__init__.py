@@ -1,0 +1,1 @@
+"""The emulated GPU: memory, threads, barriers and matrix units, and the checks on their use."""
