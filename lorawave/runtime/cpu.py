@@ -12,7 +12,7 @@ from typing import Any
 import iree.runtime as rt
 import torch
 
-from lorawave.codegen.abi import Entry
+from lorawave.codegen.abi import WORKER_BYTES, Entry
 from lorawave.runtime.artifact import Artifact
 from lorawave.runtime.binding import Call
 from lorawave.runtime.launch import Launch, grid, packer, span
@@ -37,6 +37,7 @@ class _Process:
 
     def __init__(self) -> None:
         self.instance, self.lock = rt.VmInstance(), threading.Lock()
+        rt.flags.parse_flags(f"--task_worker_local_memory={WORKER_BYTES}")
         self.device = rt._binding.create_hal_driver("local-task").create_default_device()
         self.hal = rt.create_hal_module(self.instance, self.device)
 

@@ -1,0 +1,53 @@
+"""The CPU back end: a workgroup is one call on a worker thread, with its tiles in scratch memory.
+
+tiles        chooses tile sizes
+indexing     finds contiguous accesses, and values that depend on `i - j` alone
+plan         decides which tiles are stored, and along which axis each is vectorised
+scratch      lays stored tiles out, and reuses their memory
+nests        loops over a tile, one vector at a time
+memory       reads and stores of the kernel's arguments
+products     `mma`, blocked in registers
+reductions   `reduce` and `diagonal_sums`
+arithmetic   elementwise ops
+emit         walks the graph
+"""
+
+from __future__ import annotations
+
+from lorawave import passes
+from lorawave.codegen import abi
+from lorawave.codegen.cpu import tiles
+from lorawave.codegen.cpu.emit import Emitter
+from lorawave.codegen.cpu.plan import best_plan
+from lorawave.codegen.cpu.products import widen_operands
+from lorawave.codegen.targets import KIB, CpuTarget
+from lorawave.dsl.errors import TargetError
+from lorawave.dsl.graph import Program
+
+
+def generate(
+    program: Program,
+    spec: abi.Specialization,
+    target: CpuTarget,
+    symbol: str,
+    stages: dict[str, str],
+) -> abi.Function:
+    """Takes the first choice of tiles that fits the budget, or else the smallest."""
+    budget = tiles.SAVED_BUDGET if spec.contiguous else tiles.BUDGET
+    for tiled in tiles.candidates(program, spec, target, budget):
+        graphs: dict[str, str] = {}
+        plan = best_plan(widen_operands(passes.lower(tiled, graphs)), spec, target)
+        emitter = Emitter(plan, spec, target)
+        body, used = emitter.function(), emitter.scratch.size
+        if used <= budget:
+            break
+    if used > abi.WORKER_BYTES:
+        sizes = ", ".join(f"{axis} = {tile}" for axis, tile in tiled.tiles.items())
+        raise TargetError(
+            f"The tiles of '{program.name}' ({sizes}) need {used // KIB} KiB, but a CPU worker has "
+            f"{abi.WORKER_BYTES // KIB} KiB. Use smaller tiles, or constrain a long axis.",
+            program.location,
+        )
+    stages |= graphs | {"plan": str(plan)}
+    grid = {axis: tiled.tiles[axis] for axis in program.division.workgroup}
+    return abi.Function(abi.Entry(symbol, spec, emitter.arguments.slots, grid), body)

@@ -1,0 +1,149 @@
+"""`mma`, blocked in registers.
+
+A block is a few rows of the accumulator, each one vector. Every step along the contracted axes
+loads one vector, and multiplies it by one broadcast scalar for each row.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from torch import fx
+
+from lorawave.codegen.cpu.nests import Evaluate, Nests, Point
+from lorawave.codegen.cpu.scratch import Buffer, Scratch
+from lorawave.codegen.mlir.arguments import Arguments
+from lorawave.codegen.mlir.ir import Integer, Value
+from lorawave.dsl import graph as g
+from lorawave.dsl import ops
+from lorawave.dsl.types import f32
+from lorawave.passes.hoist import hoist
+from lorawave.passes.rewrite import Rewriter
+
+_MOST_ROWS = 12
+_UNROLL = 4
+
+
+def widen_operands(program: g.Program) -> g.Program:
+    """Converts 16-bit operands to f32 once, as they are stored, rather than at each use."""
+    return hoist(_Widen(program).run())
+
+
+class _Widen(Rewriter):
+    def visit(self, node: fx.Node) -> Any:
+        if node.target is not ops.mma:
+            return self.clone(node)
+        b, (*operands, acc) = self.b, self.operands(node)
+        left, right = (x if ops.dtype(x) == f32 else b.emit(ops.cast, x, f32) for x in operands)
+        over = ops.contracted(left, right, acc)
+        if ops.axes(left) == ops.axes(right):  # Nothing is used twice, so there is no block.
+            total = b.emit(ops.reduce, b.emit(ops.mul, left, right), ops.add, over)
+            return b.emit(ops.add, acc, total)
+        return b.emit(ops.mma, left, right, acc)
+
+
+class Products:
+    def __init__(
+        self,
+        nests: Nests,
+        scratch: Scratch,
+        arguments: Arguments,
+        evaluate: Evaluate,
+        registers: int,
+    ) -> None:
+        self.ir, self.plan, self.nests, self.scratch = nests.ir, nests.plan, nests, scratch
+        self.arguments, self.evaluate, self.registers = arguments, evaluate, registers
+
+    def emit(self, node: fx.Node, result: Buffer) -> None:
+        ir, extents, along = self.ir, self.plan.program.extents, self.plan.layouts[node][0]
+        loaded = {axis for x in g.args(node)[:2] if along in ops.axes(x) for axis in ops.axes(x)}
+        others = [axis for axis in ops.axes(node) if axis != along]
+        others.sort(key=lambda axis: (axis not in loaded, extents[axis]))
+        depths = {axis: self._depth(node, axis) for axis in ops.contracted(*g.args(node))}
+        block = functools.partial(self._block, node, result, depths)
+        if not others:
+            self.nests.each(Point(), [along], along, lambda point: block([point]))
+            return
+        *batch, down = others
+        vectors = self.plan.width(along) // self.plan.lanes
+        height = min((self.registers - 2) // vectors - 1, _MOST_ROWS, extents[down])
+        full, rest = extents[down] - extents[down] % height, extents[down] % height
+        length = ir.value(self.nests.lengths[down], "i64")
+
+        def column(point: Point) -> None:
+            def rows(first: Value, count: int) -> None:
+                block([point.moved(down, ir.add(first, row)) for row in range(count)])
+
+            stop = ir.op("arith.minsi", length, full)
+            ir.loop(0, stop, height, [], lambda first, _: rows(first, height))
+            if rest:
+                with ir.when(ir.compare("sgt", length, full)):
+                    rows(ir.constant(full, "i64"), rest)
+
+        self.nests.each(Point(), [*batch, along], along, column)
+
+    def _block(
+        self, node: fx.Node, result: Buffer, depths: dict[str, Integer], rows: list[Point]
+    ) -> None:
+        sums = [self.evaluate(g.args(node)[2], row) for row in rows]
+        for row, total in zip(rows, self._accumulate(node, list(depths.items()), rows, sums)):
+            self.scratch.store(total, result, row.at)
+
+    def _accumulate(
+        self, node: fx.Node, depths: list[tuple[str, Integer]], rows: list[Point], sums: list[Value]
+    ) -> list[Value]:
+        ir = self.ir
+        if not depths:
+            return self._multiply(node, rows, sums)
+        (axis, depth), *inner = depths
+        unroll = 1 if inner or self.plan.program.extents[axis] < 2 * _UNROLL else _UNROLL
+
+        def steps(count: int, first: Value, sums: list[Value]) -> list[Value]:
+            for step in range(count):
+                moved = [row.moved(axis, ir.add(first, step)) for row in rows]
+                sums = self._accumulate(node, inner, moved, sums)
+            return sums
+
+        last = ir.value(depth, "i64")
+        even = ir.op("arith.andi", last, -unroll)
+        sums = ir.loop(0, even, unroll, sums, functools.partial(steps, unroll))
+        return ir.loop(even, last, 1, sums, functools.partial(steps, 1))
+
+    def _multiply(self, node: fx.Node, rows: list[Point], sums: list[Value]) -> list[Value]:
+        loaded: dict[tuple[Any, ...], Value] = {}
+
+        def operand(x: fx.Node, row: Point) -> Value:
+            key = (x, *(row.at[axis] for axis in ops.axes(x)))
+            if key not in loaded:
+                loaded[key] = self.evaluate(x, row)
+            return loaded[key]
+
+        a, b, _ = g.args(node)
+        return [
+            self.ir.intrinsic("fma", operand(a, row), operand(b, row), total)
+            for row, total in zip(rows, sums)
+        ]
+
+    def _depth(self, node: fx.Node, axis: str) -> Integer:
+        """The steps to take along a contracted axis: none where both operands are known zeros."""
+        ir, length = self.ir, self.nests.lengths[axis]
+        a, b = (self._zero_from(x, axis) for x in g.args(node)[:2])
+        if a is None or b is None:
+            return length
+        return ir.op("arith.minsi", ir.op("arith.maxsi", ir.op("arith.maxsi", a, b), 0), length)
+
+    def _zero_from(self, node: fx.Node, axis: str) -> Value | None:
+        """The position from which `node` holds only what was read past a memory's end."""
+        ir, indexing, operands = self.ir, self.plan.indexing, g.args(node)
+        if node.target is ops.cast:
+            return self._zero_from(operands[0], axis)
+        if node.target is ops.select and g.literal(operands[2]) == 0:
+            return self._zero_from(operands[1], axis)
+        if node.target is ops.read:
+            for (at, checked), dimension in zip(operands[1], ops.axes(operands[0])):
+                plain = checked and at in indexing.cheap and ops.axes(at) == (axis,)
+                if plain and indexing.steps_by_one(at, axis):
+                    first = self.evaluate(at, Point({axis: ir.constant(0, "i64")}, recompute=True))
+                    return ir.sub(self.arguments.size(dimension), ir.resize(first, "i64"))
+        return None
