@@ -22,7 +22,7 @@ class Frame:
     ) -> None:
         self.sizes, self.tiles, self.workgroup = sizes, program.tiles, workgroup
         self.dims = {axis: dim for dim, axis in enumerate(program.tile_axes)}
-        self.positions = {axis: range(sizes[axis]) for axis in program.held}
+        self.positions = {axis: range(size) for axis, size in program.sizes.items()}
         for axis, number in workgroup.items():
             tile = self.tiles[axis]
             self.positions[axis] = range(number * tile, min((number + 1) * tile, sizes[axis]))

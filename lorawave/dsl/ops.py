@@ -243,8 +243,13 @@ def diagonal_sums(frame: Frame, value: Tensor, rows: str, columns: str, axis: st
     diagonal = (
         iota(frame, rows, i64) - iota(frame, columns, i64) + len(frame.positions[columns]) - 1
     )
-    hits = torch.where(diagonal == iota(frame, axis, i64), value, 0)
-    return reduce(frame, hits, add, (rows, columns))
+    dim, shape = frame.dims[axis], list(value.shape)
+    shape[dim], shape[frame.dims[rows]] = len(frame.positions[axis]), 1
+    sums = value.new_zeros(shape)
+    for row in range(value.shape[frame.dims[rows]]):
+        places, terms = (x.narrow(frame.dims[rows], row, 1) for x in (diagonal, value))
+        sums.scatter_add_(dim, places.expand(terms.shape), terms)
+    return sums.sum(frame.dims[columns], keepdim=True, dtype=value.dtype)
 
 
 def contracted(a: fx.Node, b: fx.Node, acc: fx.Node) -> Axes:

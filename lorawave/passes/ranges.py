@@ -157,7 +157,8 @@ class Ranges:
                 a, b = sorted(map(self.form, operands), key=lambda form: len(form.terms))
                 return None if a.terms else b * a.constant
             case ops.cast | ops.broadcast if is_integer(ops.dtype(operands[0])):
-                return self.form(operands[0])
+                # A form must stay true a little outside the tile, where `sum_diagonals` uses it.
+                return self.form(operands[0]) if ops.dtype(node) in ops.INTEGERS else None
         return None
 
     def _atom(self, node: fx.Node) -> Interval | None:

@@ -1,0 +1,1 @@
+"""Differential testing: random valid kernels, compared with the interpreter."""
