@@ -61,6 +61,8 @@ class _Masks(Rewriter):
         """True for the elements that are not padding along `axes`."""
         b, tests = self.b, []
         for axis in axes:
+            if axis in self.program.division.tiled and self.program.extents[axis] == 1:
+                continue  # A loop that takes one element at a time never reaches padding.
             position = b.emit(ops.self_index, axis)
             tests.append(b.emit(ops.lt, position, b.emit(ops.size, axis)))
             if self.bounds.get(axis):

@@ -126,6 +126,8 @@ class Simplifier(Rewriter):
         )
         if g.literal(mask) is False or (node.target is ops.atomic_add and g.literal(value) == 0):
             return None
+        if any(self.ranges.interval(index.at)[1] < 0 for index in g.args(node)[1]):
+            return None
         reached = union(*(ops.axes(index.at) for index in indices))
         if node.target is ops.atomic_add and reached != spanned:
             # Elements that all collide are summed first.
