@@ -16,6 +16,7 @@ from lorawave.dsl.tracing import current
 from lorawave.dsl.types import DTYPE_NAMES, Axes, f32, i1, i32, i64, is_integer, show_axes, union
 from lorawave.dsl.values import (
     Memory,
+    Recorder,
     Value,
     arithmetic,
     as_value,
@@ -214,6 +215,8 @@ def apply_expr(value: Any, function: Callable[..., Any]) -> Value:
     values = [as_value(x) for x in (value if isinstance(value, list | tuple) else [value])]
     dummies = [sympy.Dummy(integer=is_integer(x.dtype) or None, real=True) for x in values]
     result = substitute(function(*dummies), dict(zip(dummies, values)))
+    if isinstance(result, Recorder):
+        return result
     return spread(result, list(union(*map(_axes, values))))
 
 

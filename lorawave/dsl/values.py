@@ -122,6 +122,20 @@ class Value:
         return f"Value({self._traced.meta['type']})"
 
 
+class Recorder(Value):
+    """A stand-in outside any kernel, to which the elementwise ops report instead of tracing."""
+
+    def record(self, name: str, *operands: Any) -> Value:
+        raise NotImplementedError
+
+
+def _recorder(*operands: Any) -> Recorder | None:
+    for operand in operands:
+        if isinstance(operand, Recorder):
+            return operand
+    return None
+
+
 def as_value(operand: Any) -> Value:
     """Python numbers and sympy expressions become weak scalars."""
     if isinstance(operand, Value):
@@ -164,6 +178,8 @@ def _size(name: sympy.Symbol) -> Value:
 
 
 def _apply(op: ops.Op, *operands: Any) -> Value:
+    if op is ops.cast and isinstance(operands[0], Recorder):
+        return convert(*operands)
     if op is ops.cast:
         return Value(convert(*operands)._traced, as_value(operands[0])._weak)
     return choose(*operands) if op is ops.select else arithmetic(op, *operands)
@@ -189,6 +205,8 @@ def convert(operand: Any, to: torch.dtype) -> Value:
     """`operand` as `to`, through the single casts that the graph has."""
     if not isinstance(to, torch.dtype) or to not in DTYPE_NAMES:
         raise DTypeError(f"Cannot cast to {to!r}. Use a dtype such as lw.f32, lw.bf16 or lw.i32.")
+    if isinstance(operand, Recorder):
+        return operand.record("cast", operand, to)
     traced = as_value(operand)._traced
     source = dtype_of(traced)
     if source != to:
@@ -214,6 +232,8 @@ _BOOL_OPS = (ops.add, ops.mul, ops.minimum, ops.maximum, ops.lt, ops.le, ops.eq,
 
 def arithmetic(op: ops.Op, *operands: Any) -> Value:
     """An elementwise op as torch does it: promote, compute widely, round once."""
+    if (recorder := _recorder(*operands)) is not None:
+        return recorder.record(op.name, *operands)
     values = [as_value(operand) for operand in operands]
     dtype = promoted(*values)
     if op in (ops.floor, ops.roundeven) and not dtype.is_floating_point:
@@ -232,6 +252,8 @@ def arithmetic(op: ops.Op, *operands: Any) -> Value:
 
 
 def choose(condition: Any, a: Any, b: Any) -> Value:
+    if (recorder := _recorder(condition, a, b)) is not None:
+        return recorder.record("select", condition, a, b)
     condition, a, b = as_value(condition), as_value(a), as_value(b)
     if condition.dtype != i1:
         raise DTypeError(
