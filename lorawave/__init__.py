@@ -1,5 +1,8 @@
 """lorawave: write a kernel once over named axes, and run it on CPUs and GPUs."""
 
+import importlib
+from types import ModuleType
+
 from lorawave.compiled import CompiledKernel, emulate
 from lorawave.dsl.constraints import (
     HardwareConstraint,
@@ -99,3 +102,10 @@ __all__ = [
     "u8",
     "write",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """The library is imported on first use: the language alone does not need it."""
+    if name in ("ops", "reference"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

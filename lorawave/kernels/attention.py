@@ -3,57 +3,45 @@
 import math
 
 import lorawave as lw
+from lorawave.dsl.values import Value
+from lorawave.kernels.scores import B, D, E, G, H, M, N, Scores, shared_head, with_options
 
-B, H, G = lw.symbols("B H G")  # batch, query heads, key and value heads
-M, N = lw.symbols("M N")  # queries, keys
-D, E = lw.symbols("D E")  # features of a key, and of a value
-R = lw.symbols("R")  # entries of a bias table
+BY_QUERY = [
+    lw.WorkgroupConstraint(M),
+    lw.WorkgroupConstraint(H, 1),
+    lw.WorkgroupConstraint(B, 1),
+    lw.TilingConstraint(N),
+]
 
 
-@lw.kernel(
-    [
-        lw.WorkgroupConstraint(M),
-        lw.WorkgroupConstraint(H, 1),
-        lw.WorkgroupConstraint(B, 1),
-        lw.TilingConstraint(N),
-    ]
-)
+@lw.kernel(BY_QUERY)
+@with_options
 def attention(
     q: lw.Memory[B, H, M, D],
     k: lw.Memory[B, G, N, D],
     v: lw.Memory[B, G, N, E],
-    table: lw.Memory[H, R] | None,
     out: lw.Memory[B, H, M, E],
-    lse: lw.Memory[B, H, M] | None,
-    scale: float,
-    query_offset: int,
-    min_distance: int,
-    causal: bool,
-    clamp: bool,
+    lse: lw.Memory[B, H, M, lw.f32],
+    lse_error: lw.Memory[B, H, M, lw.f32] | None,
+    scores: Scores,
 ) -> None:
-    """`scale` is not negative. Saying so with `abs` lets the compiler scale each row's maximum."""
-    query = lw.read(q)
-    shared_head = {G: lw.self_index(H) // (H // G)}
-    distance = lw.self_index(M) + query_offset - lw.self_index(N)
-    visible = distance >= 0 if causal else None
+    """`lse_error` is what rounding the lse loses: all of log(total), if the scores are -1e38."""
+    query, head = lw.read(q), shared_head()
     start = [lw.Register[B, H, M](-math.inf), lw.Register[B, H, M](0), lw.Register[B, H, M, E](0)]
 
-    @lw.iterate(N, init_args=start, where=visible)
-    def softmax(top, total, acc):
-        score = lw.mma(query, lw.read(k, shared_head), lw.Register[B, H, M, N](0)) * abs(scale)
-        if table is not None:
-            entry = distance - min_distance
-            bias = lw.read(table, {R: lw.clamp(entry, 0, R - 1) if clamp else entry})
-            score += bias if clamp else lw.select((entry >= 0) & (entry < R), bias, 0)
-        if causal:
-            score = lw.select(visible, score, -math.inf)
+    @lw.iterate(N, init_args=start, where=scores.window)
+    def softmax(top: Value, total: Value, acc: Value) -> tuple[Value, Value, Value]:
+        score = scores.forward(query, lw.read(k, head))
         new_top = lw.maximum(top, lw.max(score, N))
         shift = lw.select(new_top == -math.inf, 0, new_top)  # No key of the row is visible yet.
         weight, decay = lw.exp(score - shift), lw.exp(top - shift)
-        acc = lw.mma(lw.cast(weight, v.dtype), lw.read(v, shared_head), acc * decay)
+        (kept,) = scores.dropped(weight)
+        acc = lw.mma(lw.cast(kept, v.dtype), lw.read(v, head), acc * decay)
         return new_top, total * decay + lw.sum(weight, N), acc
 
     top, total, acc = softmax
-    lw.write(acc * lw.select(total == 0, 0, 1 / total), out)
-    if lse is not None:
-        lw.write(top + lw.log(total), lse)
+    lw.write(acc * scores.rescaled(lw.select(total == 0, 0, 1 / total)), out)
+    rounded = top + lw.log(total)
+    lw.write(rounded, lse)
+    if lse_error is not None:
+        lw.write(lw.select(total == 0, 0, top - rounded + lw.log(total)), lse_error)

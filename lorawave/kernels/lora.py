@@ -1,17 +1,49 @@
-"""LoRA's forward pass, y = x Wᵀ + bias + (s x Aᵀ) Bᵀ, cut at the thin activation in brackets."""
+"""LoRA, y = x Wᵀ + bias + (s drop(x) Aᵀ) Bᵀ, cut at the thin activation in brackets.
+
+The backward pass has the same two products with the matrices transposed, which costs only a view:
+
+    forward      U = lora_down(x, A)       y = lora_up(x, W, U, B)
+    backward     dU = lora_down(G, Bᵀ)     dx = lora_up(G, Wᵀ, dU, Aᵀ)
+                 dAᵀ = lora_gradient(x, dU)     dB = lora_gradient(G, U)
+
+Dropout only zeroes here. Its factor 1 / (1 - p) is part of `scaling`.
+"""
 
 import lorawave as lw
+from lorawave.dsl.values import Value
+from lorawave.kernels.dropout import keeps
 
-T, K, N, R = lw.symbols("T K N R")  # tokens, features in, features out, rank
+T, K, N = lw.symbols("T K N")  # tokens, features in, features out
+R, P = lw.symbols("R P")  # the rank, and the rank padded so that the activation's rows are aligned
+S = lw.symbols("S")  # slabs of tokens
 
 
-@lw.kernel([lw.WorkgroupConstraint(R), lw.WorkgroupConstraint(T), lw.TilingConstraint(K)])
+def _dropped(tile: Value, feature: Value, seed: lw.Memory | None, threshold: Value) -> Value:
+    if seed is None:
+        return tile
+    return lw.select(keeps(lw.read(seed), threshold, lw.self_index(T), feature), tile, 0)
+
+
+def _slab(tokens: Value) -> dict[str, Value]:
+    first = lw.sum(lw.self_index(S), S) * tokens  # The sum makes a scalar of a tile of one.
+    return {"start": first, "stop": first + tokens}
+
+
+@lw.kernel([lw.WorkgroupConstraint(P), lw.WorkgroupConstraint(T), lw.TilingConstraint(K)])
 def lora_down(
-    x: lw.Memory[T, K], a: lw.Memory[R, K], down: lw.Memory[T, R], scaling: float
+    x: lw.Memory[T, K],
+    a: lw.Memory[R, K],
+    down: lw.Memory[T, P],
+    scaling: float,
+    seed: lw.Memory[lw.i64] | None = None,
+    threshold: int | None = None,
 ) -> None:
-    @lw.iterate(K, init_args=[lw.Register[T, R, lw.f32](0.0)])
-    def total(acc):
-        return lw.mma(lw.read(x), lw.cast(lw.read(a), x.dtype), acc)
+    """down = scaling drop(x) aᵀ, with zeros in the padding."""
+
+    @lw.iterate(K, init_args=[lw.Register[T, P, lw.f32](0.0)])
+    def total(acc: Value) -> Value:
+        kept = _dropped(lw.read(x), lw.self_index(K), seed, threshold)
+        return lw.mma(kept, lw.cast(lw.read(a, {R: lw.self_index(P)}), x.dtype), acc)
 
     lw.write(total * scaling, down)
 
@@ -21,25 +53,63 @@ def lora_down(
         lw.WorkgroupConstraint(N),
         lw.WorkgroupConstraint(T),
         lw.TilingConstraint(K),
-        lw.TilingConstraint(R),
+        lw.TilingConstraint(P),
     ]
 )
 def lora_up(
     x: lw.Memory[T, K],
     weight: lw.Memory[N, K],
-    down: lw.Memory[T, R],
+    down: lw.Memory[T, P],
     b: lw.Memory[N, R],
     bias: lw.Memory[N] | None,
     y: lw.Memory[T, N],
+    seed: lw.Memory[lw.i64] | None = None,
+    threshold: int | None = None,
 ) -> None:
-    """The adapter is a few more steps of the frozen product, into the same accumulator."""
+    """y = drop(down bᵀ) + x weightᵀ + bias. The adapter seeds the frozen product's accumulator."""
 
-    @lw.iterate(K, init_args=[lw.Register[T, N, lw.f32](0.0)])
-    def frozen(acc):
+    @lw.iterate(P, init_args=[lw.Register[T, N, lw.f32](0.0)])
+    def adapter(acc: Value) -> Value:
+        return lw.mma(lw.read(down), lw.cast(lw.read(b, {R: lw.self_index(P)}), x.dtype), acc)
+
+    @lw.iterate(K, init_args=[_dropped(adapter, lw.self_index(N), seed, threshold)])
+    def total(acc: Value) -> Value:
         return lw.mma(lw.read(x), lw.read(weight), acc)
 
-    @lw.iterate(R, init_args=[frozen])
-    def adapted(acc):
-        return lw.mma(lw.read(down), lw.cast(lw.read(b), x.dtype), acc)
+    lw.write(total if bias is None else total + lw.read(bias), y)
 
-    lw.write(adapted if bias is None else adapted + lw.read(bias), y)
+
+@lw.kernel(
+    [
+        lw.WorkgroupConstraint(P),
+        lw.WorkgroupConstraint(K),
+        lw.WorkgroupConstraint(S, 1),
+        lw.TilingConstraint(T),
+    ]
+)
+def lora_gradient(
+    x: lw.Memory[T, K],
+    down: lw.Memory[T, P],
+    partial: lw.Memory[S, K, R, lw.f32],
+    slab_tokens: int,
+    seed: lw.Memory[lw.i64] | None = None,
+    threshold: int | None = None,
+) -> None:
+    """drop(x)ᵀ down for each slab. Without slabs, so small a result would leave a GPU idle."""
+
+    @lw.iterate(T, init_args=[lw.Register[S, K, P, lw.f32](0.0)], **_slab(slab_tokens))
+    def total(acc: Value) -> Value:
+        return lw.mma(_dropped(lw.read(x), lw.self_index(K), seed, threshold), lw.read(down), acc)
+
+    lw.write(total, partial, {R: lw.self_index(P)})
+
+
+@lw.kernel([lw.WorkgroupConstraint(N), lw.WorkgroupConstraint(S, 1), lw.TilingConstraint(T)])
+def column_sums(grad: lw.Memory[T, N], partial: lw.Memory[S, N, lw.f32], slab_tokens: int) -> None:
+    """The sum over each slab's tokens: a bias's gradient."""
+
+    @lw.iterate(T, init_args=[lw.Register[S, N, lw.f32](0.0)], **_slab(slab_tokens))
+    def total(acc: Value) -> Value:
+        return acc + lw.sum(lw.cast(lw.read(grad), lw.f32), T)
+
+    lw.write(total, partial)

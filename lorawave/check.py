@@ -1,0 +1,186 @@
+"""Runs the operators against torch: the cases behind `lorawave check`, and the rule that judges.
+
+Against the float64 twin, an operator's error may be twice that of the twin at the operator's own
+precision, plus a floor for results that torch happens to get exactly.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import lorawave as lw
+from lorawave import ops, reference
+
+# Times the result's largest magnitude, or 1 if that is more. For 16 bits it is one rounding; in
+# float32 the order of a sum and a GPU's exponential are worth a few.
+_FLOORS = {torch.bfloat16: 2.0**-8, torch.float16: 2.0**-11, torch.float32: 2.0**-20}
+
+
+@dataclass(frozen=True)
+class Case:
+    """`call(library, **inputs())` runs with `ops` and with `reference` as the library.
+
+    `inputs` gives CPU tensors. The first sets the precision, and floats not named in `frozen` get
+    a gradient. `deterministic` asks torch for that mode, in which fresh tensors hold NaN.
+    """
+
+    name: str
+    inputs: Callable[[], Mapping[str, Tensor]]
+    call: Callable[..., Any]
+    frozen: tuple[str, ...] = ()
+    deterministic: bool = True
+
+
+@dataclass(frozen=True)
+class Row:
+    """The largest error in one output or gradient, and the most that it may be."""
+
+    name: str
+    error: float
+    allowed: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.allowed
+
+
+def run(case: Case, device: torch.device | str) -> list[Row]:
+    """One row for each output and each gradient."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        inputs = {name: tensor.to(device) for name, tensor in case.inputs().items()}
+    precision = next(iter(inputs.values())).dtype
+    with deterministic(case.deterministic):
+        found = _results(case, ops, inputs, precision)
+    plain = _results(case, reference, inputs, precision)
+    doubles = {name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
+    rows = []
+    for name, exact in _results(case, reference, doubles, precision).items():
+        floor = _FLOORS.get(precision, 0.0) * max(1.0, _largest(exact[exact.abs() < 1e30]))
+        alike = (found[name].shape, found[name].dtype) == (exact.shape, plain[name].dtype)
+        error = _error(found[name], exact) if alike else math.inf
+        allowed = 2 * _error(plain[name], exact) + floor
+        rows.append(Row(name, error, allowed if math.isfinite(allowed) else floor))
+    return rows
+
+
+@contextlib.contextmanager
+def deterministic(enabled: bool = True) -> Iterator[None]:
+    before = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(enabled)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before, warn_only=warn_only)
+
+
+def _results(
+    case: Case, library: ModuleType, inputs: Mapping[str, Tensor], precision: torch.dtype
+) -> dict[str, Tensor]:
+    trained = {
+        name: x.detach().requires_grad_()
+        for name, x in inputs.items()
+        if x.is_floating_point() and name not in case.frozen
+    }
+    with torch.enable_grad():
+        result = case.call(library, **{**inputs, **trained})
+    outputs = result if isinstance(result, tuple) else (result,)
+    found = dict(zip(("output", "lse"), outputs))
+    if trained:
+        generator = torch.Generator().manual_seed(1)
+        seeds = [torch.randn(y.shape, generator=generator).to(precision).to(y) for y in outputs]
+        grads = torch.autograd.grad(outputs, list(trained.values()), seeds, materialize_grads=True)
+        found |= {f"{name}.grad": grad for name, grad in zip(trained, grads)}
+    return {name: x.detach() for name, x in found.items()}
+
+
+def _largest(x: Tensor) -> float:
+    return x.double().abs().max().item() if x.numel() else 0.0
+
+
+def _error(found: Tensor, exact: Tensor) -> float:
+    """Equal infinities agree. A NaN gives NaN, which passes no comparison."""
+    return _largest(torch.where(found == exact, 0, found.double() - exact.double()))
+
+
+def _lora(
+    tokens: tuple[int, ...], features: int, outputs: int, rank: int, dtype: torch.dtype
+) -> dict[str, Tensor]:
+    return {
+        "x": torch.randn(*tokens, features).to(dtype),
+        "weight": (torch.randn(outputs, features) / features**0.5).to(dtype),
+        "lora_a": torch.randn(rank, features) / features**0.5,
+        "lora_b": torch.randn(outputs, rank) / rank**0.5,
+    }
+
+
+def _heads(
+    heads: tuple[int, int], lengths: tuple[int, int], size: int, dtype: torch.dtype, batch: int = 1
+) -> dict[str, Tensor]:
+    return {
+        "q": torch.randn(batch, heads[0], lengths[0], size).to(dtype),
+        "k": torch.randn(batch, heads[1], lengths[1], size).to(dtype),
+        "v": torch.randn(batch, heads[1], lengths[1], size).to(dtype),
+    }
+
+
+def _soft_cap(score: Any, batch: Any, head: Any, query: Any, key: Any) -> Any:
+    return 5 * lw.tanh(score / 5)
+
+
+def cases() -> list[Case]:
+    """Ragged sizes, and few enough variants that an emulated target gets through in minutes."""
+    return [
+        Case(
+            "LoRA, bf16, rank 16, dropout",
+            lambda: _lora((3, 99), 200, 136, 16, torch.bfloat16),
+            lambda library, **x: library.lora_linear(**x, scaling=2.0, dropout_p=0.1, seed=7),
+            frozen=("weight",),
+        ),
+        Case(
+            "LoRA, f32, rank 3, trained base",
+            lambda: _lora((33,), 70, 65, 3, torch.float32) | {"bias": torch.randn(65)},
+            lambda library, **x: library.lora_linear(**x, scaling=0.5),
+            frozen=("lora_a", "lora_b"),
+        ),
+        Case(
+            "attention, bf16, causal, T5 bias",
+            lambda: _heads((2, 1), (300, 300), 64, torch.bfloat16) | {"table": torch.randn(32, 2)},
+            lambda library, table, **x: library.attention(**x, bias=ops.T5Bias(table), causal=True),
+            deterministic=False,
+        ),
+        Case(
+            "attention, f16, dense bias, padding, dropout",
+            lambda: (
+                _heads((2, 2), (70, 133), 40, torch.float16, batch=2)
+                | {"bias": torch.randn(1, 2, 70, 133), "key_mask": torch.rand(2, 133) < 0.8}
+            ),
+            lambda library, **x: library.attention(**x, dropout_p=0.2, seed=7),
+        ),
+        Case(
+            "attention, f32, window, relative bias, soft cap",
+            lambda: _heads((2, 2), (45, 150), 16, torch.float32) | {"table": torch.randn(2, 21)},
+            lambda library, table, **x: library.attention(
+                **x,
+                bias=ops.RelativeBias(table, min_distance=-5),
+                window=(40, 9),
+                query_offset=100,
+                score_mod=_soft_cap,
+                return_lse=True,
+            ),
+        ),
+        Case(
+            "dropout mask",
+            lambda: {"seed": torch.tensor(-(7 << 40))},
+            lambda library, seed: library.dropout_mask((3, 37, 131), 0.3, seed).float(),
+        ),
+    ]

@@ -1,0 +1,218 @@
+"""Attention's backward pass. Each kernel recomputes the scores and owns the sums that it writes.
+
+`attention_dq` runs first: it also leaves each row's `shift` and `delta` for the other two.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import lorawave as lw
+from lorawave.dsl.values import Value
+from lorawave.kernels.attention import BY_QUERY
+from lorawave.kernels.scores import B, D, E, G, H, M, N, R, Rows, Scores, shared_head, with_options
+from lorawave.kernels.tuning import SLAB_QUERIES
+
+S = lw.symbols("S")  # slabs of partial sums
+DB, DH, DM, DN = lw.symbols("DB DH DM DN")  # a dense bias's own axes: the scores' size, or 1
+
+Sums = dict[str, Value]
+
+
+def _accumulate(axis: Any, start: Sums, step: Callable[[Sums], Sums], /, **limits: Any) -> Sums:
+    """`lw.iterate` over sums that go by name, since the gradients asked for decide which exist."""
+
+    @lw.iterate(axis, init_args=list(start.values()), **limits)
+    def results(*carried: Value) -> list[Value]:
+        updated = step(dict(zip(start, carried)))
+        return [updated[name] for name in start]
+
+    return dict(zip(start, [results] if len(start) == 1 else results or ()))
+
+
+def _scalar_index(axis: Any) -> Value:
+    """The workgroup's place along an axis whose tiles have one element."""
+    return lw.sum(lw.self_index(axis), axis)
+
+
+def _read_rows(shift: lw.Memory, lse_error: lw.Memory | None, delta: lw.Memory) -> Rows:
+    return Rows(lw.read(shift), None if lse_error is None else lw.read(lse_error), lw.read(delta))
+
+
+@lw.kernel(BY_QUERY)
+@with_options
+def attention_dq(
+    q: lw.Memory[B, H, M, D],
+    k: lw.Memory[B, G, N, D],
+    v: lw.Memory[B, G, N, E],
+    out: lw.Memory[B, H, M, E],
+    lse: lw.Memory[B, H, M, lw.f32],
+    lse_error: lw.Memory[B, H, M, lw.f32] | None,
+    dout: lw.Memory[B, H, M, E],
+    dlse: lw.Memory[B, H, M] | None,
+    shift: lw.Memory[B, H, M, lw.f32],
+    delta: lw.Memory[B, H, M, lw.f32],
+    dq: lw.Memory[B, H, M, D] | None,
+    dtable: lw.Memory[S, H, R, lw.f32] | None,
+    dquery_table: lw.Memory[B, H, M, R, lw.f32] | None,
+    dslopes: lw.Memory[S, H, lw.f32] | None,
+    scores: Scores,
+) -> None:
+    """The last three start as zeros. With enough slabs, no two workgroups add to the same one.
+
+    Inside a table, an entry's gradient is a diagonal of the tile. The two ends of a clamped table
+    take whole tiles far from the diagonal, so they are carried as row sums and added once.
+    """
+    query, grad, head = lw.read(q), lw.read(dout), shared_head()
+    expected = lw.sum(lw.cast(grad, lw.f32) * lw.read(out), E)
+    rounded = lw.read(lse)
+    rows = Rows(
+        lw.select(rounded == -math.inf, math.inf, rounded),
+        None if lse_error is None else lw.read(lse_error),
+        expected if dlse is None else expected - lw.read(dlse),
+    )
+    lw.write(rows.shift, shift)
+    lw.write(rows.delta, delta)
+    if not (dq or dtable or dquery_table or dslopes):
+        return
+
+    slab, entry, entries = {}, scores.entry, dtable or dquery_table
+    if dtable or dslopes:
+        first = lw.min(lw.self_index(M), M) // SLAB_QUERIES
+        slab = {S: (lw.self_index(B) * ((M + SLAB_QUERIES - 1) // SLAB_QUERIES) + first) % S}
+    ends = entries is not None and scores.options.clamp
+    start = {"dq": lw.Register[B, H, M, D](0)} if dq else {}
+    for name in ["low", "high"] if ends else ["slope"] if dslopes else []:
+        start[name] = lw.Register[B, H, M](0)
+
+    def step(sums: Sums) -> Sums:
+        key = lw.read(k, head)
+        _, dscore = scores.backward(query, key, lw.read(v, head), grad, rows)
+        if dq:
+            sums["dq"] = lw.mma(lw.cast(dscore, k.dtype), key, sums["dq"])
+        if entries:
+            inside = (entry > 0) & (entry < R - 1) if ends else (entry >= 0) & (entry < R)
+            if dtable:
+                lw.atomic_add(lw.select(inside, dscore, 0), dtable, slab | {R: entry})
+            else:  # Here every entry has one score of its own.
+                lw.write(dscore, dquery_table, {R: lw.select(inside, entry, -1)})
+        if ends:
+            sums["low"] += lw.sum(lw.select(entry <= 0, dscore, 0), N)
+            sums["high"] += lw.sum(lw.select((entry > 0) & (entry >= R - 1), dscore, 0), N)
+        if dslopes:
+            sums["slope"] -= lw.sum(dscore * abs(scores.distance), N)
+        return sums
+
+    sums = _accumulate(N, start, step, where=scores.window)
+    if dq:
+        lw.write(sums["dq"] * scores.scale, dq)
+    if ends:
+        lw.atomic_add(sums["low"], entries, slab | {R: 0})
+        lw.atomic_add(sums["high"], entries, slab | {R: R - 1})
+    if dslopes:
+        lw.atomic_add(sums["slope"], dslopes, slab)
+
+
+@lw.kernel(
+    [
+        lw.WorkgroupConstraint(N),
+        lw.WorkgroupConstraint(G, 1),
+        lw.WorkgroupConstraint(B, 1),
+        lw.TilingConstraint(H, 1),
+        lw.TilingConstraint(M),
+    ]
+)
+@with_options
+def attention_dkv(
+    q: lw.Memory[B, H, M, D],
+    k: lw.Memory[B, G, N, D],
+    v: lw.Memory[B, G, N, E],
+    lse_error: lw.Memory[B, H, M, lw.f32] | None,
+    dout: lw.Memory[B, H, M, E],
+    shift: lw.Memory[B, H, M, lw.f32],
+    delta: lw.Memory[B, H, M, lw.f32],
+    dk: lw.Memory[B, G, N, D] | None,
+    dv: lw.Memory[B, G, N, E] | None,
+    scores: Scores,
+) -> None:
+    """A tile of keys stays in place while the queries of all heads that share it pass by."""
+    group = {G: _scalar_index(G)}
+    key, value = lw.read(k, group), lw.read(v, group)
+    start = {"dk": lw.Register[B, N, D](0)} if dk else {}
+    start |= {"dv": lw.Register[B, N, E](0)} if dv else {}
+
+    def step(sums: Sums) -> Sums:
+        query, grad = lw.read(q), lw.read(dout)
+        rows = _read_rows(shift, lse_error, delta)
+        kept, dscore = scores.backward(query, key, value, grad, rows)
+        if dv:
+            sums["dv"] = lw.mma(lw.cast(kept, dout.dtype), grad, sums["dv"])
+        if dk:
+            sums["dk"] = lw.mma(lw.cast(dscore, q.dtype), query, sums["dk"])
+        return sums
+
+    def one_head(sums: Sums) -> Sums:
+        return _accumulate(M, sums, step, where=scores.window)
+
+    first = group[G] * (H // G)
+    sums = _accumulate(H, start, one_head, start=first, stop=first + H // G)
+    if dk:
+        lw.write(sums["dk"] * scores.scale, dk, group)
+    if dv:
+        lw.write(scores.rescaled(sums["dv"]), dv, group)
+
+
+@functools.cache
+def attention_dbias(by_query: bool, by_key: bool) -> lw.Kernel:
+    """The kernel for a dense bias that does or does not vary along the queries and the keys."""
+    own = [axis for axis, varies in ((N, by_key), (M, by_query)) if varies]
+    summed = [axis for axis in (N, M) if axis not in own]
+
+    @lw.kernel(
+        [
+            *map(lw.WorkgroupConstraint, own),
+            lw.WorkgroupConstraint(DH, 1),
+            lw.WorkgroupConstraint(DB, 1),
+            lw.TilingConstraint(B, 1),
+            lw.TilingConstraint(H, 1),
+            *map(lw.TilingConstraint, summed),
+        ]
+    )
+    @with_options
+    def attention_dbias(
+        q: lw.Memory[B, H, M, D],
+        k: lw.Memory[B, G, N, D],
+        v: lw.Memory[B, G, N, E],
+        lse_error: lw.Memory[B, H, M, lw.f32] | None,
+        dout: lw.Memory[B, H, M, E],
+        shift: lw.Memory[B, H, M, lw.f32],
+        delta: lw.Memory[B, H, M, lw.f32],
+        dbias: lw.Memory[DB, DH, DM, DN],
+        scores: Scores,
+    ) -> None:
+        """A workgroup owns a tile of the bias, and loops over the scores that it was added to."""
+        loops: list[tuple[Any, dict[str, Any]]] = []
+        for axis, bias_axis in ((B, DB), (H, DH)):
+            first = _scalar_index(bias_axis)
+            loops.append((axis, {"start": first, "stop": first + 1 + axis - bias_axis}))
+        loops += [(axis, {}) for axis in summed]
+        if summed:
+            loops[-1][1]["where"] = scores.window
+        elif scores.window is not None:  # A hidden tile loops over nothing, and writes zeros.
+            loops[0][1]["stop"] *= lw.max(lw.cast(scores.window, lw.i32), M, N)
+
+        def step(sums: Sums, depth: int = 0) -> Sums:
+            if depth < len(loops):
+                axis, limits = loops[depth]
+                return _accumulate(axis, sums, functools.partial(step, depth=depth + 1), **limits)
+            key, value = lw.read(k, shared_head()), lw.read(v, shared_head())
+            rows = _read_rows(shift, lse_error, delta)
+            _, dscore = scores.backward(lw.read(q), key, value, lw.read(dout), rows)
+            return {"dbias": sums["dbias"] + lw.sum(dscore, B, H, *summed)}
+
+        total = step({"dbias": lw.Register[(DB, DH, *own)](0)})["dbias"]
+        places = {DM: lw.self_index(M) if by_query else 0, DN: lw.self_index(N) if by_key else 0}
+        lw.write(total, dbias, places)
+
+    return attention_dbias

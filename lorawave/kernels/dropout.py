@@ -1,0 +1,22 @@
+"""The rule that decides which elements dropout keeps, shared by every kernel that drops."""
+
+import lorawave as lw
+from lorawave.dsl.values import Value
+
+ROWS, COLUMNS = lw.symbols("ROWS COLUMNS")
+
+LEVELS = 1 << 16  # An element draws one of these, and is dropped if it is below the threshold.
+
+
+def keeps(seed: Value, threshold: Value, row: Value, column: Value) -> Value:
+    """Two neighbouring columns take the halves of one random word, which halves the hashing."""
+    word = lw.random_bits(seed, row, column // 2)
+    draw = lw.select(column % 2 == 0, word << 16, word) >> 16  # Signed, so centred on 0.
+    return draw >= threshold - LEVELS // 2
+
+
+@lw.kernel([lw.WorkgroupConstraint(COLUMNS), lw.WorkgroupConstraint(ROWS)])
+def dropout_mask(
+    seed: lw.Memory[lw.i64], mask: lw.Memory[ROWS, COLUMNS, lw.i1], threshold: int
+) -> None:
+    lw.write(keeps(lw.read(seed), threshold, lw.self_index(ROWS), lw.self_index(COLUMNS)), mask)

@@ -1,0 +1,167 @@
+"""A tile of attention scores, with every bias, mask and option. All attention kernels share it.
+
+An option that is off is None, which is known while tracing, so it leaves nothing in the graph.
+Conditions on the distance are comparisons of linear indices: range analysis then skips the tiles
+that they hide, and drops masks and clamps from the tiles in which they have one answer.
+"""
+
+import functools
+import inspect
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import lorawave as lw
+from lorawave.dsl.derivative import derivative
+from lorawave.dsl.formula import replay
+from lorawave.dsl.values import Value
+from lorawave.kernels.dropout import keeps
+
+B, H, G = lw.symbols("B H G")  # batch, query heads, key and value heads
+M, N = lw.symbols("M N")  # queries, keys
+D, E = lw.symbols("D E")  # features of a key, and of a value
+R = lw.symbols("R")  # entries of a bias table
+
+_OFFSET_LIMIT = 1 << 28  # Of an offset read from memory. It keeps distances within 32 bits.
+
+
+class Options(NamedTuple):
+    """The arguments that end every attention kernel's signature."""
+
+    scale: float  # Not negative.
+    query_offset: int = 0
+    left: int | None = None  # The window. A causal mask is `right=0`.
+    right: int | None = None
+    # At most one bias. A table's entry t serves the distance min_distance + t.
+    table: lw.Memory[H, R] | None = None
+    query_table: lw.Memory[B, H, M, R] | None = None
+    min_distance: int | None = None
+    clamp: bool = False  # Whether distances outside the table take its ends, or no bias.
+    slopes: lw.Memory[H] | None = None
+    dense: lw.Memory[B, H, M, N] | None = None
+    score_mod: lw.Const = None  # As `formula.record` gives it.
+    stored_offset: lw.Memory[()] | None = None  # Added to query_offset.
+    key_mask: lw.Memory[B, N, lw.i1] | None = None
+    query_segments: lw.Memory[B, M] | None = None
+    key_segments: lw.Memory[B, N] | None = None
+    seed: lw.Memory[lw.i64] | None = None
+    threshold: int | None = None
+    keep_scale: float | None = None
+    # Where the tensors lie in a larger problem, and that problem's size. All or none are given.
+    first_head: int | None = None
+    first_query: int | None = None
+    first_key: int | None = None
+    all_heads: int | None = None
+    all_queries: int | None = None
+
+
+class Rows(NamedTuple):
+    """What the backward pass knows of each query's whole row."""
+
+    shift: Value  # The lse; infinite for a row with no visible key, so that its weights are 0.
+    error: Value | None  # What rounding the lse lost.
+    delta: Value  # The sum of weight * dweight, less the lse's gradient.
+
+
+def with_options(body: Callable[..., None]) -> Callable[..., None]:
+    """Replaces a kernel's last parameter, a `Scores`, by the fields of `Options`."""
+    own = list(inspect.signature(body).parameters.values())[:-1]
+
+    @functools.wraps(body)
+    def kernel(*arguments: Any) -> None:
+        body(*arguments[: len(own)], Scores(Options(*arguments[len(own) :])))
+
+    shared = inspect.signature(Options).parameters.values()
+    kernel.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+    return kernel
+
+
+def _every(conditions: list[Value]) -> Value | None:
+    return functools.reduce(operator.and_, conditions) if conditions else None
+
+
+def shared_head() -> dict[Any, Value]:
+    """The mapping from a query head to the keys and values that it reads."""
+    return {G: lw.self_index(H) // (H // G)}
+
+
+class Scores:
+    """Made before a kernel's loops. Its methods then give one tile each time they are called."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = o = options
+        self.scale = abs(o.scale)  # Saying so lets the compiler scale a row's maximum instead.
+        self.head, self.row, self.key = lw.self_index(H), lw.self_index(M), lw.self_index(N)
+        self.heads, self.rows = H, M
+        if o.first_head is not None:
+            self.head += o.first_head
+            self.row += o.first_query
+            self.key += o.first_key
+            self.heads, self.rows = o.all_heads, o.all_queries
+        self.position = self.row + o.query_offset
+        if o.stored_offset is not None:
+            offset = lw.cast(lw.read(o.stored_offset), lw.i64)
+            self.position += lw.clamp(offset, -_OFFSET_LIMIT, _OFFSET_LIMIT)
+        self.distance = self.position - self.key
+        self.entry = None if o.min_distance is None else self.distance - o.min_distance
+        self._limits = [] if o.left is None else [self.distance <= o.left]
+        self._limits += [] if o.right is None else [self.distance + o.right >= 0]
+        self.window = _every(self._limits)
+
+    def biased(self, query: Value, key: Value) -> Value:
+        o = self.options
+        score = lw.mma(query, key, lw.Register[B, H, M, N](0)) * self.scale
+        if (table := o.table or o.query_table) is not None:
+            bias = lw.read(table, {R: lw.clamp(self.entry, 0, R - 1) if o.clamp else self.entry})
+            score += bias if o.clamp else lw.select((self.entry >= 0) & (self.entry < R), bias, 0)
+        if o.slopes is not None:
+            score -= lw.cast(lw.read(o.slopes), lw.f32) * abs(self.distance)
+        if o.dense is not None:
+            score += lw.read(o.dense)
+        return score
+
+    def modified(self, score: Value) -> Value:
+        if self.options.score_mod is None:
+            return score
+        places = lw.self_index(B), self.head, self.position, self.key
+        result = lw.cast(replay(self.options.score_mod, score, *places), lw.f32)
+        return lw.broadcast(result, B, H, M, N)
+
+    def masked(self, tile: Value, fill: float) -> Value:
+        o, tests = self.options, list(self._limits)
+        if o.key_mask is not None:
+            tests.append(lw.read(o.key_mask))
+        if o.query_segments is not None:
+            tests.append(lw.read(o.query_segments) == lw.read(o.key_segments))
+        return lw.select(_every(tests), tile, fill) if tests else tile
+
+    def dropped(self, *tiles: Value) -> list[Value]:
+        """The tiles with zeros where dropout strikes. `rescaled` applies its factor."""
+        o = self.options
+        if o.seed is None:
+            return list(tiles)
+        row = (lw.self_index(B) * self.heads + self.head) * self.rows + self.row
+        keep = keeps(lw.read(o.seed), o.threshold, row, self.key)
+        return [lw.select(keep, tile, 0) for tile in tiles]
+
+    def rescaled(self, value: Value) -> Value:
+        return value if self.options.seed is None else value * self.options.keep_scale
+
+    def forward(self, query: Value, key: Value) -> Value:
+        """The scores as the softmax sees them."""
+        return self.masked(self.modified(self.biased(query, key)), -math.inf)
+
+    def backward(
+        self, query: Value, key: Value, value: Value, grad: Value, rows: Rows
+    ) -> tuple[Value, Value]:
+        """The weights after dropout, not yet `rescaled`, and the biased scores' gradient."""
+        biased = self.biased(query, key)
+        score = self.modified(biased)
+        exponent = score - rows.shift if rows.error is None else score - rows.shift - rows.error
+        weight = self.masked(lw.exp(exponent), 0)
+        kept, dweight = self.dropped(weight, lw.mma(grad, value, lw.Register[B, H, M, N](0)))
+        dscore = weight * (self.rescaled(dweight) - rows.delta)
+        if self.options.score_mod is not None:  # A hidden score's slope may be anything.
+            dscore = lw.select(weight == 0, 0, dscore * derivative(score, biased))
+        return kept, dscore

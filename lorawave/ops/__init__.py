@@ -1,0 +1,8 @@
+"""Torch operators over the library's kernels. All are differentiable in every float tensor."""
+
+from lorawave.ops.attend import attention
+from lorawave.ops.bias import Alibi, RelativeBias, T5Bias
+from lorawave.ops.dropout import dropout_mask
+from lorawave.ops.lora import lora_linear
+
+__all__ = ["Alibi", "RelativeBias", "T5Bias", "attention", "dropout_mask", "lora_linear"]

@@ -1,0 +1,230 @@
+"""`attention`: checks its arguments and flattens them for the torch operator."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lorawave.dsl import formula
+from lorawave.dsl.errors import KernelError, TraceError
+from lorawave.ops import attention_op, dropout
+from lorawave.ops.arguments import (
+    FLOATS,
+    INTEGERS,
+    autocast,
+    check_shape,
+    check_tensor,
+    integer,
+    invalid,
+    number,
+)
+from lorawave.ops.bias import Alibi, Bias, RelativeBias, T5Bias, flatten
+
+Window = tuple[int | None, int | None]
+Segments = Tensor | tuple[Tensor, Tensor]
+
+_UNBOUNDED = 1 << 60  # A side of a window, such as sys.maxsize, that no distance reaches.
+
+
+class Shard(NamedTuple):
+    """Where q, k and v lie in a larger problem, as under context parallelism.
+
+    Distances, `score_mod` and dropout then see the larger problem's positions and heads. Biases
+    and masks that have a head, query or key axis are the shard's own slices.
+    """
+
+    first_head: int
+    first_query: int
+    first_key: int
+    all_heads: int
+    all_queries: int
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Bias | None = None,
+    *,
+    causal: bool = False,
+    window: Window | None = None,
+    query_offset: int | Tensor | None = None,
+    key_mask: Tensor | None = None,
+    segment_ids: Segments | None = None,
+    scale: float | Tensor | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    dropout_p: float = 0.0,
+    seed: int | Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """`softmax(scale * q @ k.mT + bias) @ v`, and with `return_lse` each row's log-sum-exp.
+
+    `q` is [B, H, Sq, D], `k` [B, Hkv, Sk, D] and `v` [B, Hkv, Sk, Dv]. Query i stands at position
+    `i + query_offset`, and its distance from key j is that position less j. `causal` keeps
+    distances from 0 up, and `window=(left, right)` those from -right to left. `key_mask`, [B, Sk],
+    is true for real keys. `segment_ids`, [B, S] or a pair for queries and keys, must match.
+    `score_mod(score, batch, head, query, key)` is an elementwise function in the kernel language,
+    applied after the bias. A row with no visible key gives 0, an lse of -inf and no gradient.
+    """
+    result = attend(
+        q,
+        k,
+        v,
+        bias,
+        causal=causal,
+        window=window,
+        query_offset=query_offset,
+        key_mask=key_mask,
+        segment_ids=segment_ids,
+        scale=scale,
+        score_mod=score_mod,
+        dropout_p=dropout_p,
+        seed=seed,
+    )
+    return result if return_lse else result[0]
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Bias | None = None,
+    *,
+    causal: bool = False,
+    window: Window | None = None,
+    query_offset: int | Tensor | None = None,
+    key_mask: Tensor | None = None,
+    segment_ids: Segments | None = None,
+    scale: float | Tensor | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    dropout_p: float = 0.0,
+    seed: int | Tensor | None = None,
+    shard: Shard | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`attention`'s output and lse, for a whole problem or for a shard of one."""
+    q, k, v = autocast(q), autocast(k), autocast(v)
+    _check_inputs(q, k, v)
+    (batch, heads, queries, _), keys, device = q.shape, k.shape[2], q.device
+    flat = flatten(bias, (batch, heads, queries, keys), device)
+    left, right = window_sides(window, causal)
+    offset = position_offset(query_offset, queries, keys, bias, (left, right))
+    if isinstance(offset, Tensor):
+        check_tensor("query_offset", offset, INTEGERS)
+        check_shape("query_offset", offset)
+    if key_mask is not None:
+        check_tensor("key_mask", key_mask, [torch.bool], device)
+        check_shape("key_mask", key_mask, B=batch, Sk=keys)
+    segments = segment_pair(segment_ids)
+    if segment_ids is not None:
+        for ids, length in zip(segments, ({"Sq": queries}, {"Sk": keys})):
+            check_tensor("segment_ids", ids, INTEGERS, device)
+            check_shape("segment_ids", ids, B=batch, **length)
+    text = None if score_mod is None else recorded(score_mod)
+    p = dropout.probability("dropout_p", dropout_p)
+    q, factor = _with_positive_scale(q, scale)
+    out, lse, _ = attention_op.forward(
+        q,
+        k,
+        v,
+        flat.tensor,
+        offset.to(device) if isinstance(offset, Tensor) else None,
+        key_mask,
+        *segments,
+        dropout.seed_tensor(seed, device) if p > 0 else None,
+        flat.kind,
+        flat.distance,
+        0 if isinstance(offset, Tensor) else offset,
+        left,
+        right,
+        factor,
+        text,
+        p,
+        None if shard is None else list(shard),
+    )
+    return out, lse
+
+
+def _check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
+    check_tensor("q", q, FLOATS)
+    check_shape("q", q, B=None, H=None, Sq=None, D=None)
+    check_tensor("k", k, [q.dtype], q.device)
+    check_shape("k", k, B=q.shape[0], Hkv=None, Sk=None, D=q.shape[3])
+    check_tensor("v", v, [q.dtype], q.device)
+    check_shape("v", v, B=q.shape[0], Hkv=k.shape[1], Sk=k.shape[2], Dv=None)
+    if k.shape[1] == 0 or q.shape[1] % k.shape[1] != 0:
+        raise invalid("k", f"has {k.shape[1]} heads, which must divide the {q.shape[1]} of 'q'")
+    for name, tensor in (("q", q), ("v", v)):
+        if tensor.shape[3] == 0:
+            raise invalid(name, "has a head size of 0")
+
+
+def _with_positive_scale(q: Tensor, scale: Any) -> tuple[Tensor, float | None]:
+    """The kernels take a number that is not negative. Anything else is folded into `q`."""
+    if scale is None:
+        return q, None
+    if isinstance(scale, Tensor):
+        check_tensor("scale", scale, FLOATS)
+        check_shape("scale", scale)
+        return q * scale, 1.0
+    factor = number("scale", scale)
+    return (-q, -factor) if factor < 0 else (q, factor)
+
+
+def window_sides(window: Any, causal: bool) -> Window:
+    """How far a query sees to the left and to the right. None is unbounded."""
+    if window is not None and not (isinstance(window, (tuple, list)) and len(window) == 2):
+        raise invalid("window", f"must be a pair (left, right), not {window!r}")
+    sides: list[int | None] = []
+    for given in window or (None, None):
+        side = -1 if given is None else integer("window", given)
+        if side < -1:
+            raise invalid("window", f"is {window}, but each side must be None, -1 or at least 0")
+        sides.append(None if side == -1 or side >= _UNBOUNDED else side)
+    return sides[0], 0 if causal else sides[1]
+
+
+def position_offset(offset: Any, queries: int, keys: int, bias: Any, sides: Window) -> int | Tensor:
+    if offset is not None:
+        return offset if isinstance(offset, Tensor) else integer("query_offset", offset)
+    windowed = sides[0] is not None or sides[1] is not None
+    if (windowed or isinstance(bias, (RelativeBias, T5Bias, Alibi))) and queries != keys:
+        raise invalid(
+            "query_offset",
+            f"is needed with {queries} queries and {keys} keys. Pass 0 to align the first query "
+            f"with the first key (top-left), or Sk - Sq = {keys - queries} to align the last ones "
+            "(bottom-right, as when decoding with a cache)",
+        )
+    return 0
+
+
+def segment_pair(segment_ids: Any) -> tuple[Any, Any]:
+    if not isinstance(segment_ids, (tuple, list)):
+        return segment_ids, segment_ids
+    if len(segment_ids) != 2:
+        raise invalid("segment_ids", "must be a tensor, or a pair for the queries and the keys")
+    return segment_ids[0], segment_ids[1]
+
+
+def recorded(score_mod: Any) -> str:
+    """`score_mod` as text. Equal functions give equal text, and so share their kernels."""
+    dtypes = (torch.float32, torch.int64, torch.int64, torch.int64, torch.int64)
+    if torch.compiler.is_compiling():
+        return formula.record(score_mod, dtypes)
+    try:
+        return formula.record(score_mod, dtypes)
+    except TraceError as error:
+        raise TraceError(f"In score_mod: {error.message}", error.location) from None
+    except KernelError:
+        raise
+    except TypeError as error:
+        try:
+            inspect.signature(score_mod).bind(*dtypes)
+        except TypeError:
+            problem = "must be a function of (score, batch, head, query, key)"
+            raise invalid("score_mod", problem) from None
+        problem = f"must use the kernel language, as in lw.tanh(score), but it raised: {error}"
+        raise invalid("score_mod", problem) from error

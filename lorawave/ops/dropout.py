@@ -1,0 +1,69 @@
+"""Dropout's seed and probability as the kernels take them, and the mask that they lead to."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lorawave.kernels import dropout as kernels
+from lorawave.ops.arguments import check_tensor, integer, invalid, number
+
+
+def probability(name: str, value: Any) -> float:
+    p = number(name, value)
+    if not 0 <= p <= 1:
+        raise invalid(name, f"must be between 0 and 1, not {p}")
+    return p
+
+
+def threshold(p: float) -> int:
+    return round(p * kernels.LEVELS)
+
+
+def keep_scale(p: float) -> float:
+    return 1 / (1 - p) if p < 1 else 0.0
+
+
+def seed_tensor(seed: Any, device: torch.device) -> Tensor:
+    """The kernels read the seed from the device, so that a CUDA graph can draw a new one."""
+    if seed is None:
+        return torch.randint(1 << 62, (), dtype=torch.int64, device=device)
+    if isinstance(seed, Tensor):
+        check_tensor("seed", seed, [torch.int64])
+        if seed.numel() != 1:
+            raise invalid("seed", f"must have one element, but its shape is {list(seed.shape)}")
+        return seed.reshape(()).to(device)
+    seed = integer("seed", seed)
+    if not -(1 << 63) <= seed < 1 << 64:
+        raise invalid("seed", f"is {seed}, which does not fit 64 bits")
+    signed = seed - (1 << 64) if seed >= 1 << 63 else seed
+    return torch.full((), signed, dtype=torch.int64, device=device)
+
+
+def dropout_mask(shape: Sequence[int], p: float, seed: int | Tensor | None) -> Tensor:
+    """The boolean keep mask that the operators use for a tensor of this shape.
+
+    `shape` is that of LoRA's `x`, or attention's [B, H, Sq, Sk]. The mask lies on the seed's
+    device if the seed is a tensor. `p` takes effect as the nearest multiple of 2**-16.
+    """
+    if not isinstance(shape, (tuple, list)) or any(integer("shape", n) < 0 for n in shape):
+        raise invalid("shape", f"must be a sequence of sizes, not {shape!r}")
+    device = seed.device if isinstance(seed, Tensor) else torch.empty(0).device
+    return _mask(seed_tensor(seed, device), list(shape), probability("p", p))
+
+
+@torch.library.custom_op("lorawave::dropout_mask", mutates_args=())
+def _mask(seed: Tensor, shape: Sequence[int], p: float) -> Tensor:
+    mask = _empty_mask(seed, shape, p)
+    rows = mask.view(math.prod(shape[:-1]), math.prod(shape[-1:]))
+    kernels.dropout_mask(seed, rows, threshold(p))
+    return mask
+
+
+@_mask.register_fake
+def _empty_mask(seed: Tensor, shape: Sequence[int], p: float) -> Tensor:
+    return seed.new_empty(shape, dtype=torch.bool)

@@ -1,0 +1,136 @@
+"""Attention in plain torch, with every bias and mask as a dense tensor."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lorawave.dsl import formula
+from lorawave.ops.attend import (
+    Segments,
+    Window,
+    position_offset,
+    recorded,
+    segment_pair,
+    window_sides,
+)
+from lorawave.ops.bias import Alibi, Bias, RelativeBias, T5Bias
+from lorawave.reference.dropout import dropout
+
+_TORCH_NAMES = {"select": "where", "roundeven": "round"}
+_OPERATORS = {"and": operator.and_, "or": operator.or_, "xor": operator.xor, "mod": operator.mod}
+_OPERATORS |= {"shl": operator.lshift, "shr": operator.rshift}
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Bias | None = None,
+    *,
+    causal: bool = False,
+    window: Window | None = None,
+    query_offset: int | Tensor | None = None,
+    key_mask: Tensor | None = None,
+    segment_ids: Segments | None = None,
+    scale: float | Tensor | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    dropout_p: float = 0.0,
+    seed: int | Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """The twin of `ops.attention`. As under autocast, the softmax is in float32 or wider."""
+    shape = (*q.shape[:3], k.shape[2])
+    batch, head, row, key = (
+        torch.arange(size, device=q.device).reshape(size, *[1] * (3 - dim))
+        for dim, size in enumerate(shape)
+    )
+    left, right = window_sides(window, causal)
+    position = row + position_offset(query_offset, *shape[2:], bias, (left, right))
+    distance = position - key
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+
+    wide = torch.promote_types(q.dtype, torch.float32)
+    score = (q @ k.mT).to(wide) * (q.shape[3] ** -0.5 if scale is None else scale)
+    if bias is not None:
+        score = score + _dense(bias, distance, shape, wide)
+    if score_mod is not None:
+        score = _modified(recorded(score_mod), score, batch, head, position, key)
+
+    visible = score != -math.inf
+    if left is not None:
+        visible = visible & (distance <= left)
+    if right is not None:
+        visible = visible & (distance >= -right)
+    if key_mask is not None:
+        visible = visible & key_mask[:, None, None, :]
+    if segment_ids is not None:
+        of_query, of_key = segment_pair(segment_ids)
+        visible = visible & (of_query[:, None, :, None] == of_key[:, None, None, :])
+
+    empty = ~visible.any(-1, keepdim=True)
+    score = score.masked_fill(~visible, -math.inf).masked_fill(empty, 0)
+    out = dropout(score.softmax(-1).masked_fill(empty, 0), dropout_p, seed).to(v.dtype) @ v
+    return (out, score.logsumexp(-1).masked_fill(empty[..., 0], -math.inf)) if return_lse else out
+
+
+def _dense(bias: Bias, distance: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    if isinstance(bias, Alibi):
+        slopes = _slopes(shape[1]) if bias.slopes is None else bias.slopes
+        return -slopes.to(distance.device, dtype)[:, None, None] * distance.abs()
+    if isinstance(bias, T5Bias):
+        return bias.table.to(dtype).T[:, _bucket(bias, distance)]
+    if isinstance(bias, RelativeBias):
+        table, entry = bias.table.to(dtype), distance - bias.min_distance
+        nearest = entry.clamp(0, table.shape[-1] - 1)
+        if table.dim() == 4:
+            found = table.expand(*shape[:3], -1).gather(-1, nearest.expand(shape))
+        else:
+            found = table[..., nearest]
+        return found if bias.outside == "clamp" else torch.where(entry == nearest, found, 0)
+    return bias.to(dtype)
+
+
+def _slopes(heads: int) -> Tensor:
+    n = 1 << max(heads.bit_length() - 1, 0)
+    powers = [-8 * (h + 1) / n if h < n else -4 * (2 * (h - n) + 1) / n for h in range(heads)]
+    return torch.tensor(powers, dtype=torch.float64).exp2()
+
+
+def _bucket(bias: T5Bias, distance: Tensor) -> Tensor:
+    """The edges are found on the CPU: a GPU's logarithm may round the other way."""
+    count = bias.table.shape[0] // (2 if bias.bidirectional else 1)
+    exact, size = count // 2, torch.arange(bias.max_distance + 1, device="cpu")
+    ratio = torch.log(size.clamp(min=1).float() / exact) / math.log(bias.max_distance / exact)
+    far = (exact + (ratio * (count - exact)).long()).clamp(max=count - 1)
+    by_size = torch.where(size < exact, size, far).to(distance.device)
+    if bias.bidirectional:
+        return by_size[distance.abs().clamp(max=bias.max_distance)] + count * (distance < 0)
+    return by_size[distance.clamp(0, bias.max_distance)]
+
+
+def _modified(text: str, score: Tensor, *places: Tensor) -> Tensor:
+    """Runs a recorded `score_mod` with torch's own ops, so that autograd differentiates it."""
+
+    def tensor(x: Any) -> Tensor:
+        if isinstance(x, Tensor):
+            return x
+        return torch.tensor(x, dtype=score.dtype if type(x) is float else None, device=score.device)
+
+    def apply(name: str, *operands: Any) -> Tensor:
+        if name == "cast":
+            return operands[0].to(score.dtype if operands[1] == torch.float32 else operands[1])
+        a = [tensor(x) for x in operands]
+        if name == "floordiv":
+            return a[0].detach() // a[1].detach()
+        if name in ("div", "exp", "exp2", "log", "log2", "sqrt", "rsqrt", "tanh"):
+            a = [x if x.is_floating_point() else x.to(score.dtype) for x in a]
+        return (_OPERATORS.get(name) or getattr(torch, _TORCH_NAMES.get(name, name)))(*a)
+
+    result = tensor(formula.evaluate(text, [score, *places], apply))
+    return torch.where(torch.ones_like(score, dtype=torch.bool), result.to(score.dtype), score)
