@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lorawave.codegen import instructions as matrix
@@ -30,7 +30,8 @@ class GpuTarget:
     driver: str  # IREE's name for it: "cuda" or "hip"
     wave: int  # threads in a wave
     shared_bytes: int  # for one workgroup
-    registers: int  # 32-bit, for one thread
+    accumulators: int  # registers that a thread can spare for the results of products
+    resident: int  # and for an operand that stays the same through a loop
     matrix: matrix.MatrixInstruction
     max_workgroups: int
     tma: bool = False  # Has a copy engine for tiles, which a producer warp drives.
@@ -41,40 +42,47 @@ class GpuTarget:
 
 Target = CpuTarget | GpuTarget
 
-_CUDA_GRID, _HIP_GRID = (1 << 31) - 1, (1 << 32) // 256 - 1
+_SM_80 = GpuTarget(
+    name="sm_80",
+    driver="cuda",
+    wave=32,
+    shared_bytes=99 * KIB,  # What consumer cards, such as the RTX 3090, give a workgroup.
+    accumulators=128,
+    resident=0,
+    matrix=matrix.MMA_SYNC,
+    max_workgroups=(1 << 31) - 1,
+    async_copy=True,
+    matrix_loads=True,
+)
+_GFX942 = GpuTarget(
+    name="gfx942",
+    driver="hip",
+    wave=64,
+    shared_bytes=64 * KIB,
+    accumulators=160,
+    resident=32,
+    matrix=matrix.MFMA_16X16X16,
+    max_workgroups=(1 << 22) - 1,  # HIP counts a grid's threads in 32 bits.
+)
+_GFX1201 = replace(_GFX942, name="gfx1201", wave=32, accumulators=104, matrix=matrix.WMMA_RDNA4)
 
 GPUS = {
     target.name: target
     for target in (
-        # 99 KiB is what consumer cards, such as the RTX 3090, give a workgroup.
-        GpuTarget(
-            "sm_80",
-            "cuda",
-            32,
-            99 * KIB,
-            255,
-            matrix.MMA_SYNC,
-            _CUDA_GRID,
-            async_copy=True,
-            matrix_loads=True,
-        ),
-        GpuTarget(
-            "sm_90a",
-            "cuda",
-            32,
-            227 * KIB,
-            240,
-            matrix.WGMMA,
-            _CUDA_GRID,
+        _SM_80,
+        replace(
+            _SM_80,
+            name="sm_90a",
+            shared_bytes=227 * KIB,
+            accumulators=208,
+            matrix=matrix.WGMMA,
             tma=True,
-            async_copy=True,
-            matrix_loads=True,
             processors=132,
         ),
-        GpuTarget("gfx942", "hip", 64, 64 * KIB, 512, matrix.MFMA_16X16X16, _HIP_GRID),
-        GpuTarget("gfx950", "hip", 64, 160 * KIB, 512, matrix.MFMA_16X16X32, _HIP_GRID),
-        GpuTarget("gfx1100", "hip", 32, 64 * KIB, 256, matrix.WMMA_RDNA3, _HIP_GRID),
-        GpuTarget("gfx1201", "hip", 32, 64 * KIB, 256, matrix.WMMA_RDNA4, _HIP_GRID),
+        _GFX942,
+        replace(_GFX942, name="gfx950", shared_bytes=160 * KIB, matrix=matrix.MFMA_16X16X32),
+        replace(_GFX1201, name="gfx1100", matrix=matrix.WMMA_RDNA3),
+        _GFX1201,
     )
 }
 NAMES = ("cpu", *GPUS)

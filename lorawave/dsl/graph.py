@@ -153,12 +153,6 @@ def ancestors(*roots: fx.Node) -> set[fx.Node]:
     return found
 
 
-def has_effect(node: fx.Node) -> bool:
-    if (inner := body(node)) is not None:
-        return any(each.target in ops.STORES for each in walk(inner))
-    return isinstance(node.target, Op) and node.target.effect
-
-
 def map_nodes(value: Any, function: Callable[[fx.Node], Any]) -> Any:
     if isinstance(value, fx.Node):
         return function(value)
@@ -245,7 +239,7 @@ class Builder:
         return node
 
 
-def show(title: str, graph: fx.Graph) -> str:
+def show(title: str, graph: fx.Graph, note: Callable[[fx.Node], str] = lambda _: "") -> str:
     """The graph as text. Constants stand where they are used; `!` marks an unchecked index."""
     names: dict[fx.Node, str] = {node: name(node) for node in parameters(graph)}
     count = iter(range(1 << 30))
@@ -274,6 +268,8 @@ def show(title: str, graph: fx.Graph) -> str:
                 yield from lines(inner, indent + "  ")
                 yield f"{indent}  yield {text(yields(inner))}"
             elif node.target is not ops.constant:
-                yield indent + (f"{declare([node])} = {call}" if is_tile(node) else call)
+                yield indent + (
+                    f"{declare([node])} = {call}{note(node)}" if is_tile(node) else call
+                )
 
     return "\n".join([f"kernel {title}({declare(parameters(graph))}):", *lines(graph, "  ")]) + "\n"

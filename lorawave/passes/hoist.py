@@ -37,7 +37,7 @@ class _Hoist(Rewriter):
         inside = list(g.walk(body))
         varying: set[fx.Node] = set()
         for node in inside:
-            pure = node.op == "call_function" and g.is_tile(node)
+            pure = node.op == "call_function" and g.is_tile(node) and not g.op(node).effect
             if node.target is ops.read:
                 pure = g.name(node.args[0]) not in self.written
             if not pure or not varying.isdisjoint(node.all_input_nodes):

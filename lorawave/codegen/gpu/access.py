@@ -1,0 +1,164 @@
+"""Reads and stores of global memory: addresses, range checks, and merging neighbours."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torch import fx
+
+from lorawave.codegen.gpu.elements import Element, Shifted, literal, shifted
+from lorawave.codegen.gpu.layout import Layout, Offsets
+from lorawave.codegen.gpu.nvidia import ptx
+from lorawave.codegen.gpu.shared import SharedTile, access_type, packed, unpacked, widest
+from lorawave.codegen.gpu.solve import spanned
+from lorawave.codegen.gpu.workgroup import Fragment, Workgroup
+from lorawave.codegen.mlir.ir import Value
+from lorawave.dsl import graph as g
+from lorawave.dsl import ops
+from lorawave.dsl.types import i1, i32
+
+_TRUE = Shifted(None, 1, i1)
+_LARGEST_OFFSET = (
+    1 << 27
+)  # Such an offset cannot wrap an index that is in range, and is an immediate.
+
+
+class _Run(NamedTuple):
+    """Neighbours in memory. Each has a list of the thread's elements that fall there."""
+
+    address: Value
+    offset: int
+    guard: Value | None
+    keys: list[list[Offsets]]
+
+
+class Access:
+    """One read or store, in one layout. `indices` has a fragment for each dimension."""
+
+    def __init__(
+        self, group: Workgroup, node: fx.Node, layout: Layout, indices: Sequence[Fragment]
+    ) -> None:
+        memory = g.args(node)[0]
+        self.group, self.layout, self.indices, self.axes = group, layout, indices, spanned(node)
+        self.name, self.dims, self.dtype = g.name(memory), ops.axes(memory), ops.dtype(memory)
+        self.checked = [index.checked for index in g.args(node)[1]]
+        self.storage = group.arguments.spec.storage[self.name]
+        self.positions = {
+            key: dict(zip(self.axes, key)) for key in layout.registers(self.axes, group.extents)
+        }
+
+    def read(self) -> Fragment:
+        group, found = self.group, dict[Offsets, Element]()
+        group.reads(self.name)
+        for address, offset, guard, keys in self._runs(None, widest(self.dtype)):
+            values = group.vendor.load(address, offset, *access_type(self.dtype, len(keys)), guard)
+            for same, element in zip(keys, unpacked(group.elements, values, self.dtype, len(keys))):
+                found |= dict.fromkeys(same, element)
+        return Fragment(
+            self.axes, self.dtype, self.layout, {key: found[key] for key in self.positions}
+        )
+
+    def write(self, value: Fragment, mask: Fragment) -> None:
+        group, owns = self.group, self.group.owns(self.layout)
+        group.writes(self.name)
+        for address, offset, guard, keys in self._runs(mask, widest(self.dtype)):
+            run = [value.at(self.positions[same[-1]]) for same in keys]
+            group.vendor.store(
+                packed(group.elements, run, self.dtype),
+                address,
+                offset,
+                group.ir.every([owns, guard]),
+            )
+
+    def atomic_add(self, value: Fragment, mask: Fragment) -> None:
+        group, owns = self.group, self.group.owns(self.layout)
+        group.writes(self.name)
+        for address, offset, guard, (same,) in self._runs(mask, 1):
+            total, *others = (group.elements.value(value.at(self.positions[key])) for key in same)
+            for other in others:
+                total = group.vendor.apply(ops.add, total, other)
+            group.vendor.atomic_add(total, address, offset, group.ir.every([owns, guard]))
+
+    def copy_async(self, to: SharedTile) -> None:
+        """`cp.async` of a box, 16 bytes at a time. It writes zeros for what is out of range."""
+        ir, place, owns = self.group.ir, to.places(self.layout, {}), self.group.owns(self.layout)
+        for address, offset, guard, keys in self._runs(None, widest(self.dtype)):
+            assert len(keys) == widest(self.dtype)
+            size = ir.select(guard, 16, ir.constant(0, "i32")) if guard else 16
+            text = f"{'@%5 ' if owns else ''}cp.async.cg.shared.global [%0+%1], [%2+%3], 16, %4;"
+            ptx(
+                ir,
+                text,
+                *place(self.positions[keys[0][0]]),
+                address,
+                offset,
+                size,
+                *filter(None, [owns]),
+            )
+
+    def _index(self, dim: int, key: Offsets) -> Shifted:
+        index, elements = shifted(self.indices[dim].at(self.positions[key])), self.group.elements
+        wide = self.dims[dim] in self.group.arguments.spec.wide
+        if abs(index.offset) >= _LARGEST_OFFSET or (wide and index.dtype == i32):
+            return shifted(self.group.ir.resize(elements.value(index), "i64"))
+        return index
+
+    def _runs(self, mask: Fragment | None, most: int) -> Iterator[_Run]:
+        """Elements that differ only in their offset along the minor dimension may be merged."""
+        minor = self.storage.minor
+        rows: dict[tuple[Element, ...], dict[int, list[Offsets]]] = defaultdict(
+            lambda: defaultdict(list)
+        )
+        for key, position in self.positions.items():
+            row, along = [self._index(dim, key) for dim in range(len(self.dims))], 0
+            if minor is not None:
+                first = row[minor]
+                row[minor], along = (
+                    Shifted(first.base, 0, first.dtype, first.alignment),
+                    first.offset,
+                )
+            rows[(mask.at(position) if mask else _TRUE, *row)][along].append(key)
+        for (wanted, *indices), columns in rows.items():
+            row = list(map(shifted, indices))
+            limit = (
+                min(most, row[minor].alignment) if minor is not None and self.storage.aligned else 1
+            )
+            while columns and literal(wanted) != 0:
+                along, count = min(columns), limit
+                while along % count or any(along + n not in columns for n in range(count)):
+                    count //= 2
+                tests = [None if literal(wanted) else self.group.elements.value(wanted)]
+                tests += [
+                    self._in_range(d, x, along * (d == minor))
+                    for d, x in enumerate(row)
+                    if self.checked[d]
+                ]
+                keys = [columns.pop(along + n) for n in range(count)]
+                yield _Run(
+                    self._address(row),
+                    along * self.dtype.itemsize,
+                    self.group.ir.every(tests),
+                    keys,
+                )
+
+    def _in_range(self, dim: int, index: Shifted, along: int) -> Value:
+        ir = self.group.ir
+        at = self.group.elements.value(Shifted(index.base, index.offset + along, index.dtype))
+        return ir.compare("ult", at, ir.resize(self.group.arguments.size(self.dims[dim]), at.type))
+
+    def _address(self, row: list[Shifted]) -> Value:
+        """Adds the bases first and the offsets last, so that rows share most of the work."""
+        ir, arguments = self.group.ir, self.group.arguments
+        address = arguments.address(self.name)
+        steps = [
+            ir.mul(ir.value(arguments.stride(self.name, d), "i64"), self.dtype.itemsize)
+            for d in range(len(row))
+        ]
+        for index, step in zip(row, steps):
+            if index.base is not None:
+                address = ir.add(address, ir.mul(ir.resize(index.base, "i64"), step))
+        for index, step in zip(row, steps):
+            address = ir.add(address, ir.mul(step, index.offset)) if index.offset else address
+        return address

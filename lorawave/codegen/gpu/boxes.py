@@ -1,0 +1,92 @@
+"""Finds the reads that are plain rectangles of aligned memory, which hardware can copy whole."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import fx
+
+from lorawave.codegen.abi import ALIGNMENT, Specialization
+from lorawave.codegen.gpu.layout import Tile
+from lorawave.codegen.gpu.products import sources
+from lorawave.dsl import graph as g
+from lorawave.dsl import ops
+from lorawave.passes.ranges import Linear, Ranges
+
+_MAX_RANK, _MAX_ROWS = 5, 256  # TMA's limits
+
+
+class Box(NamedTuple):
+    """`origin` is the first element's index. `dims` are the dimensions of the tile's two axes."""
+
+    memory: str
+    origin: tuple[Linear, ...]
+    dims: tuple[int, int]
+    tile: Tile
+
+
+class Boxes:
+    def __init__(self, program: g.Program, spec: Specialization) -> None:
+        self.program, self.spec, self.ranges = program, spec, Ranges(program)
+        self.written = program.written
+        self.loops = {
+            g.body(node): node for node in g.walk(program.graph) if node.target is ops.loop
+        }
+        products = [node for node in g.walk(program.graph) if node.target is ops.mma]
+        self.operands = {operand for node in products for operand in g.args(node)[:2]}
+        self.feeding = {source for operand in self.operands for source in sources(operand)}
+
+    def box(self, access: fx.Node) -> Box | None:
+        memory, indices = g.args(access)[:2]
+        storage, itemsize = self.spec.storage[g.name(memory)], ops.dtype(memory).itemsize
+        origin, dims = [], {}
+        for dim, index in enumerate(indices):
+            form = self.ranges.form(index.at)
+            steps = {x: n for x, n in form.terms.items() if ops.axes(x)}
+            if any(x.target is not ops.iota or n != 1 for x, n in steps.items()) or len(steps) > 1:
+                return None
+            dims |= {dim: ops.axes(x)[0] for x in steps}
+            origin.append(form - Linear(steps))
+        if (
+            not storage.aligned
+            or storage.minor not in dims
+            or not len(dims) == len(set(dims.values())) == 2
+        ):
+            return None
+        minor = storage.minor
+        (major,) = set(dims) - {minor}
+        tile = Tile.of((dims[major], dims[minor]), self.program.extents, itemsize)
+        amounts = [origin[minor].constant, *origin[minor].terms.values(), tile.shape[1]]
+        if any(n * itemsize % ALIGNMENT for n in amounts) or tile.rows % 8:
+            return None
+        return Box(g.name(memory), tuple(origin), (major, minor), tile)
+
+    def stream(self, node: fx.Node) -> Box | None:
+        """The box of a read that a producer warp can run ahead of the others and copy with TMA."""
+        if node.target is not ops.read or g.name(node.args[0]) in self.written:
+            return None
+        if (
+            (box := self.box(node)) is None
+            or box.tile.rows > _MAX_ROWS
+            or len(box.origin) > _MAX_RANK
+        ):
+            return None
+        if not self.program.wide.isdisjoint(ops.axes(g.args(node)[0])):
+            return None
+        return box if all(self.is_foreseeable(x) for x in self.controls(node, box)) else None
+
+    def controls(self, node: fx.Node, box: Box) -> set[fx.Node]:
+        """Everything that decides when the read happens and where."""
+        roots, region = [x for form in box.origin for x in form.terms], node.graph
+        while region in self.loops:
+            roots += g.args(self.loops[region])[:2]
+            region = self.loops[region].graph
+        return g.ancestors(*roots)
+
+    def is_foreseeable(self, node: fx.Node) -> bool:
+        """Whether it is a scalar, or a memory, that does not depend on the tiles' work."""
+        if g.is_memory(node):
+            return g.name(node) not in self.written
+        if node.op == "placeholder":
+            return node.graph not in self.loops or node is g.parameters(node.graph)[0]
+        return g.is_tile(node) and not ops.axes(node)

@@ -1,0 +1,168 @@
+"""One thread's elements while code is emitted. Three kinds stay symbolic until they are needed.
+
+`Shifted` keeps an integer as a base plus a known offset. All of a thread's elements of `i - j`
+share one base, so equal diagonals are found to be equal, and a table indexed by them is read once
+per diagonal. The same form shows which neighbours make one wide access. `Half` and `Rounded` let
+16-bit floats stay packed, and be rounded two at a time.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lorawave.codegen.gpu.vendor import Vendor
+from lorawave.codegen.mlir.ir import Value, register_type
+from lorawave.dsl import ops
+from lorawave.dsl.types import bf16, f16, i1, i32, i64, wrap
+
+_ANY = 1 << 62
+
+
+@dataclass(frozen=True)
+class Shifted:
+    """`base + offset`, where `base` is a multiple of `alignment`. With no base it is a constant."""
+
+    base: Value | None
+    offset: int
+    dtype: torch.dtype
+    alignment: int = _ANY
+
+
+@dataclass(frozen=True)
+class Half:
+    word: Value
+    high: bool
+
+
+@dataclass(frozen=True)
+class Rounded:
+    value: Value
+    dtype: torch.dtype
+
+
+Element = Value | Shifted | Half | Rounded
+
+
+def literal(element: Element) -> int | None:
+    return element.offset if isinstance(element, Shifted) and element.base is None else None
+
+
+def shifted(element: Element) -> Shifted:
+    if isinstance(element, Value):
+        return Shifted(element, 0, i32 if element.type == "i32" else i64, 1)
+    assert isinstance(element, Shifted)
+    return element
+
+
+@functools.lru_cache(maxsize=4096)
+def _folded(op: ops.Op, *operands: Shifted) -> Shifted:
+    result = op(None, *(torch.tensor(x.offset, dtype=x.dtype, device="cpu") for x in operands))
+    return Shifted(None, int(result), result.dtype)
+
+
+class Elements:
+    def __init__(self, vendor: Vendor) -> None:
+        self.vendor, self.ir = vendor, vendor.ir
+
+    def constant(self, number: float, dtype: torch.dtype) -> Element:
+        if dtype in (i1, i32, i64):
+            return Shifted(None, int(number), dtype)
+        return self.vendor.constant(number, dtype)
+
+    def value(self, element: Element) -> Value:
+        ir = self.ir
+        match element:
+            case Shifted(None, offset, dtype):
+                return ir.constant(offset, register_type(dtype))
+            case Shifted(Value() as base, offset):
+                return ir.add(base, offset)
+            case Half(word, high):
+                return ir.resize(ir.op("arith.shrui", word, 16) if high else word, "i16")
+            case Rounded(value, dtype):
+                return self.vendor.round(value, dtype)
+        assert isinstance(element, Value)
+        return element
+
+    def words(self, elements: Sequence[Element]) -> list[Value]:
+        """16-bit elements, two to a 32-bit word."""
+        return [self._word(low, high) for low, high in zip(elements[::2], elements[1::2])]
+
+    def _word(self, low: Element, high: Element) -> Value:
+        if isinstance(low, Half) and high == Half(low.word, True) and not low.high:
+            return low.word
+        if isinstance(low, Rounded) and isinstance(high, Rounded):
+            return self.vendor.round_pair(low.value, high.value, low.dtype)
+        return self.vendor.pack(self.value(low), self.value(high))
+
+    def apply(self, op: ops.Op, operands: Sequence[Element], small: bool) -> Element:
+        """`small` says that integer operands are far from wrapping."""
+        if op is ops.select and (known := literal(operands[0])) is not None:
+            return operands[1 if known else 2]
+        if all(literal(x) is not None for x in operands):
+            return _folded(op, *operands)
+        if op in _SYMBOLIC and isinstance(first := operands[0], Shifted | Value):
+            integers = (
+                first.dtype != i1 if isinstance(first, Shifted) else first.type in ("i32", "i64")
+            )
+            if integers and (found := self._symbolic(op, *map(shifted, operands), small=small)):
+                return found
+        return self.vendor.apply(op, *map(self.value, operands))
+
+    def _symbolic(self, op: ops.Op, a: Shifted, b: Shifted, small: bool) -> Element | None:
+        ir, dtype = self.ir, a.dtype
+        if op in (ops.add, ops.sub):
+            base = a.base if b.base is None else b.base
+            if b.base is not None and (a.base is not None or op is ops.sub):
+                base = self.vendor.apply(op, a.base or ir.constant(0, b.base.type), b.base)
+            offset = a.offset + b.offset if op is ops.add else a.offset - b.offset
+            return Shifted(base, wrap(offset, dtype), dtype, min(a.alignment, b.alignment))
+        if op in (ops.lt, ops.le):
+            gap = shifted(self.apply(ops.sub, (a, b), small)) if small else None
+            if gap is None or gap.base is None or abs(gap.offset) >= 1 << 28:
+                return None
+            return self.vendor.apply(op, gap.base, ir.constant(-gap.offset, gap.base.type))
+        if op in (ops.mul, ops.and_) and a.base is None:
+            a, b = b, a
+        if b.base is not None or a.base is None:
+            return None
+        k, bits = b.offset, 8 * dtype.itemsize
+        if op is ops.mul:
+            return Shifted(
+                ir.mul(a.base, k),
+                wrap(a.offset * k, dtype),
+                dtype,
+                min(a.alignment * (k & -k or 1), 1 << 30),
+            )
+        if op is ops.and_:
+            return Shifted(None, a.offset & k, dtype) if 0 <= k < a.alignment else None
+        if not 0 <= k < bits:
+            return None
+        if op is ops.shr and small and a.alignment >> k and abs(a.offset) < 1 << 28:
+            return Shifted(ir.op("arith.shrsi", a.base, k), a.offset >> k, dtype, a.alignment >> k)
+        return ir.op("arith.shrsi" if op is ops.shr else "arith.shli", self.value(a), k)
+
+    def cast(self, element: Element, source: torch.dtype, to: torch.dtype, small: bool) -> Element:
+        ir = self.ir
+        if to in (f16, bf16):
+            return Rounded(self.value(element), to)
+        if isinstance(element, Half) and source == bf16:
+            word = element.word
+            bits = (
+                ir.op("arith.andi", word, 0xFFFF0000)
+                if element.high
+                else ir.op("arith.shli", word, 16)
+            )
+            return ir.convert("arith.bitcast", bits, "f32")
+        if isinstance(element, Shifted) and {source, to} == {i32, i64}:
+            if to == i32 or element.base is None or (small and abs(element.offset) < 1 << 28):
+                base: Any = element.base and ir.resize(element.base, register_type(to))
+                return Shifted(base, wrap(element.offset, to), to, element.alignment)
+        return self.vendor.cast(self.value(element), source, to)
+
+
+_SYMBOLIC = (ops.add, ops.sub, ops.mul, ops.lt, ops.le, ops.and_, ops.shl, ops.shr)

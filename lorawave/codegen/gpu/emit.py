@@ -1,0 +1,284 @@
+"""Emits the program of one thread that computes: each node of the graph, in the solved forms."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+from torch import fx
+
+from lorawave.codegen.gpu import multiply, reductions
+from lorawave.codegen.gpu.access import Access
+from lorawave.codegen.gpu.allocate import Allocation, Ring, partial_tile
+from lorawave.codegen.gpu.elements import Element, Shifted
+from lorawave.codegen.gpu.layout import Layout, Tile
+from lorawave.codegen.gpu.nvidia import ptx
+from lorawave.codegen.gpu.schedule import copy_async
+from lorawave.codegen.gpu.shared import SharedTile
+from lorawave.codegen.gpu.solve import Form
+from lorawave.codegen.gpu.tma import Slot
+from lorawave.codegen.gpu.wgmma import Products
+from lorawave.codegen.gpu.workgroup import Fragment, Workgroup
+from lorawave.codegen.mlir.ir import Value, register_type
+from lorawave.dsl import graph as g
+from lorawave.dsl import ops
+from lorawave.dsl.types import i32, i64
+
+Held = Fragment | SharedTile
+
+
+class Emitter(abc.ABC):
+    """What the producer and the consumers share: computing a value in a layout of one's choice."""
+
+    def __init__(self, group: Workgroup, allocation: Allocation) -> None:
+        self.group, self.ir, self.allocation, self.solution = (
+            group,
+            group.ir,
+            allocation,
+            allocation.solution,
+        )
+        self.rings = list(dict.fromkeys(allocation.rings.values()))
+        self.counts: dict[Ring, Value] = {}
+        self.tile_numbers: dict[str, Value] = {}
+        self.held: dict[tuple[fx.Node, Form], Any] = {}
+
+    def work(self, numbers: dict[str, Value], counts: list[Value]) -> list[Value]:
+        """One tile of the grid. `counts` has each ring's count."""
+        self.tile_numbers, self.counts = numbers, dict(zip(self.rings, counts))
+        self.region(self.solution.program.graph)
+        return list(self.counts.values())
+
+    @abc.abstractmethod
+    def region(self, region: fx.Graph) -> None: ...
+
+    def next_slot(self, node: fx.Node) -> Slot:
+        ring = self.allocation.rings[node]
+        slot = Slot(self.group, ring, self.counts[ring])
+        self.counts[ring] = slot.following
+        return slot
+
+    def fragment(self, node: fx.Node, layout: Layout) -> Fragment:
+        found = self.held[node, layout.only(ops.axes(node))]
+        if found.wait:
+            found.wait()
+        return found
+
+    def scalar(self, node: fx.Node) -> Value:
+        return self.group.elements.value(self.fragment(node, self.solution.scalar).at({}))
+
+    def define(self, node: fx.Node, value: Value) -> None:
+        self.held[node, self.solution.scalar] = Fragment(
+            (), ops.dtype(node), self.solution.scalar, {(): value}
+        )
+
+    def access(self, node: fx.Node, layout: Layout) -> Access:
+        return Access(
+            self.group, node, layout, [self.fragment(index.at, layout) for index in g.args(node)[1]]
+        )
+
+    def compute(self, node: fx.Node, layout: Layout) -> Fragment:
+        """A node whose elements each come from the operands' elements in the same place."""
+        if node.target is ops.read:
+            return self.access(node, layout).read()
+        elements, axes = self.group.elements, ops.axes(node)
+        keys = layout.registers(axes, self.group.extents)
+        if not node.all_input_nodes:
+            return Fragment(
+                axes, ops.dtype(node), layout, {key: self._leaf(node, layout, *key) for key in keys}
+            )
+        inputs = [x for x in node.args if isinstance(x, fx.Node)]
+        operands, ranges = [self.fragment(x, layout) for x in inputs], self.solution.boxes.ranges
+        small = all(
+            ops.dtype(x) in (i32, i64) and max(map(abs, ranges.interval(x))) < 7 << 27
+            for x in inputs
+        )
+        found = {}
+        for key in keys:
+            position = dict(zip(axes, key))
+            values = [operand.at(position) for operand in operands]
+            if node.target is ops.broadcast:
+                found[key] = values[0]
+            elif node.target is ops.cast:
+                found[key] = elements.cast(values[0], operands[0].dtype, ops.dtype(node), small)
+            else:
+                found[key] = elements.apply(g.op(node), values, small)
+        return Fragment(axes, ops.dtype(node), layout, found)
+
+    def _leaf(self, node: fx.Node, layout: Layout, offset: int = 0) -> Element:
+        group, operands = self.group, g.args(node)
+        match node.target:
+            case ops.constant:
+                return group.elements.constant(*operands)
+            case ops.size:
+                return group.arguments.size(operands[0])
+            case ops.workgroup:
+                return self.ir.resize(self.tile_numbers[operands[0]], "i64", signed=False)
+            case ops.iota if mask := layout.mask(operands[0]):
+                start = self.ir.resize(group.start(layout, operands[0]), register_type(operands[1]))
+                return Shifted(start, offset, operands[1], mask & -mask)
+            case ops.iota:
+                return Shifted(None, offset, operands[1])
+        return group.arguments.scalar(g.name(node))
+
+
+class Consumer(Emitter):
+    def __init__(self, group: Workgroup, allocation: Allocation, products: Products) -> None:
+        super().__init__(group, allocation)
+        self.products, self.slots = products, dict[fx.Node, Slot]()
+        self.outputs: dict[fx.Node, list[Held]] = {}
+
+    def region(self, region: fx.Graph) -> None:
+        solution = self.solution
+        for node in region.nodes:
+            self.ir.locate(g.location(node))
+            if node.target is ops.loop:
+                self.loop(node)
+            elif node.target in ops.STORES:
+                layout = solution.at[node]
+                value, mask = (self.fragment(x, layout) for x in g.args(node)[2:])
+                getattr(self.access(node, layout), g.op(node).name)(value, mask)
+            elif node.target is ops.turn:
+                self.products.turn(*g.args(node))
+            elif g.is_tile(node):
+                if node.op != "placeholder" or region is solution.program.graph:
+                    self.held |= {
+                        (node, form): self.make(node, form) for form in solution.made[node]
+                    }
+                self.convert(node)
+            for stream in [x for x in self.slots if self.allocation.last_use(x) is node]:
+                self.products.after_reading(self.arrived(stream), self.slots.pop(stream).release)
+
+    def make(self, node: fx.Node, form: Form) -> Held:
+        solution, operands = self.solution, g.args(node)
+        if node.target is ops.result:
+            return self.outputs[operands[0]][operands[1]]
+        if isinstance(form, Tile):
+            return self.copy(node, form) if node.target is copy_async else self.stream(node, form)
+        match node.target:
+            case ops.mma:
+                return self.product(node)
+            case ops.reduce:
+                value, combine, over = operands
+                found = reductions.within_waves(
+                    self.group, self.fragment(value, solution.at[node]), combine, over
+                )
+                if partial := partial_tile(solution, node):
+                    return reductions.across_waves(
+                        self.group, found, combine, partial[0], self.buffer(node, partial[1])
+                    )
+                return found
+            case ops.diagonal_sums:
+                value, rows, columns, axis = operands
+                return reductions.diagonal_sums(
+                    self.group, self.held[value, solution.tile(value)], rows, columns, axis, form
+                )
+        return self.compute(node, form)
+
+    def buffer(self, node: fx.Node, tile: Tile) -> SharedTile:
+        offset = self.allocation.offsets[node, tile]
+        address = self.ir.add(self.group.shared, offset)
+        return SharedTile(
+            self.group, tile, ops.dtype(node), address, range(offset, offset + tile.nbytes)
+        )
+
+    def convert(self, node: fx.Node) -> None:
+        """Gives a value the forms that it was not computed in, all by way of shared memory."""
+        solution = self.solution
+        for form in solution.conversions(node):
+            tile, source = (
+                form if isinstance(form, Tile) else solution.tile(node),
+                solution.made[node][0],
+            )
+            if isinstance(source, Layout) and (node, tile) not in self.held:
+                self.held[node, tile] = self.buffer(node, tile)
+                self.held[node, tile].store(self.fragment(node, source))
+            if isinstance(form, Layout):
+                self.held[node, form] = self.held[node, tile].load(form, {})
+
+    def stream(self, node: fx.Node, tile: Tile) -> SharedTile:
+        slot = self.slots[node] = self.next_slot(node)
+
+        def wait() -> None:
+            slot.wait_until_full()
+            found.wait = None
+
+        found = SharedTile(self.group, tile, ops.dtype(node), slot.address, wait=wait)
+        return found
+
+    def arrived(self, stream: fx.Node) -> SharedTile:
+        tile = self.held[stream, self.solution.home[stream]]
+        tile.prepare_read()
+        return tile
+
+    def copy(self, node: fx.Node, tile: Tile) -> SharedTile:
+        """A loop's steps begin with a barrier. The copy for its first step needs one too."""
+        ir, (read, buffer, step) = self.ir, g.args(node)
+        if not any(user.op == "output" for user in node.users):
+            self.finish_copies()
+        half = ir.mul(ir.op("arith.andi", ir.resize(self.scalar(step), "i32"), 1), tile.nbytes)
+        address = ir.add(ir.add(self.group.shared, half), self.allocation.offsets[buffer])
+        found = SharedTile(self.group, tile, ops.dtype(node), address)
+        self.access(read, self.solution.at[node]).copy_async(found)
+        return found
+
+    def finish_copies(self) -> None:
+        ptx(self.ir, "cp.async.commit_group; cp.async.wait_group 0;")
+        self.group.barrier()
+
+    def product(self, node: fx.Node) -> Fragment:
+        found, (left, right) = self.solution.products[node], self.solution.operands[node]
+        a, b = (
+            self.fragment(x, form) if isinstance(form, Layout) else self.held[x, form]
+            for x, form in ((found.roles.a, left), (found.roles.b, right))
+        )
+        acc = self.fragment(g.args(node)[2], found.c)
+        if found.instruction is None:
+            return multiply.by_threads(self.group, found, a, b, acc)
+        if found.instruction.b is None:
+            return self.products.start(found, a, b, acc, g.literal(g.args(node)[2]) == 0)
+        return multiply.by_waves(self.group, found, a, b, acc)
+
+    def loop(self, node: fx.Node) -> None:
+        first, last, inits, body = g.args(node)
+        counter, *names = g.parameters(body)
+        homes = [self.solution.home[x] for x in names]
+        like = [self.held[pair] for pair in zip(inits, homes)]
+
+        def flattened(nodes: Sequence[fx.Node]) -> list[list[Value]]:
+            return [
+                self.group.registers(self.fragment(x, home))
+                if isinstance(home, Layout)
+                else [self.held[x, home].address]
+                for x, home in zip(nodes, homes)
+            ]
+
+        def joined(parts: list[list[Value]]) -> list[Value]:
+            return [*self.counts.values(), *(x for part in parts for x in part)]
+
+        def restored(values: list[Value]) -> list[Held]:
+            rest = iter(values)
+            self.counts = dict(zip(self.rings, rest))
+            return [
+                self.group.from_registers(x, [next(rest) for _ in part])
+                if isinstance(x, Fragment)
+                else SharedTile(self.group, x.tile, x.dtype, next(rest))
+                for x, part in zip(like, parts)
+            ]
+
+        def step(number: Value, values: list[Value]) -> list[Value]:
+            self.define(counter, number)
+            self.held |= zip(zip(names, homes), restored(values))
+            if any(isinstance(home, Tile) for home in homes) and not any(
+                x.target is ops.loop for x in body.nodes
+            ):
+                self.finish_copies()
+            self.region(body)
+            return joined(flattened(g.yields(body)))
+
+        for stream in self.slots:  # A wait inside the loop might never run.
+            self.arrived(stream)
+        parts = flattened(inits)
+        self.outputs[node] = restored(
+            self.group.loop(self.scalar(first), self.scalar(last), 1, joined(parts), step)
+        )

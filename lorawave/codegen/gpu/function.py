@@ -1,0 +1,114 @@
+"""Emits a GPU kernel's function: its set-up, and the roles of its threads."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from lorawave.codegen import abi
+from lorawave.codegen.gpu import tma
+from lorawave.codegen.gpu.allocate import Allocation
+from lorawave.codegen.gpu.amd import Amd
+from lorawave.codegen.gpu.emit import Consumer
+from lorawave.codegen.gpu.grid import Grid
+from lorawave.codegen.gpu.nvidia import Nvidia, ptx
+from lorawave.codegen.gpu.producer import Producer
+from lorawave.codegen.gpu.schedule import copy_async
+from lorawave.codegen.gpu.wgmma import WARP_GROUP, Products
+from lorawave.codegen.gpu.workgroup import Workgroup
+from lorawave.codegen.mlir.arguments import Arguments
+from lorawave.codegen.mlir.ir import Ir, Value
+from lorawave.dsl import graph as g
+from lorawave.dsl import ops
+
+_VENDORS = {"cuda": Nvidia, "hip": Amd}
+_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240  # With two consumers: 65536 in all, less 1024.
+
+
+def emit_function(allocation: Allocation, symbol: str) -> abi.Function:
+    solution = allocation.solution
+    program, target, threads = solution.program, solution.target, solution.threads
+    ir = Ir()
+    ir.locate(program.location)
+    group = Workgroup(
+        _VENDORS[target.driver](ir, program.exact),
+        Arguments(ir, program, solution.spec, on_cpu=False),
+        target,
+        program.extents,
+        ir.resize(ir.pure("gpu.thread_id x", "index"), "i32", signed=False),
+        _shared_memory(ir, allocation),
+        _ordered_memories(program),
+    )
+    number = ir.div(group.thread, WARP_GROUP)
+    if target.tma and solution.products:  # The shuffle shows ptxas that a warp agrees on it.
+        number = ptx(ir, "shfl.sync.idx.b32 %out, %0, 0, 31, -1;", number, results=["i32"])[0]
+    products = Products(group, number, threads // WARP_GROUP)
+    group.drain = products.drain
+    consumer, grid, scratch = Consumer(group, allocation, products), Grid(group, program), 0
+    if solution.streams:
+        producer = Producer(group, allocation)
+        _specialize(producer, consumer, grid)
+        threads, scratch = threads + WARP_GROUP, producer.scratch_bytes
+    else:
+        grid.once(consumer.work)
+        if any(node.target is copy_async for node in solution.nodes):
+            consumer.finish_copies()
+    entry = abi.Entry(
+        symbol,
+        solution.spec,
+        group.arguments.slots,
+        {axis: program.tiles[axis] for axis in program.division.workgroup},
+        threads,
+        persistent=bool(solution.streams),
+        scratch_bytes=scratch,
+        resources={"threads": threads, "shared_bytes": allocation.nbytes},
+    )
+    return abi.Function(entry, ir.text())
+
+
+def _shared_memory(ir: Ir, allocation: Allocation) -> Value:
+    if not allocation.nbytes:
+        return ir.constant(0, "i32")
+    kind = f"memref<{allocation.nbytes}xi8, #gpu.address_space<workgroup>>"
+    start = ir.address_of(ir.effect(f"memref.alloc() alignment = 16 : {kind}", kind), "i32")
+    return ir.op("arith.andi", ir.add(start, allocation.alignment - 1), -allocation.alignment)
+
+
+def _ordered_memories(program: g.Program) -> frozenset[str]:
+    """Those with two accesses whose order matters."""
+    accesses = defaultdict(list)
+    for node in g.walk(program.graph):
+        if node.target in (ops.read, *ops.STORES):
+            accesses[g.name(node.args[0])].append(node.target)
+    return frozenset(
+        name
+        for name, kinds in accesses.items()
+        if len(set(kinds)) > 1 or kinds.count(ops.write) > 1
+    )
+
+
+def _specialize(producer: Producer, consumer: Consumer, grid: Grid) -> None:
+    """The last warp group feeds the others, and gives them its registers. All of them persist."""
+    group, ir, products = consumer.group, consumer.ir, consumer.products
+    threads, counts = consumer.solution.threads, [ir.constant(0, "i32")] * len(consumer.rings)
+    with ir.when(ir.compare("eq", group.thread, 0)):
+        tma.init_barriers(group, consumer.rings, threads // group.target.wave)
+    group.barrier()
+    assert isinstance(group.vendor, Nvidia)
+    group.vendor.consumers = threads
+
+    def produce() -> None:
+        if products.count == 2:
+            ptx(ir, "setmaxnreg.dec.sync.aligned.u32 %0;", _PRODUCER_REGISTERS)
+        with ir.when(ir.compare("ult", group.thread, threads + group.target.wave)):
+            producer.build_descriptors()
+        with ir.when(ir.compare("eq", group.thread, threads)):
+            grid.persistently(producer.work, counts)
+
+    def consume() -> None:
+        if products.count == 2:
+            ptx(ir, "setmaxnreg.inc.sync.aligned.u32 %0;", _CONSUMER_REGISTERS)
+        if any(node.target is ops.turn for node in consumer.solution.nodes):
+            products.grant_first_turn()
+        grid.persistently(consumer.work, counts)
+
+    ir.branch(ir.compare("eq", products.number, products.count), produce, consume)

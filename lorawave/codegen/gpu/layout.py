@@ -1,0 +1,129 @@
+"""Where a tile's elements are: spread over threads (`Layout`), or in shared memory (`Tile`).
+
+A layout says, for each bit of the thread's number, how far it moves along which axis. Every place
+that these bits do not reach is a register. Four threads that share a row N of 16 might have
+
+    Layout(((N, 2), (N, 4)))
+
+so thread 1 starts at 2, and like every thread holds the offsets 0, 1, 8 and 9 from its start. A bit
+of None moves nowhere: those threads hold copies. A value that lacks an axis has its bits set to
+None, so broadcasting moves no data, and neither does a transpose, as axes go by name.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from lorawave.dsl.types import Axes
+
+Bit = tuple[str, int] | None
+Offsets = tuple[int, ...]  # One for each of a value's axes, in their sorted order.
+
+
+@dataclass(frozen=True)
+class Layout:
+    bits: tuple[Bit, ...]
+
+    def only(self, axes: Iterable[str]) -> Layout:
+        kept = set(axes)
+        return Layout(tuple(bit if bit and bit[0] in kept else None for bit in self.bits))
+
+    def mask(self, axis: str) -> int:
+        """The bits of a position along `axis` that the thread decides."""
+        return sum(bit[1] for bit in self.bits if bit and bit[0] == axis)
+
+    def run(self, axis: str, extent: int) -> int:
+        """How many neighbours along `axis` a thread holds, as a power of two."""
+        ends = self.mask(axis) | extent
+        return ends & -ends
+
+    def offsets(self, axis: str, extent: int) -> list[int]:
+        mask = self.mask(axis)
+        return [offset for offset in range(extent) if not offset & mask]
+
+    def registers(self, axes: Axes, extents: Mapping[str, int]) -> list[Offsets]:
+        return list(itertools.product(*(self.offsets(axis, extents[axis]) for axis in axes)))
+
+    def count(self, axes: Axes, extents: Mapping[str, int]) -> int:
+        """How many elements each thread holds."""
+        return math.prod(extents[axis] >> self.mask(axis).bit_count() for axis in axes)
+
+    def packed_axis(self, axes: Axes, extents: Mapping[str, int]) -> str | None:
+        """The axis along which two 16-bit neighbours would share a register."""
+        ordered = [bit[0] for bit in self.bits if bit] + list(axes)
+        return next((axis for axis in ordered if self.run(axis, extents[axis]) > 1), None)
+
+    def __str__(self) -> str:
+        return " ".join(f"{bit[0]}{bit[1]}" if bit else "-" for bit in self.bits)
+
+
+def deal(axis: str, extent: int, stride: int) -> list[Bit]:
+    """The bits that divide `extent` evenly, from `stride` upwards."""
+    return [
+        (axis, 1 << n) for n in range(stride.bit_length() - 1, (extent & -extent).bit_length() - 1)
+    ]
+
+
+def filled(bits: Sequence[Bit], threads: int) -> Layout:
+    """The first of `bits` that `threads` threads need. If there are too few, they hold copies."""
+    count = threads.bit_length() - 1
+    return Layout((*bits, *[None] * count)[:count])
+
+
+def blocked(order: Sequence[str], extents: Mapping[str, int], threads: int, run: int) -> Layout:
+    """Coalesced along the last of `order`, in runs of at most `run` for each thread."""
+    share = math.prod(extents[axis] for axis in order) // threads
+    run = min(run, max(share & -share, 1))
+    dealt = (deal(axis, extents[axis], 1 if n else run) for n, axis in enumerate(reversed(order)))
+    return filled([bit for bits in dealt for bit in bits], threads)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A tile in shared memory. `order` ends with the contiguous axis; the others number its rows.
+
+    Rows are cut into chunks of `width` bytes, and a chunk of every row is stored before the next
+    chunk. Within 8 rows the 16-byte pieces are permuted by an xor with the row, so that rows and
+    columns are both free of bank conflicts. This is the form that TMA writes and `wgmma` reads.
+    """
+
+    order: Axes
+    shape: tuple[int, ...]
+    itemsize: int
+
+    @classmethod
+    def of(cls, order: Sequence[str], extents: Mapping[str, int], itemsize: int) -> Tile:
+        return cls(tuple(order), tuple(extents[axis] for axis in order), itemsize)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def width(self) -> int:
+        row = self.nbytes // self.rows
+        return min(128, row & -row)
+
+    @property
+    def swizzle(self) -> int:
+        """The address bits that are flipped by the bits three places above them."""
+        return self.width - 16 if self.rows >= 8 and self.width > 16 else 0
+
+    def row_bytes(self, axis: str) -> int:
+        return math.prod(self.shape[self.order.index(axis) + 1 : -1]) * self.width
+
+    def linear(self, position: Mapping[str, int]) -> int:
+        """An element's byte offset before the swizzle."""
+        chunk, within = divmod(position[self.order[-1]] * self.itemsize, self.width)
+        rows = sum(position[axis] * self.row_bytes(axis) for axis in self.order[:-1])
+        return chunk * self.rows * self.width + rows + within
+
+    def __str__(self) -> str:
+        return f"shared[{', '.join(self.order)}]"

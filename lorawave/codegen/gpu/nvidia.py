@@ -1,0 +1,169 @@
+"""NVIDIA's instructions, as inline PTX. IREE's own lowering of these ops is slow or inexact."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+import torch
+
+from lorawave.codegen.gpu.vendor import Vendor, size_of
+from lorawave.codegen.instructions import MatrixInstruction
+from lorawave.codegen.mlir.ir import Ir, Value
+from lorawave.dsl.types import DTYPE_NAMES
+
+_CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "f32": "f"}
+
+Operand = Value | Sequence[Value] | int
+
+
+def ptx(
+    ir: Ir,
+    text: str,
+    *operands: Operand,
+    results: Sequence[str | Value] = (),
+    pure: bool = False,
+) -> list[Value]:
+    """Inline PTX. In `text`, `%n` is the nth operand and `%out` the results; lists get braces.
+
+    A result is a type, or a value that the instruction updates in place.
+    """
+    inputs = [x for x in results if isinstance(x, Value)]
+    kinds = [x.type if isinstance(x, Value) else x for x in results]
+    rules = [f"={_CONSTRAINTS[kind]}" for kind in kinds] + [str(n) for n in range(len(inputs))]
+
+    def listed(first: int, count: int) -> str:
+        names = ",".join(f"${n}" for n in range(first, first + count))
+        return names if count == 1 else f"{{{names}}}"
+
+    names = {"out": listed(0, len(kinds))}
+    for number, operand in enumerate(operands):
+        values = (
+            [] if isinstance(operand, int) else [operand] if isinstance(operand, Value) else operand
+        )
+        names[str(number)] = listed(len(rules), len(values)) if values else str(operand)
+        rules += [_CONSTRAINTS[x.type] for x in values]
+        inputs += values
+    text = re.sub(r"%(out|\d+)", lambda match: names[match[1]], text)
+    kind = kinds[0] if len(kinds) == 1 else f"!llvm.struct<({', '.join(kinds)})>" if kinds else "()"
+    call = (
+        f'llvm.inline_asm {"" if pure else "has_side_effects "}"{text}", '
+        f'"{",".join(rules if pure else [*rules, "~{memory}"])}" {", ".join(x.name for x in inputs)}'
+        f" : ({', '.join(x.type for x in inputs)}) -> {kind}"
+    )
+    if not kinds:
+        ir.statement(call)
+        return []
+    whole = ir.pure(call, kind) if pure else ir.effect(call, kind)
+    if len(kinds) == 1:
+        return [whole]
+    return [
+        ir.effect(f"llvm.extractvalue {whole}[{n}] : {kind}", each) for n, each in enumerate(kinds)
+    ]
+
+
+def _shape(kind: str, count: int) -> str:
+    return f"{f'.v{count}' if count > 1 else ''}.b{8 * size_of(kind)}"
+
+
+class Nvidia(Vendor):
+    """If `consumers` is set, only that many threads compute, and barriers leave the others out."""
+
+    consumers = 0
+
+    def _function(self, instruction: str, *operands: Value, kind: str = "f32") -> Value:
+        listed = ", ".join(f"%{n}" for n in range(len(operands)))
+        return ptx(self.ir, f"{instruction} %out, {listed};", *operands, results=[kind], pure=True)[
+            0
+        ]
+
+    def exp2(self, x: Value) -> Value:
+        return self._function("ex2.approx.ftz.f32", x)
+
+    def sqrt(self, x: Value) -> Value:
+        return self._function("sqrt.rn.f32", x)
+
+    def rsqrt(self, x: Value) -> Value:
+        return self._function("rsqrt.approx.f32", x)
+
+    def roundeven(self, x: Value) -> Value:
+        return self._function("cvt.rni.f32.f32", x)
+
+    def div(self, a: Value, b: Value) -> Value:
+        return (
+            self.ir.op("arith.divf", a, b) if self.exact else self._function("div.full.f32", a, b)
+        )
+
+    def extreme(self, which: str, a: Value, b: Value) -> Value:
+        return self._function(f"{which}.NaN.f32", a, b)
+
+    def round(self, value: Value, to: torch.dtype) -> Value:
+        return self._function(f"cvt.rn.{DTYPE_NAMES[to]}.f32", value, kind="i16")
+
+    def round_pair(self, low: Value, high: Value, to: torch.dtype) -> Value:
+        return self._function(f"cvt.rn.{DTYPE_NAMES[to]}x2.f32", high, low, kind="i32")
+
+    def load(
+        self, address: Value, offset: int, kind: str, count: int, guard: Value | None
+    ) -> list[Value]:
+        if guard is None:
+            return super().load(address, offset, kind, count, guard)
+        zeros = [self.ir.constant(0, "i16" if kind == "i8" else kind)] * count
+        found = ptx(
+            self.ir,
+            f"@%0 ld.global{_shape(kind, count)} %out, [%1+%2];",
+            guard,
+            address,
+            offset,
+            results=zeros,
+        )
+        return [self.ir.resize(found[0], kind)] if kind == "i8" else found
+
+    def store(
+        self, values: Sequence[Value], address: Value, offset: int, guard: Value | None
+    ) -> None:
+        if guard is None:
+            return super().store(values, address, offset, guard)
+        wide = [self.ir.resize(x, "i16") if x.type == "i8" else x for x in values]
+        ptx(
+            self.ir,
+            f"@%0 st.global{_shape(values[0].type, len(values))} [%1+%2], %3;",
+            guard,
+            address,
+            offset,
+            wide,
+        )
+
+    def atomic_add(self, value: Value, address: Value, offset: int, guard: Value | None) -> None:
+        text = f"red.global.add.{value.type.replace('i', 'u')} [%0+%1], %2;"
+        ptx(
+            self.ir,
+            f"@%3 {text}" if guard else text,
+            address,
+            offset,
+            value,
+            *filter(None, [guard]),
+        )
+
+    def exchange(self, value: Value, lanes: int, wave: int) -> Value:
+        return ptx(
+            self.ir, "shfl.sync.bfly.b32 %out, %0, %1, 31, -1;", value, lanes, results=[value.type]
+        )[0]
+
+    def barrier(self, memory_too: bool) -> None:
+        if self.consumers:
+            ptx(self.ir, "bar.sync 1, %0;", self.consumers)
+        else:
+            super().barrier(memory_too)
+
+    def multiply(
+        self,
+        unit: MatrixInstruction,
+        dtype: torch.dtype,
+        a: list[Value],
+        b: list[Value],
+        acc: list[Value],
+    ) -> list[Value]:
+        name, shape = DTYPE_NAMES[dtype], f"m{unit.rows}n{unit.columns}k{unit.depth}"
+        text = f"{unit.name}.aligned.{shape}.row.col.f32.{name}.{name}.f32 %out, %0, %1, %out;"
+        return ptx(self.ir, text, a, b, results=acc)

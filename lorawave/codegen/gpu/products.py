@@ -1,0 +1,145 @@
+"""Maps an `mma` over named axes to a matrix instruction's rows, columns and depth."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import fx
+
+from lorawave.codegen.gpu.layout import Bit, Layout, deal, filled
+from lorawave.codegen.instructions import MatrixInstruction, OperandLayout
+from lorawave.dsl import graph as g
+from lorawave.dsl import ops
+from lorawave.dsl.types import f32
+
+
+@dataclass(frozen=True)
+class Roles:
+    """`a` has the rows and `b` the columns. Any further axis is stepped through in registers."""
+
+    a: fx.Node
+    b: fx.Node
+    row: str | None
+    column: str | None
+    k: str | None
+
+    @property
+    def suits_instruction(self) -> bool:
+        """f32 operands are multiplied on the ordinary cores, at full accuracy."""
+        return None not in (self.row, self.column, self.k) and ops.dtype(self.a) != f32
+
+
+def sources(node: fx.Node) -> list[fx.Node]:
+    """The values with all of `node`'s axes from which elementwise ops alone compute it."""
+    found, queue = {node: None}, [node]
+    for each in queue:
+        same = [
+            x
+            for x in each.all_input_nodes
+            if g.is_elementwise(each) and ops.axes(x) == ops.axes(node)
+        ]
+        queue += [x for x in same if x not in found]
+        found |= dict.fromkeys(same)
+    return [x for x in found if not g.is_elementwise(x)]
+
+
+def follows_product(node: fx.Node) -> bool:
+    """Whether `node` is elementwise work on a product's result, or on a loop's."""
+    return any(x.target in (ops.mma, ops.result) for x in sources(node))
+
+
+def roles(node: fx.Node, program: g.Program, tiles: Mapping[str, int], rows: int) -> Roles:
+    """Rows go to the operand that is already in registers, if its tile fills `rows` of them."""
+    left, right, acc = g.args(node)
+    rank = {axis: n for m in program.memories.values() for n, axis in enumerate(m.axes)}
+
+    def widest(axes: set[str]) -> str | None:
+        return max(
+            (a for a in axes if tiles[a] > 1),
+            key=lambda a: (tiles[a], rank.get(a, 0), a),
+            default=None,
+        )
+
+    def oriented(a: fx.Node, b: fx.Node) -> Roles:
+        own, other = set(ops.axes(a)), set(ops.axes(b))
+        return Roles(
+            a, b, widest(own - other), widest(other - own), widest(own - set(ops.axes(acc)))
+        )
+
+    def merit(choice: Roles) -> tuple[bool, ...]:
+        row = choice.row or ""
+        return (
+            tiles.get(row, 0) >= rows,
+            row in program.division.workgroup,
+            follows_product(choice.a),
+        )
+
+    return max(oriented(left, right), oriented(right, left), key=merit)
+
+
+@dataclass(frozen=True)
+class Product:
+    """How one `mma` runs. With no instruction, each thread multiplies out its own elements."""
+
+    roles: Roles
+    instruction: MatrixInstruction | None
+    a: Layout
+    b: Layout
+    c: Layout
+
+    def offsets(self, operand: OperandLayout) -> list[dict[str, int]]:
+        """Each of a thread's elements in one instruction, as offsets along the axes."""
+        digits = [
+            (getattr(self.roles, role or ""), size, stride)
+            for role, size, stride in operand.elements
+        ]
+        found = []
+        for values in itertools.product(*(range(size) for _, size, _ in reversed(digits))):
+            offsets = {axis: 0 for axis, _, _ in digits}
+            for (axis, _, stride), value in zip(reversed(digits), values):
+                offsets[axis] += value * stride
+            found.append(offsets)
+        return found
+
+
+def product(
+    node: fx.Node, program: g.Program, instruction: MatrixInstruction, threads: int, chained: bool
+) -> Product:
+    """In a `chained` kernel waves divide the rows alone, so a result can be the next operand."""
+    extents, found = program.extents, roles(node, program, program.tiles, instruction.rows)
+    row, column, k = found.row or "", found.column or "", found.k or ""
+    needs = ((row, instruction.rows), (column, instruction.columns), (k, instruction.depth))
+    if not found.suits_instruction or any(extents[axis] % unit for axis, unit in needs):
+        order = [axis for axis in (column, row) if axis] + list(ops.axes(node))
+        bits = [bit for axis in dict.fromkeys(order) for bit in deal(axis, extents[axis], 1)]
+        bits.sort(key=lambda bit: bit is not None and bit[0] == column and bit[1] >= 16)
+        c = filled(bits, threads)
+        return Product(found, None, c.only(ops.axes(found.a)), c.only(ops.axes(found.b)), c)
+
+    whole = extents[column] // 2  # A `wgmma` covers one unbroken range of columns.
+    down = deal(row, extents[row], instruction.rows)
+    across = deal(column, extents[column], 16)
+    if instruction.b is None:
+        across = [(column, whole)] if whole.bit_count() == 1 and whole >= 64 else []
+    waves = down + across
+    if not chained and instruction.b is not None:  # A square share reads the least shared memory.
+        waves.sort(key=lambda bit: -extents[bit[0]] // bit[1] if bit else 0)
+
+    def spread(operand: OperandLayout | None, value: fx.Node) -> Layout:
+        lanes: list[Bit] = [
+            role and (getattr(found, role), stride << n)  # type: ignore[misc]
+            for role, size, stride in (operand or instruction.c).threads
+            for n in range(size.bit_length() - 1)
+        ]
+        shares = Layout(tuple(waves)).only(ops.axes(value)).bits
+        return filled([*lanes, *shares], threads).only(ops.axes(value))
+
+    return Product(
+        found,
+        instruction,
+        spread(instruction.a, found.a),
+        spread(instruction.b, found.b),
+        spread(instruction.c, node),
+    )

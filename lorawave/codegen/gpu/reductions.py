@@ -1,0 +1,96 @@
+"""Reductions: within each thread, then across a wave's lanes, then through shared memory."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from lorawave.codegen.gpu.allocate import WAVES
+from lorawave.codegen.gpu.elements import Element
+from lorawave.codegen.gpu.layout import Layout, Offsets
+from lorawave.codegen.gpu.shared import SharedTile
+from lorawave.codegen.gpu.vendor import SHARED
+from lorawave.codegen.gpu.workgroup import Fragment, Workgroup
+from lorawave.codegen.mlir.ir import Value, register_type
+from lorawave.dsl import ops
+from lorawave.dsl.types import Axes, union
+
+_UNROLL = 8
+
+
+def _tree(group: Workgroup, combine: ops.Op, values: Sequence[Value]) -> Value:
+    if len(values) == 1:
+        return values[0]
+    half = len(values) // 2
+    return group.vendor.apply(
+        combine, _tree(group, combine, values[:half]), _tree(group, combine, values[half:])
+    )
+
+
+def _exchange(group: Workgroup, value: Value, lanes: int) -> Value:
+    ir = group.ir
+    if value.type != "i64":
+        return group.vendor.exchange(value, lanes, group.target.wave)
+    halves = ir.bitcast(value, "vector<2xi32>")
+    return ir.bitcast(
+        ir.vector([_exchange(group, ir.extract(halves, n), lanes) for n in (0, 1)]), "i64"
+    )
+
+
+def within_waves(group: Workgroup, value: Fragment, combine: ops.Op, over: Axes) -> Fragment:
+    kept = tuple(axis for axis in value.axes if axis not in over)
+    rows: dict[Offsets, list[Value]] = defaultdict(list)
+    for key, element in value.elements.items():
+        rows[tuple(n for axis, n in zip(value.axes, key) if axis in kept)].append(
+            group.elements.value(element)
+        )
+    totals = {key: _tree(group, combine, row) for key, row in rows.items()}
+    for n, bit in enumerate(value.layout.bits):
+        if bit and bit[0] in over and 1 << n < group.target.wave:
+            totals = {
+                key: group.vendor.apply(combine, x, _exchange(group, x, 1 << n))
+                for key, x in totals.items()
+            }
+    return Fragment(kept, value.dtype, value.layout.only(kept), dict(totals))
+
+
+def across_waves(
+    group: Workgroup, partial: Fragment, combine: ops.Op, layout: Layout, scratch: SharedTile
+) -> Fragment:
+    """`layout` puts each wave's `partial` at its own place along the axis `WAVES`."""
+    axes = union(partial.axes, [WAVES])
+    n = axes.index(WAVES)
+    elements = {(*key[:n], 0, *key[n:]): x for key, x in partial.elements.items()}
+    scratch.store(Fragment(axes, partial.dtype, layout, elements))
+    return within_waves(group, scratch.load(partial.layout, {}), combine, (WAVES,))
+
+
+def diagonal_sums(
+    group: Workgroup, value: SharedTile, rows: str, columns: str, axis: str, layout: Layout
+) -> Fragment:
+    """Each thread walks its diagonals through shared memory, along the shorter of the two axes."""
+    ir, extents, kind = group.ir, group.extents, register_type(value.dtype)
+    axes = union([axis], set(value.tile.order) - {rows, columns})
+    keys = layout.registers(axes, extents)
+    starts = [{a: ir.add(group.start(layout, a), n) for a, n in zip(axes, key)} for key in keys]
+    walked, other = sorted((columns, rows), key=extents.__getitem__)
+    unroll = min(_UNROLL, extents[walked])
+
+    def element(start: dict[str, Value], step: Value) -> Value:
+        difference = ir.add(start[axis], 1 - extents[columns])
+        at = ir.add(step, difference) if walked == columns else ir.sub(step, difference)
+        inside = ir.compare("ult", at, extents[other])
+        offset = value.swizzled(start | {walked: step, other: ir.select(inside, at, 0)})
+        return ir.select(
+            inside, group.vendor.read(ir.add(value.address, offset), SHARED, 0, kind, 1)[0], 0
+        )
+
+    def walk(step: Value, totals: list[Value]) -> list[Value]:
+        found = [[element(start, ir.add(step, n)) for n in range(unroll)] for start in starts]
+        return [_tree(group, ops.add, [total, *row]) for total, row in zip(totals, found)]
+
+    value.prepare_read()
+    totals: Sequence[Element] = ir.loop(
+        0, extents[walked], unroll, [ir.constant(0, kind)] * len(keys), walk
+    )
+    return Fragment(axes, value.dtype, layout, dict(zip(keys, totals)))

@@ -1,0 +1,187 @@
+"""Passes that move work between a loop's steps, so that copies and products overlap with it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, fx
+
+from lorawave.codegen.abi import Specialization
+from lorawave.codegen.gpu.boxes import Boxes
+from lorawave.codegen.gpu.products import follows_product
+from lorawave.codegen.targets import GpuTarget
+from lorawave.dsl import graph as g
+from lorawave.dsl import ops
+from lorawave.dsl.types import f32, i64
+from lorawave.passes import Pass
+from lorawave.passes.rewrite import Rewriter
+
+
+@ops.define(lambda read, buffer, step: read.meta["type"], effect=True)
+def copy_async(frame: Any, read: Tensor, buffer: int, step: Tensor) -> Tensor:
+    """A read that lands in half `step % 2` of a shared buffer, by the time the step begins."""
+    return read
+
+
+def passes(spec: Specialization, target: GpuTarget) -> list[Pass]:
+    def overlap_products(program: g.Program) -> g.Program:
+        return _Overlap(program, spec).run()
+
+    def prefetch(program: g.Program) -> g.Program:
+        return _Prefetch(program, spec, target).run()
+
+    return [overlap_products if target.tma else prefetch]
+
+
+def _after(body: fx.Graph, roots: Iterable[fx.Node]) -> set[fx.Node]:
+    """`roots`, and the nodes of `body` that are computed from them."""
+    found = set(roots)
+    for node in g.statements(body):
+        if not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+class _StepShift(Rewriter):
+    def __init__(self, program: g.Program, spec: Specialization) -> None:
+        super().__init__(program)
+        self.boxes = Boxes(program, spec)
+
+    def at_step(self, node: fx.Node, step: fx.Node) -> fx.Node:
+        """What a node of a body, which depends on no carried value, is in another step."""
+        saved, needed = dict(self.new), g.ancestors(node)
+        self.new[g.parameters(node.graph)[0]] = step
+        self.visit_all(x for x in g.statements(node.graph) if x in needed)
+        found, self.new = self.new[node], saved
+        return found
+
+
+class _Prefetch(_StepShift):
+    """Reads a product's operands one step early, into shared memory or into registers.
+
+    loop: mma(read(a, step), ...)    ->    x = read(a, first)
+                                           loop(x): y = read(a, step + 1); mma(x, ...); yield y
+    """
+
+    def __init__(self, program: g.Program, spec: Specialization, target: GpuTarget) -> None:
+        super().__init__(program, spec)
+        self.target, self.buffers = target, dict[fx.Node, int]()
+
+    def visit(self, node: fx.Node) -> Any:
+        body = g.body(node)
+        if body is None or any(g.body(x) is not None for x in body.nodes):
+            return self.clone(node)
+        counter, *carried = g.parameters(body)
+        moving = _after(body, [counter]) - _after(
+            body, [*carried, *(x for x in body.nodes if self.is_late(x))]
+        )
+        reads = [
+            x
+            for x in body.nodes
+            if x in moving
+            and x in self.boxes.feeding
+            and x.target is ops.read
+            and self.boxes.box(x)
+        ]
+        first, last, inits, _ = self.operands(node)
+
+        def step(number: fx.Node, state: list[fx.Node]) -> list[fx.Node]:
+            ahead = [self.early(x, self.b.apply(ops.add, number, 1)) for x in reads]
+            self.new.update(zip([counter, *carried, *reads], [number, *state]))
+            self.visit_all(x for x in g.statements(body) if x not in reads)
+            return [*(self.new[x] for x in g.yields(body)), *ahead]
+
+        return self.b.loop(first, last, [*inits, *(self.early(x, first) for x in reads)], step)
+
+    def is_late(self, node: fx.Node) -> bool:
+        return node.target is ops.mma or (
+            node.target is ops.read and g.name(node.args[0]) in self.boxes.written
+        )
+
+    def early(self, read: fx.Node, step: fx.Node) -> fx.Node:
+        value = self.at_step(read, step)
+        if not self.target.async_copy or ops.dtype(read).itemsize not in (2, 4):
+            return value
+        return self.b.emit(
+            copy_async, value, self.buffers.setdefault(read, len(self.buffers)), step
+        )
+
+
+class _Overlap(_StepShift):
+    """Delays a step's last product to the next step, where the elementwise work hides it.
+
+    loop: s = mma(q, k); p = f(s); o = mma(p, v, o)
+        ->    p = f(mma(q, k[first]))
+              loop from first + 1: s = mma(q, k); o = mma(p, v[step - 1], o); p = f(s)
+              o = mma(p, v[last - 1], o)
+
+    The two products of a step are then issued together, and the warp groups take turns at that.
+    """
+
+    def visit(self, node: fx.Node) -> Any:
+        late = self.late_product(node) if node.target is ops.loop else None
+        if late is None:
+            return self.clone(node)
+        b, (first, last, inits, body) = self.b, self.operands(node)
+        counter, *carried = g.parameters(body)
+        position, (*factors, addend) = g.yields(body).index(late), g.args(late)
+        computed, read = sorted(factors, key=lambda x: x.target is ops.read)
+        rest = [x for x in g.statements(body) if x not in (late, read)]
+        early = [x for x in rest if x.target is ops.mma]
+        waits, waits_longer = _after(body, early), _after(body, [carried[position], computed])
+
+        def pending() -> list[fx.Node]:
+            return [self.new[addend if x is late else x] for x in (*g.yields(body), computed)]
+
+        def finish(state: list[fx.Node], step: fx.Node) -> list[fx.Node]:
+            """Adds the product that the step before `step` left pending."""
+            operands = {computed: state[-1], read: self.at_step(read, b.apply(ops.sub, step, 1))}
+            b.location = g.location(late)
+            total = b.emit(ops.mma, *(operands[x] for x in factors), state[position])
+            return [total if n == position else x for n, x in enumerate(state[:-1])]
+
+        def steady(step: fx.Node, state: list[fx.Node]) -> list[fx.Node]:
+            self.new.update(zip([counter, *carried], [step, *state]))
+            self.visit_all(x for x in rest if x not in waits | waits_longer)
+            b.emit(ops.turn, True)
+            self.visit_all(early)
+            self.new.update(zip(carried, finish(state, step)))
+            b.emit(ops.turn, False)
+            self.visit_all(x for x in rest if x in waits - waits_longer and x not in early)
+            self.visit_all(
+                x for x in rest if x in waits_longer and x not in _after(body, [computed])
+            )
+            self.visit_all(x for x in rest if x in _after(body, [computed]))
+            return pending()
+
+        def whole(_: fx.Node, state: list[fx.Node]) -> list[fx.Node]:
+            self.new.update(zip([counter, *carried], [first, *state]))
+            self.visit_all(x for x in rest if x.target is not ops.matters)
+            return finish(b.loop(b.apply(ops.add, first, 1), last, pending(), steady), last)
+
+        return b.loop(
+            b.constant(0, i64), b.emit(ops.cast, b.emit(ops.lt, first, last), i64), inits, whole
+        )
+
+    def late_product(self, loop: fx.Node) -> fx.Node | None:
+        """A final product that only accumulates, of an earlier one's result and a read of its own."""
+        body = g.args(loop)[-1]
+        products = [x for x in body.nodes if x.target is ops.mma]
+        if len(products) < 2 or any(
+            g.body(x) is not None or x.target in ops.STORES for x in body.nodes
+        ):
+            return None
+        *early, late = products
+        computed, read = sorted(g.args(late)[:2], key=lambda x: x.target is ops.read)
+        if len(late.users) > 1 or g.yields(body).count(late) != 1 or ops.dtype(read) == f32:
+            return None
+        total = g.carried(loop)[g.yields(body).index(late)][1]
+        dependent = _after(body, [*early, total])
+        independent = all(dependent.isdisjoint(x.all_input_nodes) for x in early)
+        private = read.graph is body and len(read.users) == 1 and self.boxes.stream(read)
+        return (
+            late
+            if independent and private and computed.graph is body and follows_product(computed)
+            else None
+        )

@@ -1,0 +1,203 @@
+"""Moves fragments to and from tiles in shared memory, in the widest accesses that fit."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from lorawave.codegen.gpu.elements import Element, Elements, Half
+from lorawave.codegen.gpu.layout import Bit, Layout, Offsets, Tile
+from lorawave.codegen.gpu.nvidia import ptx
+from lorawave.codegen.gpu.vendor import SHARED
+from lorawave.codegen.gpu.workgroup import Fragment, Workgroup
+from lorawave.codegen.mlir.ir import Value, memory_type
+from lorawave.dsl.types import i1
+
+Window = Mapping[str, tuple[Value | int, int]]
+"""For some axes, a start and a length. Offsets count from a start that is only known at run time."""
+
+
+def access_type(dtype: torch.dtype, count: int) -> tuple[str, int]:
+    """The type and the number of the registers that move `count` neighbours."""
+    return ("i32", count // 2) if dtype.itemsize == 2 and count > 1 else (memory_type(dtype), count)
+
+
+def unpacked(
+    elements: Elements, values: Sequence[Value], dtype: torch.dtype, count: int
+) -> list[Element]:
+    if len(values) < count:
+        return [Half(word, high) for word in values for high in (False, True)]
+    return [elements.ir.compare("ne", x, 0) if dtype == i1 else x for x in values]
+
+
+def packed(elements: Elements, run: Sequence[Element], dtype: torch.dtype) -> list[Value]:
+    if dtype.itemsize == 2 and len(run) > 1:
+        return elements.words(run)
+    values = map(elements.value, run)
+    return [elements.ir.resize(x, "i8", signed=False) if dtype == i1 else x for x in values]
+
+
+def widest(dtype: torch.dtype) -> int:
+    return 16 // dtype.itemsize if dtype.itemsize in (2, 4) else 1
+
+
+@dataclass
+class SharedTile:
+    """`region` is None for a tile whose copy has barriers of its own; `wait` then waits for it."""
+
+    group: Workgroup
+    tile: Tile
+    dtype: torch.dtype
+    address: Value
+    region: range | None = None
+    wait: Callable[[], None] | None = None
+
+    def prepare_read(self) -> None:
+        if self.wait:
+            self.wait()
+        if self.region:
+            self.group.reads(self.region)
+
+    def swizzled(self, position: Mapping[str, Value]) -> Value:
+        """The byte offset of an element whose position is only known at run time."""
+        ir, tile = self.group.ir, self.tile
+        offset = ir.mul(position[tile.order[-1]], tile.itemsize)
+        if tile.nbytes > tile.rows * tile.width:
+            offset = ir.add(
+                ir.mul(ir.div(offset, tile.width), tile.rows * tile.width),
+                ir.rem(offset, tile.width),
+            )
+        for axis in tile.order[:-1]:
+            offset = ir.add(offset, ir.mul(position[axis], tile.row_bytes(axis)))
+        flips = ir.op("arith.andi", ir.op("arith.shrui", offset, 3), tile.swizzle)
+        return ir.op("arith.xori", offset, flips) if tile.swizzle else offset
+
+    def places(
+        self, layout: Layout, window: Window
+    ) -> Callable[[Mapping[str, int]], tuple[Value, int]]:
+        """A function from a thread's offsets to an address and a constant to add to it.
+
+        The thread's part of a position and the offset have no bits in common, so the swizzle of
+        their sum is the xor of their swizzles.
+        """
+        ir, tile = self.group.ir, self.tile
+        starts = {axis: self.group.start(layout, axis) for axis in tile.order}
+        starts |= {
+            axis: ir.add(starts[axis], at)
+            for axis, (at, _) in window.items()
+            if isinstance(at, Value)
+        }
+        own = self.swizzled(starts)
+
+        def place(position: Mapping[str, int]) -> tuple[Value, int]:
+            offset = tile.linear(position)
+            flips = (offset ^ offset >> 3) & tile.swizzle
+            return ir.add(
+                self.address, ir.op("arith.xori", own, flips) if flips else own
+            ), offset & ~tile.swizzle
+
+        return place
+
+    def _ranges(self, layout: Layout, window: Window) -> dict[str, list[int]]:
+        """A thread's offsets along each axis, with the axes sorted."""
+        found = {}
+        for axis, extent in sorted(zip(self.tile.order, self.tile.shape)):
+            at, length = window.get(axis, (0, extent))
+            found[axis] = [
+                offset + (at if isinstance(at, int) else 0)
+                for offset in layout.offsets(axis, length)
+            ]
+        return found
+
+    def _runs(
+        self, layout: Layout, window: Window
+    ) -> Iterator[tuple[dict[str, int], list[Offsets]]]:
+        """Each access of a thread: its first position, and the keys of its elements."""
+        minor, ranges = self.tile.order[-1], self._ranges(layout, window)
+        count = min(
+            widest(self.dtype), layout.run(minor, window.get(minor, (0, self.tile.shape[-1]))[1])
+        )
+        ranges[minor] = ranges[minor][::count]
+        for offsets in itertools.product(*ranges.values()):
+            first = dict(zip(ranges, offsets))
+            yield first, [tuple((first | {minor: first[minor] + n}).values()) for n in range(count)]
+
+    def store(self, fragment: Fragment) -> None:
+        """Threads that hold copies all store them, which costs less than a branch."""
+        group, place = self.group, self.places(fragment.layout, {})
+        assert self.region is not None
+        group.writes(self.region)
+        for first, keys in self._runs(fragment.layout, {}):
+            address, offset = place(first)
+            group.vendor.write(
+                packed(group.elements, [fragment.elements[k] for k in keys], self.dtype),
+                address,
+                SHARED,
+                offset,
+            )
+        if group.target.tma:  # `wgmma` reads through another path than ordinary loads.
+            ptx(group.ir, "fence.proxy.async.shared::cta;")
+
+    def load(self, layout: Layout, window: Window) -> Fragment:
+        group, ranges = self.group, self._ranges(layout, window)
+        self.prepare_read()
+        found = (
+            self._load_matrices(layout, window)
+            if group.target.matrix_loads and self.tile.itemsize == 2
+            else None
+        )
+        if found is None:
+            found, place = {}, self.places(layout, window)
+            for first, keys in self._runs(layout, window):
+                address, offset = place(first)
+                values = group.vendor.read(
+                    address, SHARED, offset, *access_type(self.dtype, len(keys))
+                )
+                found |= zip(keys, unpacked(group.elements, values, self.dtype, len(keys)))
+        ordered = {key: found[key] for key in itertools.product(*ranges.values())}
+        return Fragment(tuple(ranges), self.dtype, layout, ordered)
+
+    def _load_matrices(self, layout: Layout, window: Window) -> dict[Offsets, Element] | None:
+        """`ldmatrix`: a warp loads up to four blocks of 8 x 8, as `mma` lays them out."""
+        across, down = ((bit or ("", 0))[0] for bit in (layout.bits[0], layout.bits[2]))
+        minor, ranges = self.tile.order[-1], self._ranges(layout, window)
+        if (
+            layout.bits[:5] != ((across, 2), (across, 4), (down, 1), (down, 2), (down, 4))
+            or minor not in (across, down)
+            or across == down
+        ):
+            return None
+        extents = dict(zip(self.tile.order, self.tile.shape)) | {
+            a: n for a, (_, n) in window.items()
+        }
+        blocks = [
+            (axis, stride)
+            for stride in (8, 16, 32, 64)
+            for axis in (across, down)
+            if not layout.mask(axis) & stride and extents[axis] % (2 * stride) == 0
+        ][:2]
+        row = down if minor == across else across
+        lanes: list[Bit] = [(row, 1), (row, 2), (row, 4), *blocks, None, None]
+        place = self.places(Layout((*lanes[:5], *layout.bits[5:])), window)
+        for axis, stride in [(across, 1), *blocks]:
+            ranges[axis] = [offset for offset in ranges[axis] if not offset & stride]
+        text = f"ldmatrix.sync.aligned.m8n8.x{1 << len(blocks)}{'' if minor == across else '.trans'}.shared.b16"
+        found: dict[Offsets, Element] = {}
+        for offsets in itertools.product(*ranges.values()):
+            first = dict(zip(ranges, offsets))
+            results = "%out" if blocks else "{%out}"
+            words = ptx(
+                self.group.ir,
+                f"{text} {results}, [%0+%1];",
+                *place(first),
+                results=["i32"] * (1 << len(blocks)),
+            )
+            for n in range(2 * len(words)):
+                position = dict(first)
+                for bit, (axis, stride) in enumerate([(across, 1), *blocks]):
+                    position[axis] += stride * (n >> bit & 1)
+                found[tuple(position.values())] = Half(words[n // 2], bool(n & 1))
+        return found

@@ -1,0 +1,284 @@
+"""Layout solving: decides the form in which each value is computed, and those it is needed in.
+
+Forwards, a product fixes its result's layout, and that becomes the *home* of whatever is computed
+from it element by element. Backwards, each op asks for its operands in some form. A value with a
+home is converted to the others through shared memory. One without, such as a read or an index, is
+simply computed in each layout that is asked for.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+
+from torch import fx
+
+from lorawave.codegen.abi import ALIGNMENT, Specialization
+from lorawave.codegen.gpu.boxes import Box, Boxes
+from lorawave.codegen.gpu.layout import Layout, Tile, blocked, deal, filled
+from lorawave.codegen.gpu.products import Product, follows_product, product, sources
+from lorawave.codegen.gpu.schedule import copy_async
+from lorawave.codegen.targets import GpuTarget
+from lorawave.dsl import graph as g
+from lorawave.dsl import ops
+from lorawave.dsl.errors import TargetError
+from lorawave.dsl.types import Axes, show_axes, union
+
+Form = Layout | Tile
+
+MAX_ELEMENTS = 512  # Of one value in one thread.
+_LARGEST_SIDE_STREAM = (
+    32768  # Bytes. A larger tile that no product reads directly is loaded plainly.
+)
+
+
+class Solution:
+    """`made[node]` are the forms a node is computed in, and `wanted[node]` those its users take.
+
+    `at[node]` is the layout in which a store, a reduction or a copy takes its operands. `streams`
+    are the reads that TMA copies. If `thrifty`, shared memory is spent on operands alone.
+    """
+
+    def __init__(
+        self,
+        program: g.Program,
+        spec: Specialization,
+        target: GpuTarget,
+        threads: int,
+        thrifty: bool,
+    ) -> None:
+        self.program, self.spec, self.target, self.threads = program, spec, target, threads
+        self.extents, self.nodes = program.extents, list(g.walk(program.graph))
+        self.scalar, self.boxes = filled([], threads), Boxes(program, spec)
+        self.home: dict[fx.Node, Form] = {}
+        self.made: dict[fx.Node, list[Form]] = {}
+        self.wanted: dict[fx.Node, list[Form]] = defaultdict(list)
+        self.at: dict[fx.Node, Layout] = {}
+        self.operands: dict[fx.Node, tuple[Form, Form]] = {}
+        mmas = [node for node in self.nodes if node.target is ops.mma]
+        chained = any(follows_product(x) for node in mmas for x in g.args(node)[:2])
+        self.products = {
+            node: product(node, program, target.matrix, threads, chained) for node in mmas
+        }
+        self.streams = self._streams(thrifty)
+        accessed = [
+            ops.dtype(g.args(n)[0]).itemsize
+            for n in self.nodes
+            if n.target in (ops.read, *ops.STORES)
+        ]
+        self.run = ALIGNMENT // min([4, *(n for n in accessed if n > 1)])
+        self._settle()
+        self._request(program.graph)
+
+    def _streams(self, thrifty: bool) -> dict[fx.Node, Box]:
+        if not self.target.tma or not any(p.instruction for p in self.products.values()):
+            return {}
+        boxes, found = self.boxes, {}
+        for node in self.nodes:
+            if box := boxes.stream(node):
+                beside = node.graph in boxes.loops and box.tile.nbytes <= _LARGEST_SIDE_STREAM
+                if node in boxes.operands or (beside and not thrifty):
+                    found[node] = box
+        return found
+
+    # Forwards
+
+    def _settle(self) -> None:
+        """A carried value takes the home of its update. Without one, it gets a plain layout."""
+        carried = [
+            each for node in self.nodes if node.target is ops.loop for each in g.carried(node)
+        ]
+        while True:
+            self._propagate()
+            open_ = [(init, x, update) for init, x, update in carried if x not in self.home]
+            if not open_:
+                return
+            known = {x: self.home[update] for _, x, update in open_ if self._can_carry(update)}
+            known = known or {x: self.home[init] for init, x, _ in open_ if self._can_carry(init)}
+            init, x, update = open_[0]
+            self.home |= known or {x: self.plain(update)}
+
+    def _can_carry(self, node: fx.Node) -> bool:
+        return node in self.home and node not in self.streams
+
+    def _propagate(self) -> None:
+        for node in self.nodes:
+            if node.op == "call_function" and g.is_tile(node):
+                self.home.pop(node, None)
+                if home := self._home(node):
+                    self.home[node] = home
+
+    def _home(self, node: fx.Node) -> Form | None:
+        operands, axes = g.args(node), ops.axes(node)
+        if node in self.streams:
+            return self.streams[node].tile
+        if node.target is copy_async:
+            return (box := self.boxes.box(operands[0])) and box.tile
+        if node.target is ops.mma:
+            return self.products[node].c
+        if node.target is ops.result:
+            return self.home.get(g.carried(operands[0])[operands[1]][1])
+        if node.target is ops.reduce:
+            self.at[node] = self._held_in(operands[0]) or self.plain(operands[0])
+            return self.at[node].only(axes)
+        if node.target is ops.diagonal_sums:
+            return blocked(sorted(axes, key=operands[3].__eq__), self.extents, self.threads, 1)
+        return self._inherited(node, axes)
+
+    def _held_in(self, node: fx.Node) -> Layout | None:
+        home = self.home.get(node)
+        return home if isinstance(home, Layout) else None
+
+    def _inherited(self, node: fx.Node, axes: Axes) -> Layout | None:
+        same = (x for x in node.all_input_nodes if g.is_tile(x) and ops.axes(x) == axes)
+        return next(filter(None, map(self._held_in, same)), None)
+
+    def _order(self, access: fx.Node, axes: Axes) -> list[str]:
+        """`axes`, ending with those along which the access is contiguous."""
+        memory, indices = g.args(access)[:2]
+        minor = self.spec.storage[g.name(memory)].minor
+        nearest = sorted(enumerate(indices), key=lambda pair: pair[0] == minor)
+        rank = {axis: n for n, (_, index) in enumerate(nearest) for axis in ops.axes(index.at)}
+        return sorted(axes, key=lambda axis: rank.get(axis, -1))
+
+    def order(self, node: fx.Node) -> list[str]:
+        """A value's axes, in the order that suits the memory it comes from or its layout."""
+        axes, held = ops.axes(node), self._held_in(node)
+        if held and (packed := held.packed_axis(axes, self.extents)):
+            return sorted(axes, key=packed.__eq__)
+        for source in sources(node):
+            if isinstance(tile := self.home.get(source), Tile):
+                return list(tile.order)
+            if source.target is ops.read:
+                return self._order(source, axes)
+        accesses = [
+            x
+            for x in self.nodes
+            if x.target in (ops.read, *ops.STORES) and set(axes) <= set(spanned(x))
+        ]
+        return self._order(accesses[0], axes) if accesses else list(axes)
+
+    def plain(self, node: fx.Node) -> Layout:
+        return blocked(self.order(node), self.extents, self.threads, self.run)
+
+    def tile(self, node: fx.Node, last: tuple[str | None, ...] = ()) -> Tile:
+        """The value's form in shared memory. The axes in `last` are its innermost."""
+        if isinstance(home := self.home.get(node), Tile):
+            return home
+        return Tile.of(
+            sorted(self.order(node), key=last.__contains__), self.extents, ops.dtype(node).itemsize
+        )
+
+    # Backwards
+
+    def _want(self, node: fx.Node, form: Form) -> None:
+        form = form.only(ops.axes(node)) if isinstance(form, Layout) else form
+        if g.is_tile(node) and form not in self.wanted[node]:
+            self.wanted[node].append(form)
+
+    def _request(self, region: fx.Graph) -> None:
+        for node in reversed(region.nodes):
+            if node.target is ops.loop:
+                for init, x, update in g.carried(node):
+                    self._want(init, self.home[x])
+                    self._want(update, self.home[x])
+                self._request(g.args(node)[-1])
+                for bound in g.args(node)[:2]:
+                    self._want(bound, self.scalar)
+            elif node.target in ops.STORES:
+                axes = spanned(node)
+                self.at[node] = self._inherited(node, axes) or blocked(
+                    self._order(node, axes), self.extents, self.threads, self.run
+                )
+                self._want_inputs(node, self.at[node])
+            elif g.is_tile(node):
+                self.made[node] = self._made(node)
+                self._request_operands(node)
+
+    def _want_inputs(self, node: fx.Node, layout: Layout) -> None:
+        self._check(node, spanned(node), layout)
+        for operand in node.all_input_nodes:
+            self._want(operand, layout)
+
+    def _made(self, node: fx.Node) -> list[Form]:
+        if node in self.home:
+            return [self.home[node]]
+        layouts: list[Form] = [form for form in self.wanted[node] if isinstance(form, Layout)]
+        return layouts or ([self.plain(node)] if self.wanted[node] else [])
+
+    def _request_operands(self, node: fx.Node) -> None:
+        operands = g.args(node)
+        if node.target is ops.mma:
+            found = self.products[node]
+            self._check(node, ops.axes(node), found.c)
+            self.operands[node] = (
+                self._operand(node, found, True),
+                self._operand(node, found, False),
+            )
+            for operand, form in zip(
+                (found.roles.a, found.roles.b, operands[2]), (*self.operands[node], found.c)
+            ):
+                self._want(operand, form)
+        elif node.target is ops.reduce:
+            self._want(operands[0], self.at[node])
+        elif node.target is ops.diagonal_sums:
+            self._want(operands[0], self.tile(operands[0]))
+        elif node.target is copy_async:
+            tile = self.tile(node)
+            across = deal(tile.order[1], tile.shape[1], ALIGNMENT // tile.itemsize)
+            self.at[node] = filled(across + deal(tile.order[0], tile.shape[0], 1), self.threads)
+            self._want_inputs(operands[0], self.at[node])
+            self._want(operands[2], self.scalar)
+        elif node.target is not ops.result:
+            for form in self.made[node]:
+                if isinstance(form, Layout):
+                    self._want_inputs(node, form)
+
+    def _operand(self, node: fx.Node, found: Product, first: bool) -> Form:
+        roles, unit = found.roles, found.instruction
+        operand, layout = (roles.a, found.a) if first else (roles.b, found.b)
+        if unit is not None and (first or unit.b is not None):
+            # Work on a tile in shared memory is done in the operand's own layout.
+            fresh = first and operand not in self.home and operand.graph is node.graph
+            shared = [
+                isinstance(self.home.get(x), Tile)
+                for x in sources(operand)
+                if x.target is not ops.broadcast
+            ]
+            # A wave's own rows of an operand that a loop never changes can stay in registers.
+            stays = first and operand.graph is not node.graph and operand not in self.home
+            small = (
+                math.ceil(layout.count(ops.axes(operand), self.extents) / 2) <= self.target.resident
+            )
+            if self.home.get(operand) == layout or (fresh and any(shared)) or (stays and small):
+                return layout
+        return self.tile(operand, (roles.row if first else roles.column, roles.k))
+
+    def _check(self, node: fx.Node, axes: Axes, layout: Layout) -> None:
+        if layout.count(axes, self.extents) > MAX_ELEMENTS:
+            shape = " x ".join(str(self.extents[axis]) for axis in axes)
+            raise TargetError(
+                f"This tile over {show_axes(axes)} has {shape} elements, but {self.threads} threads of "
+                f"{self.target.name} hold at most {self.threads * MAX_ELEMENTS}. Use smaller tiles, "
+                "or give a large axis a WorkgroupConstraint or a TilingConstraint.",
+                g.location(node),
+            )
+
+    def conversions(self, node: fx.Node) -> list[Form]:
+        return [form for form in self.wanted[node] if form not in self.made[node]]
+
+    def __str__(self) -> str:
+        """The graph, with each tile's forms. Bits of a layout read as axis and stride."""
+
+        def note(node: fx.Node) -> str:
+            if not self.made.get(node) or not ops.axes(node):
+                return ""
+            converted = "".join(f" -> {form}" for form in self.conversions(node))
+            return f"  # {' | '.join(map(str, self.made[node]))}{converted}"
+
+        return g.show(self.program.name, self.program.graph, note)
+
+
+def spanned(node: fx.Node) -> Axes:
+    """All the axes of a node and its operands."""
+    return union(*(ops.axes(x) for x in (node, *node.all_input_nodes) if g.is_tile(x)))

@@ -1,0 +1,155 @@
+"""TMA's instructions: descriptors built on the device, and rings of slots guarded by barriers.
+
+The producer and the consumers each count the tiles that have gone through a ring. The count gives
+the slot, and the parity of the barrier phase to wait for.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from lorawave.codegen.gpu.allocate import DESCRIPTOR_BYTES, Ring
+from lorawave.codegen.gpu.boxes import Box
+from lorawave.codegen.gpu.nvidia import Operand, ptx
+from lorawave.codegen.gpu.workgroup import Workgroup
+from lorawave.codegen.mlir.ir import Value
+
+_UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # By size. A copy only moves bits.
+_SWIZZLE_MODES = {0: 0, 16: 1, 48: 2, 112: 3}
+
+
+class Descriptor(NamedTuple):
+    """What TMA must know to copy one chunk of a box. `dims` starts with the contiguous one."""
+
+    memory: str
+    dims: tuple[int, ...]
+    shape: tuple[int, int]
+    itemsize: int
+    swizzle: int
+
+    @classmethod
+    def of(cls, box: Box) -> Descriptor:
+        tile, others = box.tile, (d for d in reversed(range(len(box.origin))) if d not in box.dims)
+        return cls(
+            box.memory,
+            (*box.dims[::-1], *others),
+            (tile.width // tile.itemsize, tile.rows),
+            tile.itemsize,
+            tile.swizzle,
+        )
+
+
+def build_descriptor(group: Workgroup, descriptor: Descriptor, draft: Value, final: Value) -> None:
+    """One warp drafts it in shared memory and publishes it, so the host passes only integers."""
+    ir, arguments, (memory, dims, shape, itemsize, swizzle) = group.ir, group.arguments, descriptor
+    lane = ir.op("arith.andi", group.thread, 31)
+
+    def put(field: str, *operands: Operand) -> None:
+        listed = ", ".join(f"%{n + 1}" for n in range(len(operands)))
+        width = 64 if field in ("global_address", "global_stride") else 32
+        ptx(
+            ir,
+            f"tensormap.replace.tile.{field}.shared::cta.b1024.b{width} [%0], {listed};",
+            draft,
+            *operands,
+        )
+
+    ptx(
+        ir,
+        "bar.warp.sync -1; st.shared.b32 [%0], 0; bar.warp.sync -1;",
+        ir.add(draft, ir.mul(lane, 4)),
+    )
+    with ir.when(ir.compare("eq", lane, 0)):
+        put("global_address", arguments.address(memory))
+        put("rank", len(dims) - 1)
+        put("elemtype", _UNSIGNED_TYPES[itemsize])
+        put("swizzle_mode", _SWIZZLE_MODES[swizzle])
+        for n, dim in enumerate(dims):
+            put(
+                "global_dim",
+                n,
+                ir.resize(arguments.size(arguments.memories[memory].axes[dim]), "i32"),
+            )
+            put("box_dim", n, ir.constant(shape[n] if n < 2 else 1, "i32"))
+            put("element_stride", n, ir.constant(1, "i32"))
+            if n:
+                put(
+                    "global_stride",
+                    n - 1,
+                    ir.mul(ir.value(arguments.stride(memory, dim), "i64"), itemsize),
+                )
+    ptx(
+        ir,
+        "bar.warp.sync -1; tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic"
+        ".release.gpu.sync.aligned [%0], [%1], %2;"
+        " cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;",
+        final, draft, DESCRIPTOR_BYTES,
+    )  # fmt: skip
+
+
+def acquire_descriptor(group: Workgroup, final: Value) -> None:
+    ptx(group.ir, "fence.proxy.tensormap::generic.acquire.gpu [%0], %1;", final, DESCRIPTOR_BYTES)
+
+
+def init_barriers(group: Workgroup, rings: Iterable[Ring], consumer_warps: int) -> None:
+    for ring in rings:
+        for n in range(2 * ring.slots):
+            text = "mbarrier.init.shared::cta.b64 [%0+%1], %2;"
+            ptx(
+                group.ir,
+                text,
+                group.shared,
+                ring.barriers + 8 * n,
+                1 if n < ring.slots else consumer_warps,
+            )
+    ptx(group.ir, "fence.proxy.async.shared::cta;")
+
+
+class Slot:
+    """The slot of a ring that `count` selects. `following` is the count for the next tile."""
+
+    def __init__(self, group: Workgroup, ring: Ring, count: Value) -> None:
+        self.group, self.ir = group, group.ir
+        ir, second = group.ir, group.ir.compare("uge", count, ring.slots)
+        number, step = ir.select(second, ir.add(count, -ring.slots), count), ir.add(count, 1)
+        self.parity = ir.resize(second, "i32", signed=False)
+        self.following = ir.select(ir.compare("eq", step, 2 * ring.slots), 0, step)
+        self.address = ir.add(ir.add(group.shared, ir.mul(number, ring.slot_bytes)), ring.offset)
+        self._full = ir.add(ir.add(group.shared, ir.mul(number, 8)), ring.barriers)
+        self._free = ir.add(self._full, 8 * ring.slots)
+
+    def _wait(self, barrier: Value, parity: Value) -> None:
+        spin = (
+            "{ .reg .pred p; W: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra W; }"
+        )
+        ptx(self.ir, spin, barrier, parity)
+
+    def fill(self, descriptor: Value, box: Box, origin: Sequence[Value]) -> None:
+        """The producer's part. `origin` is in the descriptor's order."""
+        ir, tile = self.ir, box.tile
+        self._wait(self._free, ir.op("arith.xori", self.parity, 1))
+        ptx(ir, "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;", self._full, tile.nbytes)
+        for column in range(0, tile.shape[1], tile.width // tile.itemsize):
+            ptx(
+                ir,
+                f"cp.async.bulk.tensor.{len(origin)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                " [%0], [%1, %2], [%3];",
+                ir.add(self.address, column * tile.itemsize * tile.rows),
+                descriptor,
+                [ir.add(origin[0], column), *origin[1:]],
+                self._full,
+            )
+
+    def wait_until_full(self) -> None:
+        self._wait(self._full, self.parity)
+
+    def release(self) -> None:
+        """One lane arrives for each consumer warp."""
+        first = self.ir.compare("eq", self.ir.op("arith.andi", self.group.thread, 31), 0)
+        ptx(
+            self.ir,
+            "bar.warp.sync -1; @%0 mbarrier.arrive.shared::cta.b64 _, [%1];",
+            first,
+            self._free,
+        )

@@ -1,0 +1,103 @@
+"""The few instructions in which GPU vendors differ. This class gives their portable forms."""
+
+from __future__ import annotations
+
+import abc
+import math
+from collections.abc import Sequence
+
+import torch
+
+from lorawave.codegen.instructions import MatrixInstruction
+from lorawave.codegen.mlir.arithmetic import Arithmetic
+from lorawave.codegen.mlir.ir import Value
+
+GLOBAL, SHARED = 1, 3  # LLVM's address spaces
+
+
+def size_of(kind: str) -> int:
+    return int(kind[1:]) // 8
+
+
+class Vendor(Arithmetic, abc.ABC):
+    """Global accesses take a byte `offset` from an i64 address, and a `guard` that may be None."""
+
+    scope = ""  # What LLVM calls the whole device.
+
+    def exp(self, x: Value) -> Value:
+        return self.exp2(self.ir.op("arith.mulf", x, math.log2(math.e)))
+
+    def exp2(self, x: Value) -> Value:
+        return self.ir.intrinsic("exp2.f32", x)
+
+    def roundeven(self, x: Value) -> Value:
+        return self.ir.intrinsic("roundeven.f32", x)
+
+    def pack(self, low: Value, high: Value) -> Value:
+        return self.ir.bitcast(self.ir.vector([low, high]), "i32")
+
+    def round_pair(self, low: Value, high: Value, to: torch.dtype) -> Value:
+        return self.pack(self.round(low, to), self.round(high, to))
+
+    def read(self, address: Value, space: int, offset: int, kind: str, count: int) -> list[Value]:
+        """`count` neighbours of type `kind`, in one aligned access."""
+        ir, whole = self.ir, f"vector<{count}x{kind}>" if count > 1 else kind
+        found = ir.load(ir.pointer(address, space, offset), whole, size_of(kind) * count)
+        return [ir.extract(found, n) for n in range(count)] if count > 1 else [found]
+
+    def write(self, values: Sequence[Value], address: Value, space: int, offset: int) -> None:
+        whole = self.ir.vector(values) if len(values) > 1 else values[0]
+        self.ir.store(
+            whole, self.ir.pointer(address, space, offset), size_of(values[0].type) * len(values)
+        )
+
+    def load(
+        self, address: Value, offset: int, kind: str, count: int, guard: Value | None
+    ) -> list[Value]:
+        """Gives zeros where the guard is false."""
+        if guard is None:
+            return self.read(address, GLOBAL, offset, kind, count)
+        zeros = [self.ir.constant(0, kind)] * count
+        return self.ir.branch(
+            guard, lambda: self.read(address, GLOBAL, offset, kind, count), lambda: zeros
+        )
+
+    def store(
+        self, values: Sequence[Value], address: Value, offset: int, guard: Value | None
+    ) -> None:
+        with self.ir.when(guard):
+            self.write(values, address, GLOBAL, offset)
+
+    def atomic_add(self, value: Value, address: Value, offset: int, guard: Value | None) -> None:
+        ir, name = self.ir, "fadd" if value.type == "f32" else "add"
+        with ir.when(guard):
+            at = ir.pointer(address, GLOBAL, offset)
+            ir.effect(
+                f'llvm.atomicrmw {name} {at}, {value} syncscope("{self.scope}") monotonic : {at.type}, {value.type}',
+                value.type,
+            )
+
+    def exchange(self, value: Value, lanes: int, wave: int) -> Value:
+        """The 32-bit `value` of the lane whose number differs in the bits `lanes`."""
+        ir, result = self.ir, self.ir.fresh(value.type)
+        ir.statement(
+            f"{result}, {ir.fresh('i1')} = gpu.shuffle xor {value}, {ir.constant(lanes, 'i32')}, {ir.constant(wave, 'i32')} : {value.type}"
+        )
+        return result
+
+    def barrier(self, memory_too: bool) -> None:
+        """Joins the threads that compute. It orders shared memory, and global memory if asked."""
+        self.ir.statement(
+            "gpu.barrier" + ("" if memory_too else " memfence [#gpu.address_space<workgroup>]")
+        )
+
+    @abc.abstractmethod
+    def multiply(
+        self,
+        unit: MatrixInstruction,
+        dtype: torch.dtype,
+        a: list[Value],
+        b: list[Value],
+        acc: list[Value],
+    ) -> list[Value]:
+        """One matrix instruction of a wave. The operands are packed in 32-bit words."""

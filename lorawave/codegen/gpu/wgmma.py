@@ -1,0 +1,176 @@
+"""Hopper's asynchronous products. A result is waited for when it is first used, and no earlier."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from lorawave.codegen.gpu.layout import Layout
+from lorawave.codegen.gpu.multiply import Operand, corners, moved, summed
+from lorawave.codegen.gpu.nvidia import Operand as PtxOperand
+from lorawave.codegen.gpu.nvidia import ptx
+from lorawave.codegen.gpu.products import Product
+from lorawave.codegen.gpu.shared import SharedTile
+from lorawave.codegen.gpu.workgroup import Fragment, Workgroup
+from lorawave.codegen.mlir.ir import Value
+from lorawave.dsl.types import DTYPE_NAMES, f32
+
+WARP_GROUP = 128
+_WIDEST = 256
+_SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
+_FIRST_TURN_BARRIER = 2
+
+
+@dataclass
+class _InFlight:
+    result: Fragment
+    reads: list[SharedTile]
+    afterwards: list[Callable[[], None]] = field(default_factory=list)
+
+
+class Products:
+    """`number` is the warp group's number among the `count` that compute, known to be uniform."""
+
+    def __init__(self, group: Workgroup, number: Value, count: int) -> None:
+        self.group, self.ir, self.number, self.count = group, group.ir, number, count
+        self._flying: list[_InFlight] = []
+        self._wants_turn = self._has_turn = False
+
+    def start(
+        self, product: Product, a: Operand, b: SharedTile, acc: Fragment, from_zero: bool
+    ) -> Fragment:
+        group, unit, roles = self.group, product.instruction, product.roles
+        assert unit is not None and roles.column is not None
+        tiles = [x for x in (a, b) if isinstance(x, SharedTile)]
+        for tile in tiles:
+            tile.prepare_read()
+        share = product.c.mask(roles.column) & ~7 or group.extents[roles.column]
+        width = share if share <= _WIDEST else min(share & -share, _WIDEST)
+        in_c = [
+            moved(by, {roles.column: n})
+            for n in range(0, width, unit.columns)
+            for by in product.offsets(unit.c)
+        ]
+        depths = list(
+            corners(Layout(()), summed(product, acc), group.extents, {roles.k: unit.depth})
+        )
+        name = DTYPE_NAMES[b.dtype]
+        flags = ", ".join(str(int(tile.tile.order[-1] != roles.k)) for tile in tiles)
+        found = {}
+        self._take_turn()
+        for block in corners(
+            product.c, acc.axes, group.extents, {roles.row: unit.rows, roles.column: width}
+        ):
+            text, operands = "wgmma.fence.sync.aligned;", list[PtxOperand]()
+            for n, depth in enumerate(depths):
+                text += (
+                    f" wgmma.mma_async.sync.aligned.m{unit.rows}n{width}k{unit.depth}.f32.{name}.{name}"
+                    f" %out, %{2 * n}, %{2 * n + 1}, {int(n > 0 or not from_zero)}, 1, 1, {flags};"
+                )
+                operands += (self._operand(product, x, block | depth) for x in (a, b))
+            positions = [moved(block, by) for by in in_c]
+            totals: list[str | Value] = [
+                "f32" if from_zero else group.elements.value(acc.at(x)) for x in positions
+            ]
+            found |= zip(
+                (tuple(x.values()) for x in positions),
+                ptx(self.ir, text, *operands, results=totals),
+            )
+        ptx(self.ir, "wgmma.commit_group.sync.aligned;")
+        result = Fragment(acc.axes, f32, product.c, {key: found[key] for key in acc.elements})
+        self._flying.append(flight := _InFlight(result, tiles))
+        result.wait = lambda: self._finish(flight)
+        return result
+
+    def _operand(self, product: Product, operand: Operand, corner: Mapping[str, int]) -> PtxOperand:
+        """Packed registers, or the descriptor of the operand's block in shared memory."""
+        ir, unit = self.ir, product.instruction
+        assert unit is not None
+        if isinstance(operand, Fragment):
+            return self.group.elements.words(
+                [operand.at(moved(corner, by)) for by in product.offsets(unit.a)]
+            )
+        tile, address = operand.tile, operand.address
+        for bit in product.c.bits[WARP_GROUP.bit_length() - 1 :]:  # At most one: two warp groups.
+            if bit and bit[0] in tile.order:
+                address = ir.add(
+                    address,
+                    ir.mul(
+                        self.number, tile.linear(dict.fromkeys(tile.order, 0) | {bit[0]: bit[1]})
+                    ),
+                )
+        next_chunk = 16 if tile.order[-1] == product.roles.k else tile.rows * tile.width
+        low = ir.add(
+            ir.op("arith.shrui", address, 4), (next_chunk >> 4 << 16) + (tile.linear(corner) >> 4)
+        )
+        high = ir.constant(8 * tile.width >> 4 | _SWIZZLE_MODES[tile.width] << 30, "i32")
+        return ptx(ir, "mov.b64 %out, %0;", [low, high], results=["i64"], pure=True)[0]
+
+    def _finish(self, last: _InFlight) -> None:
+        """Results pass through the wait, so that LLVM cannot move a use of them ahead of it."""
+        count = next(n for n, flight in enumerate(self._flying) if flight is last) + 1
+        done, self._flying = self._flying[:count], self._flying[count:]
+        totals = [
+            self.group.elements.value(x) for flight in done for x in flight.result.elements.values()
+        ]
+        settled = iter(
+            ptx(self.ir, "wgmma.wait_group.sync.aligned %0;", len(self._flying), results=totals)
+        )
+        for flight in done:
+            flight.result.elements, flight.result.wait = (
+                dict(zip(flight.result.elements, settled)),
+                None,
+            )
+            for action in flight.afterwards:
+                action()
+
+    def drain(self) -> None:
+        """Also gives up the turn: the other warp group may be needed at a barrier."""
+        self._pass_turn()
+        if self._flying:
+            self._finish(self._flying[-1])
+
+    def after_reading(self, tile: SharedTile, action: Callable[[], None]) -> None:
+        """Runs `action` once no product in flight reads `tile`."""
+        readers = [flight for flight in self._flying if any(x is tile for x in flight.reads)]
+        if readers:
+            readers[-1].afterwards.append(action)
+        else:
+            action()
+
+    # Two warp groups take turns at the tensor cores, so that one's elementwise work hides behind
+    # the other's products. Each waits at its own named barrier, at which the other arrives.
+
+    def grant_first_turn(self) -> None:
+        if self.count == 2:
+            ptx(
+                self.ir,
+                "@%0 bar.arrive %1, %2;",
+                self.ir.compare("eq", self.number, 1),
+                _FIRST_TURN_BARRIER,
+                2 * WARP_GROUP,
+            )
+
+    def turn(self, begin: bool) -> None:
+        self._wants_turn = begin and self.count == 2
+        self._pass_turn()
+
+    def _take_turn(self) -> None:
+        if self._wants_turn:
+            ptx(
+                self.ir,
+                "bar.sync %0, %1;",
+                self.ir.add(self.number, _FIRST_TURN_BARRIER),
+                2 * WARP_GROUP,
+            )
+            self._wants_turn, self._has_turn = False, True
+
+    def _pass_turn(self) -> None:
+        if self._has_turn:
+            ptx(
+                self.ir,
+                "bar.arrive %0, %1;",
+                self.ir.sub(_FIRST_TURN_BARRIER + 1, self.number),
+                2 * WARP_GROUP,
+            )
+            self._has_turn = False

@@ -1,0 +1,156 @@
+"""What the parts of the GPU emitter share: the thread's place, fragments, and barriers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from lorawave.codegen.gpu.elements import Element, Elements, Half
+from lorawave.codegen.gpu.layout import Layout, Offsets
+from lorawave.codegen.gpu.vendor import Vendor
+from lorawave.codegen.mlir.arguments import Arguments
+from lorawave.codegen.mlir.ir import Value, register_type
+from lorawave.codegen.targets import GpuTarget
+from lorawave.dsl.types import Axes
+
+
+@dataclass
+class Fragment:
+    """One thread's share of a tile. `wait`, if set, must be called before the elements are used."""
+
+    axes: Axes
+    dtype: torch.dtype
+    layout: Layout
+    elements: dict[Offsets, Element]
+    wait: Callable[[], None] | None = None
+
+    def at(self, position: Mapping[str, int]) -> Element:
+        """Offsets along axes that the tile lacks are ignored, which is broadcasting."""
+        return self.elements[tuple(position[axis] for axis in self.axes)]
+
+
+Region = range | str  # Bytes of shared memory, or a memory argument by name.
+
+
+def _overlap(a: Region, b: Region) -> bool:
+    if isinstance(a, range) and isinstance(b, range):
+        return a.start < b.stop and b.start < a.stop
+    return a == b
+
+
+@dataclass
+class Workgroup:
+    """Barriers are placed on demand: announce each access, and one is emitted if it could race.
+
+    `ordered` names the memories whose accesses need that too. `drain` finishes products in flight.
+    """
+
+    vendor: Vendor
+    arguments: Arguments
+    target: GpuTarget
+    extents: Mapping[str, int]
+    thread: Value
+    shared: Value
+    ordered: frozenset[str]
+    drain: Callable[[], None] = lambda: None
+    _read: list[Region] = field(default_factory=list)
+    _written: list[Region] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.ir, self.elements = self.vendor.ir, Elements(self.vendor)
+
+    def start(self, layout: Layout, axis: str) -> Value:
+        """The thread's first position along `axis`, as i32."""
+        ir, moves = self.ir, dict[int, int]()
+        for n, bit in enumerate(layout.bits):
+            if bit and bit[0] == axis:
+                shift = bit[1].bit_length() - 1 - n
+                moves[shift] = moves.get(shift, 0) | 1 << n
+        total = None
+        for shift, mask in moves.items():
+            part = ir.op("arith.andi", self.thread, mask)
+            part = (
+                ir.op("arith.shli" if shift > 0 else "arith.shrui", part, abs(shift))
+                if shift
+                else part
+            )
+            total = part if total is None else ir.op("arith.ori", total, part)
+        return total or ir.constant(0, "i32")
+
+    def owns(self, layout: Layout) -> Value | None:
+        """True in one of each set of threads that hold the same elements."""
+        copies = sum(1 << n for n, bit in enumerate(layout.bits) if bit is None)
+        return (
+            self.ir.compare("eq", self.ir.op("arith.andi", self.thread, copies), 0)
+            if copies
+            else None
+        )
+
+    def registers(self, fragment: Fragment) -> list[Value]:
+        """The fragment as a loop carries it, with 16-bit neighbours packed."""
+        order = self._carry_order(fragment)
+        elements = [fragment.elements[offsets] for offsets in order or fragment.elements]
+        return self.elements.words(elements) if order else list(map(self.elements.value, elements))
+
+    def from_registers(self, like: Fragment, values: Sequence[Value]) -> Fragment:
+        order = self._carry_order(like)
+        found: Sequence[Element] = (
+            [Half(x, high) for x in values for high in (False, True)] if order else values
+        )
+        elements = dict(zip(order or like.elements, found))
+        return Fragment(
+            like.axes, like.dtype, like.layout, {key: elements[key] for key in like.elements}
+        )
+
+    def _carry_order(self, fragment: Fragment) -> list[Offsets]:
+        packed = fragment.layout.packed_axis(fragment.axes, self.extents)
+        if packed is None or register_type(fragment.dtype) != "i16":
+            return []
+        n = fragment.axes.index(packed)
+        return sorted(
+            fragment.elements, key=lambda offsets: (offsets[:n], offsets[n + 1 :], offsets[n])
+        )
+
+    def reads(self, region: Region) -> None:
+        self._access(region, self._written, self._read)
+
+    def writes(self, region: Region) -> None:
+        self._access(region, self._read + self._written, self._written)
+
+    def _access(self, region: Region, rivals: list[Region], log: list[Region]) -> None:
+        if isinstance(region, range) or region in self.ordered:
+            if any(_overlap(region, other) for other in rivals):
+                self.barrier()
+            log.append(region)
+
+    def barrier(self) -> None:
+        self.drain()
+        self.vendor.barrier(bool(self.ordered))
+        self._read.clear()
+        self._written.clear()
+
+    def _settle(self) -> None:
+        self.drain()
+        if self._written:
+            self.barrier()
+        self._read[:] = [range(self.target.shared_bytes), *self.ordered]
+
+    def loop(
+        self,
+        first: Value,
+        last: Value,
+        step: Value | int,
+        inits: Sequence[Value],
+        body: Callable[[Value, list[Value]], Sequence[Value]],
+    ) -> list[Value]:
+        """A step starts, and the loop ends, with all stores visible and anything perhaps being read."""
+
+        def settled(counter: Value, carried: list[Value]) -> Sequence[Value]:
+            updates = body(counter, carried)
+            self._settle()
+            return updates
+
+        self._settle()
+        return self.ir.loop(first, last, step, inits, settled)
