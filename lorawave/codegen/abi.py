@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from lorawave.dsl.graph import Program
 
 ALIGNMENT = 16
-WORKER_BYTES = 8 << 20  # The scratch memory that the runtime gives each CPU worker.
+WORKER_BYTES = 4 << 20  # The scratch memory that the runtime gives each CPU worker.
 
 
 class Storage(NamedTuple):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import os
 import threading
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import iree.runtime as rt
+import numpy
 import torch
 
 from lorawave.codegen.abi import WORKER_BYTES, Entry
@@ -18,6 +19,7 @@ from lorawave.runtime.binding import Call
 from lorawave.runtime.launch import Launch, grid, packer, span
 
 _MAX_WORKGROUPS = (1 << 31) - 1
+_MAX_WORKERS = 64
 _ELEMENTS = {
     "f32": "FLOAT_32",
     "f16": "FLOAT_16",
@@ -32,85 +34,128 @@ _ELEMENTS = {
 _PLACEHOLDER = torch.empty(16)  # Stands in for an empty tensor, whose null pointer crashes IREE.
 
 
-class _Process:
-    """IREE's device, which does not survive a fork. Its workers run one kernel at a time."""
+class _Device:
+    """So many of IREE's workers, which run one kernel at a time. One is the calling thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, workers: int) -> None:
         self.instance, self.lock = rt.VmInstance(), threading.Lock()
-        rt.flags.parse_flags(f"--task_worker_local_memory={WORKER_BYTES}")
-        self.device = rt._binding.create_hal_driver("local-task").create_default_device()
+        # Pinned workers are quicker, but processes that share a machine would pin the same cores.
+        unpinned = 0 if workers == _cores() else min(workers, _MAX_WORKERS)
+        rt.flags.parse_flags(
+            f"--task_worker_local_memory={WORKER_BYTES}", f"--task_topology_group_count={unpinned}"
+        )
+        driver = rt._binding.create_hal_driver("local-task" if workers > 1 else "local-sync")
+        self.device = driver.create_default_device()
         self.hal = rt.create_hal_module(self.instance, self.device)
 
     def view(self, address: int, nbytes: int, shape: Sequence[int], element: str) -> Any:
         memory = (ctypes.c_char * nbytes).from_address(address)
         kind = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
-        buffer = self.device.allocator.import_host_allocation(
-            memory, kind, int(rt.BufferUsage.DEFAULT)
-        )
+        usage = int(rt.BufferUsage.DEFAULT)
+        buffer = self.device.allocator.import_host_allocation(memory, kind, usage)
         return rt.HalBufferView(buffer, list(shape), getattr(rt.HalElementType, _ELEMENTS[element]))
 
 
-@functools.cache
-def _process(pid: int) -> _Process:
-    return _Process()
+def _cores() -> int | None:
+    """The machine's physical cores, where the system says."""
+    lists = Path("/sys/devices/system/cpu").glob("cpu*/topology/thread_siblings_list")
+    return len({file.read_text() for file in lists}) or os.cpu_count()
+
+
+_devices: dict[int, _Device] = {}
+_creating = threading.Lock()
+
+
+def _device(workgroups: int) -> _Device:
+    """Has as many workers as torch has threads."""
+    workers = torch.get_num_threads() if workgroups > 1 else 1
+    if workers not in _devices:
+        with _creating:
+            _devices[workers] = _devices.get(workers) or _Device(workers)
+    return _devices[workers]
+
+
+def _abandon_devices() -> None:
+    """A forked child lacks the workers, so using a device or even freeing it would hang."""
+    global _creating
+    if _devices:
+        rt._binding.disable_leak_checker()
+    for device in _devices.values():
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(device))
+    _devices.clear()
+    _creating = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_abandon_devices)
+
+
+class _Module:
+    """A kernel's code on one device, with the block of memory through which it gets its slots."""
+
+    def __init__(self, device: _Device, vmfb: bytes, function: str, slots: int) -> None:
+        module = rt.VmModule.copy_buffer(device.instance, vmfb)
+        self.context = rt.VmContext(device.instance, [device.hal, module])
+        self.function = module.lookup_function(function)
+        self.block = torch.zeros(slots + 1, dtype=torch.int64, device="cpu")
+        self.address = self.block.data_ptr()
+        self.view = device.view(self.address, self.block.nbytes, [self.block.nbytes], "i8")
 
 
 class CpuLauncher:
     def __init__(self, artifact: Artifact, entry: Entry) -> None:
         self.artifact, self.entry = artifact, entry
-        self._loaded: dict[int, tuple[Any, ...]] = {}
+        self._modules: dict[_Device, _Module] = {}
 
     def prepare(self, call: Call) -> Launch:
         count, pack = grid(self.entry, call, _MAX_WORKGROUPS), packer(self.entry, call)
 
         def launch(tensors: Sequence[torch.Tensor], scalars: Sequence[Any]) -> None:
-            process, context, function, block, view = self._load()
-            slots, arguments = pack(tensors, scalars), rt.VmVariantList(2)
-            arguments.push_ref(view)
-            arguments.push_int(count)
-            with process.lock:
-                ctypes.memmove(block.data_ptr(), slots, len(slots))
-                context.invoke(function, arguments, rt.VmVariantList(1))
+            device, slots = _device(count), pack(tensors, scalars)
+            with device.lock:
+                module, arguments = self._module(device, "main"), rt.VmVariantList(2)
+                arguments.push_ref(module.view)
+                arguments.push_int(count)
+                ctypes.memmove(module.address, slots, len(slots))
+                module.context.invoke(module.function, arguments, rt.VmVariantList(1))
 
-        return self._launch_saved if self.entry.specialization.contiguous else launch
+        def launch_saved(tensors: Sequence[torch.Tensor], scalars: Sequence[Any]) -> None:
+            """Calls the function that IREE's own tools would, which returns what it wrote."""
+            device, interface = _device(count), self.artifact.interface
+            written = [
+                x for name, x in zip(interface.memories, tensors) if name in interface.written
+            ]
+            with device.lock:
+                module, results = (
+                    self._module(device, interface.name),
+                    rt.VmVariantList(len(written)),
+                )
+                arguments = self._arguments(device, [*tensors, *scalars])
+                module.context.invoke(module.function, arguments, results)
+            for position, tensor in enumerate(written):
+                if tensor.numel():
+                    result = results.get_as_object(position, rt.HalBufferView).map()
+                    source = numpy.frombuffer(result, numpy.uint8)
+                    ctypes.memmove(tensor.data_ptr(), source.ctypes.data, tensor.nbytes)
 
-    def _load(self) -> tuple[Any, ...]:
-        if (pid := os.getpid()) not in self._loaded:
-            process, saved = _process(pid), self.entry.specialization.contiguous
-            module = rt.VmModule.copy_buffer(process.instance, self.artifact.vmfb)
-            function = module.lookup_function(self.artifact.interface.name if saved else "main")
-            with torch.device("cpu"):
-                block = torch.zeros(len(self.entry.slots) + 1, dtype=torch.int64)
-            view = process.view(block.data_ptr(), block.nbytes, [block.nbytes], "i8")
-            self._loaded[pid] = (
-                process,
-                rt.VmContext(process.instance, [process.hal, module]),
-                function,
-                block,
-                view,
-            )
-        return self._loaded[pid]
+        return launch_saved if self.entry.specialization.contiguous else launch
 
-    def _launch_saved(self, tensors: Sequence[torch.Tensor], scalars: Sequence[Any]) -> None:
-        """Calls the function that IREE's own tools would."""
-        process, context, function, *_ = self._load()
+    def _module(self, device: _Device, function: str) -> _Module:
+        if device not in self._modules:
+            slots = len(self.entry.slots)
+            self._modules[device] = _Module(device, self.artifact.vmfb, function, slots)
+        return self._modules[device]
+
+    def _arguments(self, device: _Device, given: Sequence[Any]) -> Any:
         interface = self.artifact.interface
-        values = dict(zip([*interface.memories, *interface.scalars], [*tensors, *scalars]))
-        arguments, results = rt.VmVariantList(len(values)), rt.VmVariantList(len(interface.written))
+        values = dict(zip([*interface.memories, *interface.scalars], given))
+        arguments = rt.VmVariantList(len(values))
         for name in self.artifact.extra["parameters"]:
             if name in interface.memories:
-                tensor = values[name] if values[name].numel() else _PLACEHOLDER
-                arguments.push_ref(
-                    process.view(
-                        tensor.data_ptr(),
-                        span(tensor),
-                        values[name].shape,
-                        interface.memories[name][1],
-                    )
-                )
+                tensor, element = values[name], interface.memories[name][1]
+                home = tensor if tensor.numel() else _PLACEHOLDER
+                arguments.push_ref(device.view(home.data_ptr(), span(home), tensor.shape, element))
+            elif interface.scalars.get(name) == "f32":
+                arguments.push_float(values[name])
             elif name in interface.scalars:
-                (arguments.push_float if interface.scalars[name] == "f32" else arguments.push_int)(
-                    values[name]
-                )
-        with process.lock:
-            context.invoke(function, arguments, results)
+                arguments.push_int(values[name])
+        return arguments

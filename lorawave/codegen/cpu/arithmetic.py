@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from lorawave.codegen.mlir.arithmetic import Arithmetic
-from lorawave.codegen.mlir.ir import Value
+from lorawave.codegen.mlir.ir import Ir, Value, element_type, quoted
 
 _ROUNDER = 1.5 * 2**23  # Adding it rounds to an integer, and leaves that in the low bits.
 _LN2_HIGH = 0.693359375  # Its product with an exponent is exact.
@@ -16,10 +17,46 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 _EXP = (0.00137511503, 0.00836898723, 0.0416695443, 0.166665179, 0.499999885, 1.0, 1.0)
 _ATANH = (1 / 9, 1 / 7, 1 / 5, 1 / 3, 1.0)
 
+# By machine: assembly that saves the floating-point mode at $0 and turns flushing off, assembly
+# that restores it, and the register that they use.
+_X86 = (
+    "stmxcsr ($0); movl ($0), %eax; andl $$0x7FBF, %eax; movl %eax, 4($0); ldmxcsr 4($0)",
+    "ldmxcsr ($0)",
+    "eax",
+)
+_ARM = (
+    "mrs x9, fpcr\nstr x9, [$0]\nand x9, x9, #0xFFFFFFFFFEFFFFFF\nmsr fpcr, x9",
+    "ldr x9, [$0]\nmsr fpcr, x9",
+    "x9",
+)
+_MODES = {"x86_64": _X86, "amd64": _X86, "aarch64": _ARM, "arm64": _ARM}
+
+
+@contextlib.contextmanager
+def keeping_denormals(ir: Ir, machine: str, slot: Value) -> Iterator[None]:
+    """IREE's workers flush denormal numbers to zero, which torch does not. `slot` has 8 bytes."""
+
+    def switch(step: int) -> None:
+        if mode := _MODES.get(machine):
+            constraints = quoted(f"r,~{{{mode[2]}}},~{{cc}},~{{memory}}")
+            text = f"llvm.inline_asm has_side_effects {quoted(mode[step])}, {constraints} {slot}"
+            ir.statement(f"{text} : (!llvm.ptr) -> ()")
+
+    switch(0)
+    yield
+    switch(1)
+
 
 class CpuArithmetic(Arithmetic):
     def fma(self, a: Value, b: Value | float, c: Value | float) -> Value:
         return self.ir.intrinsic("fma", a, self.ir.value(b, a.type), self.ir.value(c, a.type))
+
+    def mul(self, a: Value, b: Value) -> Value:
+        """IREE lets LLVM fuse a product into the sum after it. A fence forbids that."""
+        if element_type(a.type) != "f32":
+            return self.ir.mul(a, b)
+        product = self.ir.op("arith.mulf", a, b)
+        return self.ir.intrinsic("arithmetic.fence", product) if self.exact else product
 
     def sqrt(self, x: Value) -> Value:
         return self.ir.intrinsic("sqrt", x)

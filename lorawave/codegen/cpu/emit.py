@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from torch import fx
 
 from lorawave.codegen import abi
-from lorawave.codegen.cpu.arithmetic import CpuArithmetic
+from lorawave.codegen.cpu.arithmetic import CpuArithmetic, keeping_denormals
 from lorawave.codegen.cpu.memory import Memory
 from lorawave.codegen.cpu.nests import Nests, Point, lane_numbers, splat, transposed
 from lorawave.codegen.cpu.plan import Plan, spanned
@@ -27,7 +27,7 @@ class Emitter:
     """A value without axes is an MLIR scalar. A stored tile has a buffer for each vector axis."""
 
     def __init__(self, plan: Plan, spec: abi.Specialization, target: CpuTarget) -> None:
-        self.plan, self.program, self.ir = plan, plan.program, Ir()
+        self.plan, self.program, self.machine, self.ir = plan, plan.program, target.machine, Ir()
         self.ir.locate(self.program.location)
         self.scratch = Scratch(self.ir)
         self.arguments = Arguments(self.ir, self.program, spec, on_cpu=True)
@@ -47,7 +47,8 @@ class Emitter:
         for node in g.parameters(self.program.graph):
             if not g.is_memory(node):
                 self.scalars[node] = self.arguments.scalar(g.name(node))
-        self._region(self.program.graph)
+        with keeping_denormals(self.ir, self.machine, self.scratch.reserve(8)):
+            self._region(self.program.graph)
         return self.scratch.declaration() + self.ir.text()
 
     def evaluate(self, node: fx.Node, point: Point) -> Value:

@@ -23,6 +23,7 @@ from torch import fx
 from lorawave.codegen import abi
 from lorawave.codegen.cpu.indexing import Indexing, tile_operands
 from lorawave.codegen.targets import CpuTarget
+from lorawave.codegen.tiling import round_up
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.types import Axes, union
@@ -154,6 +155,8 @@ class Plan:
 
     def _visit_tile(self, node: fx.Node) -> None:
         wanted = sorted({use.along for use in self.uses[node] if use.along})
+        if not self.uses[node] and ops.axes(node) and node.op != "placeholder":
+            return  # Windows compute their operands themselves.
         if not self._is_stored(node):
             for operand, use in itertools.product(tile_operands(node), self.uses[node]):
                 self._use(operand, use)
@@ -178,6 +181,8 @@ class Plan:
     def _is_stored(self, node: fx.Node) -> bool:
         uses = self.uses[node]
         if node.op == "placeholder" or node.target in _ALWAYS_STORED:
+            return True
+        if node.target is ops.read and g.name(node.args[0]) in self.indexing.written:
             return True
         for owner in (use.owner for use in uses):
             if owner.target is ops.mma and (node in owner.args[:2] or node.target is ops.read):
@@ -210,7 +215,9 @@ class Plan:
         """The vector steps of a nest over `axes`, for each time that `node` runs."""
         extents, region = self.program.extents, node.graph
         steps = math.prod(
-            -(-extents[axis] // self.lanes) if axis == along else extents[axis]
+            round_up(extents[axis], self.width(axis)) / self.lanes
+            if axis == along
+            else extents[axis]
             for axis in (ops.axes(node) if axes is None else axes)
         )
         while region in self._loops:

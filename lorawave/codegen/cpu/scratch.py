@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -49,6 +50,11 @@ class Scratch:
             "%address = arith.index_castui %start : index to i64\n"
             f"{self._base} = llvm.inttoptr %address : i64 to !llvm.ptr\n"
         )
+
+    def reserve(self, size: int) -> Value:
+        """A pointer to bytes that are never reused."""
+        start = self._take(size, sys.maxsize).start
+        return element_pointer(self.ir, self._base, self.ir.constant(start, "i64"), torch.int8)
 
     def tile(self, shape: Mapping[str, int], along: str, dtype: torch.dtype, until: int) -> Buffer:
         """Rows run along `along`. An odd number of cache lines apart, they share no cache sets."""
