@@ -39,6 +39,7 @@ class _Device:
 
     def __init__(self, workers: int) -> None:
         self.instance, self.lock = rt.VmInstance(), threading.Lock()
+        rt._binding.disable_leak_checker()  # Devices last as long as the process, on purpose.
         # Pinned workers are quicker, but processes that share a machine would pin the same cores.
         unpinned = 0 if workers == _cores() else min(workers, _MAX_WORKERS)
         rt.flags.parse_flags(
@@ -78,8 +79,6 @@ def _device(workgroups: int) -> _Device:
 def _abandon_devices() -> None:
     """A forked child lacks the workers, so using a device or even freeing it would hang."""
     global _creating
-    if _devices:
-        rt._binding.disable_leak_checker()
     for device in _devices.values():
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(device))
     _devices.clear()
