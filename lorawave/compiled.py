@@ -54,7 +54,8 @@ def emulate(target: str) -> Iterator[list[CompiledKernel]]:
     """Makes kernels on CPU tensors take `target`'s path. Gives the list of the kernels that ran."""
     if target != INTERPRETER and target not in targets.NAMES:
         raise TargetError(
-            f"Unknown target {target!r}. Emulate {INTERPRETER} or one of {', '.join(targets.NAMES)}."
+            f"Unknown target {target!r}. "
+            f"Emulate {INTERPRETER} or one of {', '.join(targets.NAMES)}."
         )
     before = dict(vars(emulation))
     emulation.target, emulation.launched = target, []
@@ -73,7 +74,8 @@ def _runs_on(target: str, device: torch.device) -> bool:
 def check_device(name: str, target: str, device: torch.device) -> None:
     if not _runs_on(target, device):
         raise ArgumentError(
-            f"'{name}' was compiled for {target}, but its tensors are on {device} ({target_of(device)})."
+            f"'{name}' was compiled for {target}, "
+            f"but its tensors are on {device} ({target_of(device)})."
         )
 
 

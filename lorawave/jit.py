@@ -39,7 +39,7 @@ class Kernel:
     """A kernel. Calling it compiles for the tensors' device if need be, and launches."""
 
     def __init__(self, definition: Definition) -> None:
-        functools.update_wrapper(self, definition.function)  # type: ignore[arg-type]
+        functools.update_wrapper(self, definition.function)
         self._definition = definition
         self._tunings: tuple[tuple[str | None, dict[str, int]], ...] = ()
         self._forget()
@@ -57,7 +57,8 @@ class Kernel:
 
     def tuned(self, tiles: Mapping[sympy.Symbol, int], target: str | None = None) -> Kernel:
         """A copy with these tile sizes, by axis or by tile symbol, on one target or on all."""
-        asked, chosen = self._definition.division.tile_sizes, {}
+        asked = self._definition.division.tile_sizes
+        chosen: dict[str, int] = {}
         for symbol, size in tiles.items():
             axes = [axis for axis, tile in asked.items() if str(symbol) == axis or symbol == tile]
             if not axes or not is_count(size):
@@ -74,7 +75,7 @@ class Kernel:
     def _run(
         self, args: Sequence[Any], kwargs: dict[str, Any], pinned: CompiledKernel | None
     ) -> None:
-        """Calls that agree in `key` pass the same checks and share all but addresses and scalars."""
+        """Calls that agree in `key` pass the same checks, and differ in addresses and scalars."""
         values = self._ordered(args, kwargs)
         key: list[Any] = [emulation.target, pinned]
         try:
@@ -126,7 +127,8 @@ class Kernel:
                 map(describe, pinned._constants.items())
             ):
                 raise ArgumentError(
-                    f"'{program.name}' was compiled with {dict(pinned._constants)}, not {constants}."
+                    f"'{program.name}' was compiled with {dict(pinned._constants)}, "
+                    f"not {constants}."
                 )
             Interface.of(pinned._program).bind(call.tensors | call.scalars, pinned._spec.sizes)
         emulated = emulation.target if emulation.applies(call.device) else None
@@ -189,7 +191,8 @@ def _constant(kernel: str, name: str, value: Any, kind: Any) -> Any:
         hash([] if isinstance(value, Tensor) else value)
     except TypeError:
         raise ArgumentError(
-            f"{problem} must be immutable, such as a number, a tuple or a function, not {type(value).__name__}."
+            f"{problem} must be immutable, such as a number, a tuple or a function, "
+            f"not {type(value).__name__}."
         ) from None
     return value
 

@@ -27,7 +27,8 @@ def load(path: str | os.PathLike[str]) -> LoadedKernel:
         )
     if missing:
         raise ArtifactError(
-            f"{path} was compiled for a CPU with {', '.join(missing)}, which this one lacks. Compile it here."
+            f"{path} was compiled for a CPU with {', '.join(missing)}, which this one lacks. "
+            "Compile it here."
         )
     return LoadedKernel(artifact)
 
@@ -79,12 +80,14 @@ class LoadedKernel:
         values = extra["defaults"] | values | kwargs
         if wrong or not set(needed) <= set(values):
             raise ArgumentError(
-                f"'{self.name}' takes the arguments {', '.join(every)}, but got {len(args) + len(kwargs)}."
+                f"'{self.name}' takes the arguments {', '.join(every)}, "
+                f"but got {len(args) + len(kwargs)}."
             )
         for name, fixed in constants.items():
             if name in values and describe(values[name]) != fixed:
                 raise ArgumentError(
-                    f"The argument '{name}' of '{self.name}' was saved as {fixed}, not {describe(values[name])}."
+                    f"The argument '{name}' of '{self.name}' was saved as {fixed}, "
+                    f"not {describe(values[name])}."
                 )
         return values
 

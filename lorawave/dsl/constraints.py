@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import sympy
 
 from lorawave.dsl.errors import DefinitionError
 
-TileSize = int | sympy.Symbol | None
+TileSize: TypeAlias = int | sympy.Symbol | None
 
 
 def is_count(value: object) -> bool:

@@ -24,7 +24,7 @@ _KINDS |= {kind | None: kind for kind in _KINDS}  # type: ignore[misc]
 
 
 class Definition:
-    """`kinds` gives each parameter's annotation: a memory type, `int`, `float`, `bool` or `Const`."""
+    """`kinds` are the annotations: each a memory type, `int`, `float`, `bool` or `Const`."""
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ class Definition:
             given = {
                 k: Memory(n) if g.is_memory(n) else Value(n, weak=True) for k, n in nodes.items()
             }
-            bound = inspect.BoundArguments(self.signature, {**constants, **given})  # type: ignore[arg-type]
+            bound = inspect.BoundArguments(self.signature, {**constants, **given})
             return self.function(*bound.args, **bound.kwargs)
 
         program = record(self.name, run, types, self.division, self.exact, self.location)

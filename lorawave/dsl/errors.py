@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import linecache
 import sys
+import traceback
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
+import sympy
+import torch
+
 _PACKAGE = str(Path(__file__).parent.parent)
 _LIBRARY = str(Path(_PACKAGE, "kernels"))
+_COMMAND = str(Path(_PACKAGE, "cli"))
+_TOOLS = tuple(f"{module.__path__[0]}/" for module in (sympy, torch))
 
 
 class Location(NamedTuple):
@@ -24,15 +30,23 @@ def is_authored(file: str) -> bool:
     """Whether `file` can hold kernel source: it is the user's, or the library's own kernels."""
     if file.startswith(_PACKAGE + "/"):
         return file.startswith(_LIBRARY)
-    return "/sympy/" not in file and not file.endswith(("/contextlib.py", "/functools.py"))
+    if file.startswith((*_TOOLS, "<frozen")):
+        return False
+    return not file.endswith(("/contextlib.py", "/functools.py"))
 
 
 def author_location() -> Location | None:
     """The innermost line on the call stack that the compiler did not write."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not is_authored(frame.f_code.co_filename):
-        frame = frame.f_back
-    return frame and Location(frame.f_code.co_filename, frame.f_lineno)
+        frame = None if frame.f_code.co_filename.startswith(_COMMAND) else frame.f_back
+    return Location(frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+
+def raised_at(error: BaseException) -> Location | None:
+    """The innermost line of an exception's traceback that the compiler did not write."""
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if is_authored(f.filename)]
+    return Location(frames[-1].filename, frames[-1].lineno or 0) if frames else None
 
 
 class KernelError(Exception):

@@ -30,7 +30,7 @@ _FUNCTIONS = {sympy.Abs: ops.abs_, sympy.exp: ops.exp, sympy.log: ops.log, sympy
 def translate(
     expression: sympy.Basic, lookup: Callable[[sympy.Symbol], Any], apply: Callable[..., Any]
 ) -> Any:
-    """A number or a value. `lookup` gives a symbol's value; `apply(op, *operands)` records an op."""
+    """A number or a value. `lookup` gives a symbol's value; `apply(op, *args)` records an op."""
 
     def rounded(quotient: sympy.Expr) -> Any:
         top, bottom = sympy.fraction(sympy.together(quotient))

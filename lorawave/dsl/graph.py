@@ -175,7 +175,8 @@ class Builder:
     def parameter(self, label: str, kind: TileType | MemoryType) -> fx.Node:
         return self._typed(self.graph.create_node("placeholder", label, name="parameter"), kind)
 
-    def emit(self, op: Op, *operands: Any) -> fx.Node:
+    def emit(self, op: Any, *operands: Any) -> fx.Node:
+        """`op` is an `Op`. After `node.target is ops.read`, mypy no longer knows that of either."""
         key = (op, repr(operands) if op is ops.constant else operands)  # 0.0 is not -0.0.
         if key in self._known:
             return self._known[key]
@@ -272,4 +273,5 @@ def show(title: str, graph: fx.Graph, note: Callable[[fx.Node], str] = lambda _:
                     f"{declare([node])} = {call}{note(node)}" if is_tile(node) else call
                 )
 
-    return "\n".join([f"kernel {title}({declare(parameters(graph))}):", *lines(graph, "  ")]) + "\n"
+    heading = f"kernel {title}({declare(parameters(graph))}):"
+    return "\n".join([heading, *lines(graph, "  "), ""])

@@ -15,7 +15,7 @@ from lorawave.dsl.dependence import dependence
 
 
 class Frame:
-    """One workgroup's state. In a traced graph an edge tile is simply shorter: nothing is padded."""
+    """One workgroup's state. In a traced graph an edge tile is shorter: nothing is padded."""
 
     def __init__(
         self, program: g.Program, sizes: Mapping[str, int], workgroup: Mapping[str, int]

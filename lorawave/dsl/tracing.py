@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -23,7 +22,7 @@ from lorawave.dsl.errors import (
     Location,
     TraceError,
     author_location,
-    is_authored,
+    raised_at,
 )
 from lorawave.dsl.types import Axes, MemoryType, TileType, union
 
@@ -146,9 +145,7 @@ def record(
     except KernelError:
         raise
     except Exception as error:
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if is_authored(f.filename)]
-        where = Location(frames[-1].filename, frames[-1].lineno or 0) if frames else location
-        raise TraceError(_explain(error), where) from error
+        raise TraceError(_explain(error), raised_at(error) or location) from error
     finally:
         _current.reset(token)
     if returned is not None:

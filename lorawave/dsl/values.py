@@ -30,7 +30,7 @@ from lorawave.dsl.types import (
 
 
 class Memory:
-    """A tensor argument. Annotate it as `Memory[M, K]`, or `Memory[M, K, bf16]` to fix its dtype."""
+    """A tensor argument. Write `Memory[M, K]`, or `Memory[M, K, bf16]` to fix the dtype."""
 
     def __class_getitem__(cls, items: Any) -> MemoryType:
         return MemoryType(*parse_subscript("Memory", items))
@@ -92,7 +92,7 @@ class Value:
     __rshift__, __rrshift__ = _operator(ops.shr), _operator(ops.shr, swap=True)
     __lt__, __gt__ = _operator(ops.lt), _operator(ops.lt, swap=True)
     __le__, __ge__ = _operator(ops.le), _operator(ops.le, swap=True)
-    __eq__, __ne__ = _operator(ops.eq), _operator(ops.ne)  # type: ignore[assignment]
+    __eq__, __ne__ = _operator(ops.eq), _operator(ops.ne)
 
     def __neg__(self) -> Value:
         return arithmetic(ops.neg, self)
@@ -150,7 +150,7 @@ def as_value(operand: Any) -> Value:
             if isinstance(operand, numbers.Integral)
             else f32
         )
-        if dtype == i64 and not -(1 << 63) <= int(operand) < 1 << 64:
+        if isinstance(operand, numbers.Integral) and not -(1 << 63) <= int(operand) < 1 << 64:
             raise DTypeError(f"The integer {operand} does not fit 64 bits. Write it as a float.")
         return Value(current().builder.constant(operand, dtype), weak=True)  # type: ignore[arg-type]
     if isinstance(operand, Memory):

@@ -1,6 +1,7 @@
 """Turns an `atomic_add` whose place depends on `i - j` alone into one addition per diagonal.
 
-    atomic_add(table[iota(M) - iota(N)], x)    ->    atomic_add(table[iota(M-N) - 63], diagonal_sums(x))
+    atomic_add(table[iota(M) - iota(N)], x)
+    ->  atomic_add(table[iota(M-N) - 63], diagonal_sums(x))
 
 A tile of 128 x 64 then makes 191 atomic additions instead of 8192.
 """

@@ -13,7 +13,7 @@ from lorawave.dsl import ops
 
 
 class Rewriter:
-    """Override `visit`. `self.new[node]` is what an old node became: a list for a loop's results."""
+    """Override `visit`. `self.new[node]` is what an old node became: for a loop, its results."""
 
     def __init__(self, program: g.Program) -> None:
         self.program = program

@@ -1,6 +1,6 @@
 """Clean-up: folds constants and what range analysis decides, and moves broadcasts outwards.
 
-    select(iota(D) < 64, x + broadcast(0, [D]), y)     ->     broadcast(x, [D])     with 64 in a tile
+    select(iota(D) < 64, x + broadcast(0, [D]), y)    ->    broadcast(x, [D])    in a tile of 64
 
 Every node keeps its type, but its work is done on as few axes as it needs.
 """

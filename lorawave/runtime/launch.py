@@ -55,7 +55,8 @@ def grid(entry: Entry, call: Call, limit: int, processors: int = 0) -> int:
             f"{call.sizes[a]} along {a} in tiles of {n}" for a, n in entry.grid.items()
         )
         raise TargetError(
-            f"This call needs {count} workgroups ({tiles}), but the limit is {limit}. Use larger tiles."
+            f"This call needs {count} workgroups ({tiles}), but the limit is {limit}. "
+            "Use larger tiles."
         )
     return min(count, processors) if entry.persistent else count
 
@@ -73,6 +74,7 @@ def target_of(device: torch.device) -> str:
         return targets.named(properties.gcnArchName.partition(":")[0]).name
     if properties.major < 8:
         raise TargetError(
-            f"{properties.name} has compute capability {properties.major}.{properties.minor}, but lorawave needs 8.0."
+            f"{properties.name} has compute capability {properties.major}.{properties.minor}, "
+            "but lorawave needs 8.0."
         )
     return "sm_90a" if properties.major == 9 else "sm_80"
