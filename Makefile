@@ -1,0 +1,35 @@
+# Every target first sets up .venv, if that is missing or older than pyproject.toml.
+
+PYTHON ?= python3
+JOBS ?= $(shell n=$$(getconf _NPROCESSORS_ONLN); echo $$((n < 8 ? n : 8)))
+BIN := .venv/bin
+READY := .venv/.installed
+
+# Tests compile into a cache of their own, unless LORAWAVE_CACHE_DIR names one.
+PYTEST = cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && \
+	LORAWAVE_CACHE_DIR="$${LORAWAVE_CACHE_DIR:-$$cache}" $(BIN)/python -m pytest -q -n $(JOBS)
+
+.PHONY: demo test test-full lint
+
+demo: $(READY)
+	$(BIN)/python playground/demo.py
+
+test: lint
+	$(PYTEST) -m "not full"
+
+test-full: lint
+	$(PYTEST)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Without a GPU, torch is pinned to the release that the CPU tests are run with.
+$(READY): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	nvidia-smi -L >/dev/null 2>&1 || $(BIN)/python -c 'import torch' 2>/dev/null || \
+		$(BIN)/python -m pip install --quiet torch==2.13.0
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@

@@ -1,0 +1,141 @@
+"""`lorawave compile`."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import importlib.machinery
+import importlib.util
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from lorawave import jit
+from lorawave.cli.display import progress
+from lorawave.cli.machine import native_target
+from lorawave.codegen import targets
+from lorawave.dsl.errors import ArgumentError, KernelError, TraceError, raised_at
+from lorawave.dsl.types import DTYPES
+
+_DTYPES = DTYPES | {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
+_WORDS = {"true": True, "false": False, "none": None}
+
+
+def compile(
+    kernel: Annotated[
+        str, typer.Argument(metavar="FILE.py:KERNEL", help="A file, and a kernel's name in it.")
+    ],
+    target: Annotated[
+        str | None,
+        typer.Option(help=f"One of {', '.join(targets.NAMES)}.", show_default="this machine"),
+    ] = None,
+    arg: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=VALUE",
+            help="An example argument: a=bf16[128,64], alpha=2.0, causal=true, bias=none, "
+            "or the name of a function in the file.",
+        ),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="The file to write.", show_default="KERNEL.vmfb"),
+    ] = None,
+    stage: Annotated[
+        str | None,
+        typer.Option(help="Print this stage, such as graph, mlir or asm. Only -o then saves."),
+    ] = None,
+) -> None:
+    """Compile a kernel to a file, or print a stage of its compilation."""
+    target = targets.named(target or native_target()).name
+    file, _, name = kernel.rpartition(":")
+    if not file or not name.isidentifier():
+        raise ArgumentError(f"Expected FILE.py:KERNEL, such as gemm.py:gemm, but got {kernel!r}.")
+    if output is not None and (output.is_dir() or not output.parent.is_dir()):
+        raise ArgumentError(f"Cannot write {output}. Name a file in a folder that exists.")
+    scope = _execute(Path(file))
+    kernels = {key: value for key, value in scope.items() if isinstance(value, jit.Kernel)}
+    if name not in kernels:
+        known = f"Its kernels are {', '.join(kernels)}." if kernels else "It has none at top level."
+        raise ArgumentError(f"{file} has no kernel '{name}'. {known}")
+    arguments = _arguments(arg or [], scope)
+    try:
+        ordered = kernels[name]._ordered((), arguments)
+    except ArgumentError as error:
+        raise ArgumentError(f"{error.message} Give each as in --arg a=bf16[128,64].") from None
+    with progress():
+        compiled = jit.compile(kernels[name], *ordered, target=target)
+        if stage is not None and stage not in compiled.stages:
+            stages = ", ".join(compiled.stages)
+            raise ArgumentError(f"There is no stage {stage!r}. The stages are {stages}.")
+        if output or stage is None:
+            output = output or Path(f"{name}.vmfb")
+            compiled.save(output)
+    if stage is not None:
+        print(compiled.stages[stage].rstrip("\n"))
+    report = sys.stdout if stage is None else sys.stderr  # A printed stage can then be piped.
+    if output is not None:
+        print(f"Wrote {output} for {target}", file=report)
+    for resource, amount in compiled.resources.items():
+        print(f"  {resource.replace('_', ' ')}: {amount}", file=report)
+
+
+def _execute(file: Path) -> dict[str, Any]:
+    """Imports the file, so that its `if __name__ == "__main__"` part does not run."""
+    if not file.is_file():
+        raise ArgumentError(f"There is no file {file}.")
+    loader = importlib.machinery.SourceFileLoader("__kernels__", str(file))
+    spec = importlib.machinery.ModuleSpec(loader.name, loader, origin=str(file))
+    module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
+    module.__file__ = str(file)
+    sys.path.insert(0, str(file.parent.resolve()))
+    try:
+        loader.exec_module(module)
+    except KernelError:
+        raise
+    except Exception as error:
+        message = f"Importing {file} raised {type(error).__name__}: {error}"
+        raise TraceError(message, raised_at(error)) from error
+    return vars(module)
+
+
+def _arguments(pairs: Iterable[str], scope: dict[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for pair in pairs:
+        name, _, text = (part.strip() for part in pair.partition("="))
+        if not text or not name.isidentifier():
+            raise ArgumentError(f"--arg takes NAME=VALUE, such as a=bf16[128,64], not {pair!r}.")
+        if name in found:
+            raise ArgumentError(f"The argument '{name}' is given twice.")
+        found[name] = _value(name, text, scope)
+    return found
+
+
+def _value(name: str, text: str, scope: dict[str, Any]) -> Any:
+    if tensor := re.fullmatch(r"(\w+)\s*\[(.*)\]", text):
+        dtype, sizes = tensor[1], tensor[2].split(",") if tensor[2].strip() else []
+        if dtype not in _DTYPES:
+            raise ArgumentError(
+                f"The argument '{name}' has the dtype {dtype!r}. Use one of {', '.join(DTYPES)}."
+            )
+        try:
+            return torch.empty([int(size) for size in sizes], dtype=_DTYPES[dtype], device="meta")
+        except (ValueError, TypeError, RuntimeError):
+            raise ArgumentError(
+                f"The argument '{name}' has the shape [{tensor[2]}]. Write sizes as in [128,64]."
+            ) from None
+    for words, key in ((_WORDS, text.lower()), (scope, text), (_DTYPES, text)):
+        if key in words:
+            return words[key]
+    for parse in (ast.literal_eval, float):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError):
+            return parse(text)
+    raise ArgumentError(
+        f"The argument '{name}' is {text!r}. Give a tensor such as bf16[128,64], a Python literal, "
+        "or a name that the file defines."
+    )
