@@ -129,11 +129,15 @@ class Consumer(Emitter):
         self.outputs: dict[fx.Node, list[Held]] = {}
 
     def region(self, region: fx.Graph) -> None:
-        solution = self.solution
+        solution, outermost = self.solution, region is self.solution.program.graph
+        if outermost:
+            self.group.forget_thread()
         for node in region.nodes:
             self.ir.locate(g.location(node))
             if node.target is ops.loop:
                 self.loop(node)
+                if outermost:
+                    self.group.forget_thread()
             elif node.target in ops.STORES:
                 layout = solution.at[node]
                 value, mask = (self.fragment(x, layout) for x in g.args(node)[2:])
@@ -141,7 +145,7 @@ class Consumer(Emitter):
             elif node.target is ops.turn:
                 self.products.turn(*g.args(node))
             elif g.is_tile(node):
-                if node.op != "placeholder" or region is solution.program.graph:
+                if node.op != "placeholder" or outermost:
                     self.held |= {
                         (node, form): self.make(node, form) for form in solution.made[node]
                     }

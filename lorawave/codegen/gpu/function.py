@@ -39,8 +39,7 @@ def emit_function(allocation: Allocation, symbol: str) -> abi.Function:
         _ordered_memories(program),
     )
     number = ir.div(group.thread, WARP_GROUP)
-    if target.tma and solution.products:  # The shuffle shows ptxas that a warp agrees on it.
-        number = ptx(ir, "shfl.sync.idx.b32 %out, %0, 0, 31, -1;", number, results=["i32"])[0]
+    number = _uniform(ir, number) if target.tma and solution.products else number
     products = Products(group, number, threads // WARP_GROUP)
     group.drain = products.drain
     consumer, grid, scratch = Consumer(group, allocation, products), Grid(group, program), 0
@@ -63,6 +62,11 @@ def emit_function(allocation: Allocation, symbol: str) -> abi.Function:
         resources={"threads": threads, "shared_bytes": allocation.nbytes},
     )
     return abi.Function(entry, ir.text())
+
+
+def _uniform(ir: Ir, value: Value) -> Value:
+    """Shows ptxas that a warp agrees on `value`, so that it may use the warp's scalar registers."""
+    return ptx(ir, "shfl.sync.idx.b32 %out, %0, 0, 31, -1;", value, results=["i32"])[0]
 
 
 def _shared_memory(ir: Ir, allocation: Allocation) -> Value:
@@ -99,10 +103,11 @@ def _specialize(producer: Producer, consumer: Consumer, grid: Grid) -> None:
     def produce() -> None:
         if products.count == 2:
             ptx(ir, "setmaxnreg.dec.sync.aligned.u32 %0;", _PRODUCER_REGISTERS)
-        with ir.when(ir.compare("ult", group.thread, threads + group.target.wave)):
+        warp = _uniform(ir, ir.div(group.thread, group.target.wave))
+        with ir.when(ir.compare("eq", warp, threads // group.target.wave)):
             producer.build_descriptors()
-        with ir.when(ir.compare("eq", group.thread, threads)):
-            grid.persistently(producer.work, counts)
+            with ir.when(ptx(ir, "elect.sync _|%out, -1;", results=["i1"])[0]):
+                grid.persistently(producer.work, counts)
 
     def consume() -> None:
         if products.count == 2:

@@ -103,6 +103,13 @@ class Nvidia(Vendor):
     def round_pair(self, low: Value, high: Value, to: torch.dtype) -> Value:
         return self._function(f"cvt.rn.{DTYPE_NAMES[to]}x2.f32", high, low, kind="i32")
 
+    def opaque(self, value: Value) -> Value:
+        return (
+            ptx(self.ir, "shfl.sync.bfly.b32 %out, %0, 0, 31, -1;", value, results=["i32"])[0]
+            if self.consumers
+            else value
+        )
+
     def load(
         self, address: Value, offset: int, kind: str, count: int, guard: Value | None
     ) -> list[Value]:

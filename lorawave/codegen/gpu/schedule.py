@@ -13,7 +13,7 @@ from lorawave.codegen.gpu.products import follows_product
 from lorawave.codegen.targets import GpuTarget
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
-from lorawave.dsl.types import f32, i64
+from lorawave.dsl.types import f32
 from lorawave.passes import Pass
 from lorawave.passes.rewrite import Rewriter
 
@@ -53,7 +53,8 @@ class _StepShift(Rewriter):
         saved, needed = dict(self.new), g.ancestors(node)
         self.new[g.parameters(node.graph)[0]] = step
         self.visit_all(x for x in g.statements(node.graph) if x in needed)
-        found, self.new = self.new[node], saved
+        found = self.new[node]
+        self.new.update(saved)
         return found
 
 
@@ -116,7 +117,7 @@ class _Overlap(_StepShift):
               loop from first + 1: s = mma(q, k); o = mma(p, v[step - 1], o); p = f(s)
               o = mma(p, v[last - 1], o)
 
-    The two products of a step are then issued together, and the warp groups take turns at that.
+    The first and the last line are loops of at most one step. The two products of a step are then issued together, and the warp groups take turns at that.
     """
 
     def visit(self, node: fx.Node) -> Any:
@@ -155,14 +156,19 @@ class _Overlap(_StepShift):
             self.visit_all(x for x in rest if x in _after(body, [computed]))
             return pending()
 
-        def whole(_: fx.Node, state: list[fx.Node]) -> list[fx.Node]:
-            self.new.update(zip([counter, *carried], [first, *state]))
-            self.visit_all(x for x in rest if x.target is not ops.matters)
-            return finish(b.loop(b.apply(ops.add, first, 1), last, pending(), steady), last)
+        def opening(step: fx.Node, state: list[fx.Node]) -> list[fx.Node]:
+            self.new.update(zip([counter, *carried], [step, *state]))
+            self.visit_all(rest)
+            return pending()
 
-        return b.loop(
-            b.constant(0, i64), b.emit(ops.cast, b.emit(ops.lt, first, last), i64), inits, whole
-        )
+        def closing(step: fx.Node, state: list[fx.Node]) -> list[fx.Node]:
+            return [*finish(state, b.apply(ops.add, step, 1)), state[-1]]
+
+        second = b.emit(ops.minimum, b.apply(ops.add, first, 1), last)
+        nothing = b.spread(b.constant(0, ops.dtype(computed)), ops.axes(computed))
+        state = b.loop(second, last, b.loop(first, second, [*inits, nothing], opening), steady)
+        final = b.emit(ops.maximum, b.apply(ops.sub, last, 1), first)
+        return b.loop(final, last, state, closing)[:-1]
 
     def late_product(self, loop: fx.Node) -> fx.Node | None:
         """A final product that only accumulates, of an earlier one's result and a read of its own."""

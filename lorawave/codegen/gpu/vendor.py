@@ -33,6 +33,10 @@ class Vendor(Arithmetic, abc.ABC):
     def roundeven(self, x: Value) -> Value:
         return self.ir.intrinsic("roundeven.f32", x)
 
+    def opaque(self, value: Value) -> Value:
+        """`value`, with its origin hidden from the optimiser where that is worth doing."""
+        return value
+
     def pack(self, low: Value, high: Value) -> Value:
         return self.ir.bitcast(self.ir.vector([low, high]), "i32")
 

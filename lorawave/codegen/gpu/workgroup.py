@@ -61,6 +61,10 @@ class Workgroup:
     def __post_init__(self) -> None:
         self.ir, self.elements = self.vendor.ir, Elements(self.vendor)
 
+    def forget_thread(self) -> None:
+        """Makes what follows derive its addresses afresh, instead of keeping them in registers."""
+        self.thread = self.vendor.opaque(self.thread)
+
     def start(self, layout: Layout, axis: str) -> Value:
         """The thread's first position along `axis`, as i32."""
         ir, moves = self.ir, dict[int, int]()

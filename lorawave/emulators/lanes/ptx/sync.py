@@ -15,9 +15,10 @@ from lorawave.emulators.lanes.ptx.table import (
     SHARED,
     WORD,
     Form,
+    Slot,
     instruction,
 )
-from lorawave.emulators.lanes.values import Fault, Lanes
+from lorawave.emulators.lanes.values import I1, Fault, Lanes
 
 _MBARRIER = rf"{ORDERING}\.{SHARED}\.b64"
 _ZERO, _ONE = np.int32(0), np.int32(1)
@@ -46,6 +47,15 @@ def _shuffle(statement: Statement, mode: str) -> Form:
         return team.shuffle(value, np.where(source <= bound, source, lane))
 
     return Form(run, [WORD] * 4, WORD)
+
+
+@instruction(r"elect\.sync", hopper=True)
+def _elect(statement: Statement) -> Form:
+    def run(team: Team, members: Lanes) -> Lanes:
+        _converge(team, members)
+        return team.lane == 0
+
+    return Form(run, [WORD], Slot(I1))
 
 
 @instruction(r"bar\.warp\.sync")

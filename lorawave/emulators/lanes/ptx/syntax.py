@@ -37,7 +37,7 @@ class Statement(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def parse(text: str) -> tuple[Statement, ...]:
-    text = re.sub(r"//.*|\$\{:uid\}", "", text)
+    text = re.sub(r"//.*|\$\{:uid\}|\b_\|", "", text)  # `_|p` discards the first of two results.
     text = _SPIN.sub(r"mbarrier.wait.parity\g<qualifiers> \g<operands>;", text)
     statements = []
     for part in text.split(";"):
