@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import platform
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,6 +23,7 @@ class CpuTarget:
     registers: int  # vector registers
     machine: str
     features: tuple[str, ...]
+    processors: int = os.cpu_count() or 1
 
 
 @dataclass(frozen=True)

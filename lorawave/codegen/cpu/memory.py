@@ -17,6 +17,8 @@ from lorawave.codegen.mlir.ir import Value, memory_type
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 
+_ROWS_AHEAD = 8
+
 Access = Callable[[Value, Value | None], Sequence[Value] | None]
 """Takes a pointer or a vector of them, and the mask of the lanes to touch unless that is all."""
 
@@ -83,6 +85,8 @@ class Memory:
         base = ir.pointer(arguments.address(name), 0)
         offset = splat(ir, offset, None if run else point.width)
         pointer = element_pointer(ir, base, offset, ops.dtype(memory))
+        if run and node.target is ops.read:
+            self._prefetch(node, point, pointer)
         mask = ir.every([test for test in tests if _is_vector(test)])
 
         def inside() -> list[Value]:
@@ -95,6 +99,17 @@ class Memory:
 
         wanted = ir.every([test for test in tests if not _is_vector(test)])
         return inside() if wanted is None else ir.branch(wanted, inside, lambda: skipped)
+
+    def _prefetch(self, node: fx.Node, point: Point, pointer: Value) -> None:
+        """Asks for the same place a few rows on: rows are too short for the hardware to foresee."""
+        ir, (memory, indices) = self.ir, g.args(node)
+        row = [axis for axis in point.at if axis != point.along][-1:]
+        for dim, index in enumerate(indices):
+            if row and self.nests.plan.indexing.steps_by_one(index.at, *row):
+                ahead = ir.value(self.arguments.stride(g.name(memory), dim), "i64")
+                later = element_pointer(ir, pointer, ir.mul(ahead, _ROWS_AHEAD), ops.dtype(memory))
+                hints = "rw = 0 : i32, hint = 2 : i32, cache = 1 : i32"  # Data to read, into L2.
+                ir.statement(f'"llvm.intr.prefetch"({later}) <{{{hints}}}> : (!llvm.ptr) -> ()')
 
     def _run(
         self,

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+
+from torch import fx
 
 from lorawave.codegen import abi, tiling
 from lorawave.codegen.targets import KIB, CpuTarget
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 
-BUDGET = 768 * KIB  # Of scratch. Only part of it is in use at any time, and that part fits L2.
+BUDGET = 1280 * KIB  # Of scratch. Only part of it is in use at any one time.
 SAVED_BUDGET = 256 * KIB  # IREE's own tools give a worker as much as its L2 cache holds.
 
-_LARGEST_STREAMED = 8192  # Elements of one value, in a kernel without products.
+_STREAMED = 8192  # The most elements of one value in a kernel without products.
+_FEW_PROCESSORS = 4
 
 
 def candidates(
@@ -29,25 +32,23 @@ def candidates(
     }
     fixed = tiling.fixed_tiles(program)
     free = [axis for axis in program.division.tile_sizes if axis not in fixed]
-    chosen = {axis: _preferred(axis, program, products, minor) for axis in free}
-    shapes = {ops.axes(node) for node in nodes if g.is_tile(node)} | {()}
-    limit = budget // 12 if products else _LARGEST_STREAMED  # A product has three f32 tiles.
+    if products:
+        chosen = {axis: _for_products(axis, program, products, free, target) for axis in free}
+        limit = budget // 16  # Four f32 tiles of this many elements would fill the budget.
+    else:
+        chosen = {axis: _for_streaming(axis, program, minor) for axis in free}
+        limit = _STREAMED
 
-    def elements(axes: tuple[str, ...]) -> int:
-        return math.prod((fixed | chosen)[axis] for axis in axes)
+    def halve(axes: Iterable[str]) -> bool:
+        """The longest of `axes`. A streamed axis of neighbours is measured in vectors."""
+        unit = dict.fromkeys(() if products else minor, 2 * target.lanes)
+        lengths = {x: chosen[x] / unit.get(x, 1) for x in axes if chosen.get(x, 1) > 1}
+        if lengths:
+            chosen[max(lengths, key=lengths.__getitem__)] //= 2
+        return bool(lengths)
 
-    def halve(axes: tuple[str, ...] | list[str]) -> bool:
-        """Keeps whole vectors for as long as it can, and long runs of memory before others."""
-        axes = [axis for axis in axes if chosen.get(axis, 1) > 1]
-        if axes:
-            vector = 2 * target.lanes
-            axis = max(axes, key=lambda a: chosen[a] / (vector if a in minor else 1) ** streamed)
-            chosen[axis] //= 2
-        return bool(axes)
-
-    streamed = not products
-    for shape in sorted(shapes):
-        while elements(shape) > limit and halve(shape):
+    for shape in sorted({ops.axes(node) for node in nodes if g.is_tile(node)}):
+        while math.prod((fixed | chosen)[axis] for axis in shape) > limit and halve(shape):
             pass
     while True:
         yield tiling.with_tiles(program, chosen, lambda axis, tile: tile)
@@ -55,11 +56,22 @@ def candidates(
             return
 
 
-def _preferred(axis: str, program: g.Program, products: list[g.fx.Node], minor: set[str]) -> int:
-    """An axis that every product merely batches over gains nothing from a tile."""
-    roles = [sum(axis in ops.axes(x) for x in g.args(product)) for product in products]
-    if 2 in roles:
-        return 128
-    if products:
-        return 1 if any(roles) else 64
-    return 4096 if axis in minor else 32
+def _for_products(
+    axis: str, program: g.Program, products: list[fx.Node], free: list[str], target: CpuTarget
+) -> int:
+    roles = {sum(axis in ops.axes(x) for x in g.args(product)) for product in products}
+    if 2 not in roles:  # An axis that products only batch over gains nothing from a tile.
+        return 1 if 3 in roles else 64
+    results = [set(ops.axes(product)).intersection(free) for product in products]
+    if any(axes.intersection(program.division.tiled) for axes in results):
+        return 64  # Each step has a result of its own to work on, which should stay in L1.
+    # A larger accumulator copies each operand less often, but leaves fewer workgroups to share.
+    wide = any(axis in axes and len(axes) > 1 for axes in results)
+    return 256 if wide and target.processors <= _FEW_PROCESSORS else 128
+
+
+def _for_streaming(axis: str, program: g.Program, minor: set[str]) -> int:
+    """A loop's last tile costs as much as a whole one. A workgroup's costs only what it holds."""
+    if axis not in minor:
+        return 32
+    return 256 if axis in program.division.tiled else 4096
