@@ -122,14 +122,13 @@ def expand_dims(x: Tensor, axis: int) -> Tensor:
 
 
 def transpose(x: Tensor, dtype: DType | None = None) -> Tensor:
-    turned, result = (allocate(x.extent[::-1], x.dtype, region) for region in (psum, sbuf))
-    nc_transpose(turned, x)
-    movement.tensor_copy(result, turned)
+    result = allocate(x.extent[::-1], x.dtype, psum)
+    nc_transpose(result, x)
     return _cast(result, dtype)
 
 
 def matmul(x: Tensor, y: Tensor, transpose_x: bool = False) -> Tensor:
-    stationary = x if transpose_x else transpose(x)
+    stationary = x if transpose_x else FUNCTIONS["copy"](transpose(x))
     result = allocate((stationary.extent[1], y.extent[1]), dtypes.float32, psum)
     nc_matmul(result, stationary, y, accumulate=False)
     return result

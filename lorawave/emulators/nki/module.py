@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from lorawave.dsl.errors import EmulationError, Location
-from lorawave.emulators.nki import dtypes
+from lorawave.emulators.nki import blas, dtypes
 from lorawave.emulators.nki.core import RUNNING, Core, Counts, Violation
 from lorawave.emulators.nki.enums import MemoryRegion
 from lorawave.emulators.nki.package import MODULES
@@ -44,7 +44,7 @@ class Module:
         token = RUNNING.set(core)
         definition = Location(kernel.__code__.co_filename, kernel.__code__.co_firstlineno)
         try:
-            with self._reporting(definition), np.errstate(all="ignore"):
+            with self._reporting(definition), np.errstate(all="ignore"), blas.single_threaded():
                 result = kernel(*_mapped(inputs.add, args), **_mapped(inputs.add, kwargs))
                 result = _mapped(_output, result)
                 inputs.write_back()
