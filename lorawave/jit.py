@@ -24,6 +24,7 @@ from lorawave.runtime.binding import Call, Interface, check_tensor, specialize
 from lorawave.runtime.launch import target_of
 
 T = TypeVar("T")
+_ALIKE = (float, tuple)
 _REMEMBERED = 512  # Traces, variants and prepared calls, each, for one kernel.
 
 
@@ -96,7 +97,8 @@ class Kernel:
                 elif kind is int and type(value) is int:
                     key.append(-(1 << 63) <= value < 1 << 64)
                 else:
-                    key.append((type(value), value))
+                    # 0.0 equals -0.0, and (1,) equals (1.0,), but they trace differently.
+                    key.append((type(value), value, isinstance(value, _ALIKE) and repr(value)))
             run = self._prepared.get(tuple(key))
         except (TypeError, RuntimeError):  # An unhashable argument, or a tensor with no strides.
             self._bind(values)

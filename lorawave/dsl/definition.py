@@ -33,9 +33,11 @@ class Definition:
         exact: bool,
         scope: Mapping[str, Any],
     ) -> None:
+        self.division = Division.of(constraints)
+        if not inspect.isfunction(function):
+            raise DefinitionError(f"lw.kernel decorates a Python function, not {function!r}.")
         self.function, self.name, self.exact = function, function.__name__, exact
         self.location = Location(function.__code__.co_filename, function.__code__.co_firstlineno)
-        self.division = Division.of(constraints)
         self.signature = inspect.signature(function)
         self.kinds = {name: self._kind(p, scope) for name, p in self.signature.parameters.items()}
 

@@ -35,10 +35,15 @@ def is_authored(file: str) -> bool:
     return not file.endswith(("/contextlib.py", "/functools.py"))
 
 
+def _generated(frame: FrameType) -> bool:
+    """Whether this is the `__init__` that a dataclass makes for itself."""
+    return (frame.f_code.co_filename, frame.f_code.co_name) == ("<string>", "__init__")
+
+
 def author_location() -> Location | None:
     """The innermost line on the call stack that the compiler did not write."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not is_authored(frame.f_code.co_filename):
+    while frame is not None and (not is_authored(frame.f_code.co_filename) or _generated(frame)):
         frame = None if frame.f_code.co_filename.startswith(_COMMAND) else frame.f_back
     return Location(frame.f_code.co_filename, frame.f_lineno) if frame else None
 

@@ -46,5 +46,6 @@ def random_bits(seed: Any, *indices: Any) -> Value:
     for index in indices:
         first, second = _absorb(key, counter)
         counter, high = _words(index)
-        key = first, second + high * 0x2C1B3C6D
+        mixed = _fold(high * 0x2C1B3C6D, 16)  # Free where an index is known to fit 32 bits.
+        key = first + mixed, second + mixed * 0x297A2D39
     return _hash(key, counter)

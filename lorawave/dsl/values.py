@@ -49,6 +49,17 @@ class Memory:
     def __repr__(self) -> str:
         return f"Memory '{g.name(self._node)}'"
 
+    def __getitem__(self, _: Any) -> NoReturn:
+        raise DTypeError(
+            f"{self} cannot be indexed. Use a mapping, as in lw.read(memory, {{axis: index}})."
+        )
+
+    def _as_operand(self, *_: Any) -> NoReturn:
+        raise DTypeError(f"{self} is not a value. Load it with lw.read first.")
+
+    __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __neg__ = _as_operand
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = _as_operand
+
 
 class Register:
     """`Register[M, N, f32](0.0)` is a tile filled with one value. The dtype defaults to f32."""
@@ -112,6 +123,21 @@ class Value:
     def __rpow__(self, base: Any) -> Value:
         return _power(as_value(base), self)
 
+    def __matmul__(self, _: Any) -> NoReturn:
+        raise DTypeError("A value has no axis order for @ to follow. Use lw.mma(a, b, acc).")
+
+    def __getitem__(self, _: Any) -> NoReturn:
+        raise DTypeError(
+            "A value cannot be indexed. Read memory with a mapping, or pick elements by "
+            "comparing lw.self_index in an lw.select."
+        )
+
+    def __index__(self) -> NoReturn:
+        raise TraceError(
+            "A traced value is not known while tracing, so Python cannot use it as a number. "
+            "Use lw's functions instead of math's, and lw.iterate instead of range."
+        )
+
     def __bool__(self) -> NoReturn:
         raise TraceError(
             "A traced value has no truth value: Python's if, and, or, not, min and max run while "
@@ -154,7 +180,7 @@ def as_value(operand: Any) -> Value:
             raise DTypeError(f"The integer {operand} does not fit 64 bits. Write it as a float.")
         return Value(current().builder.constant(operand, dtype), weak=True)  # type: ignore[arg-type]
     if isinstance(operand, Memory):
-        raise DTypeError(f"{operand} is not a value. Load it with lw.read first.")
+        operand._as_operand()
     raise DTypeError(
         f"A {type(operand).__name__} is not an operand. Use a traced value, a number or a symbol; "
         "tensors come in as Memory arguments."

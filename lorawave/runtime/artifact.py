@@ -5,6 +5,7 @@ IREE's `.vmfb` is also a zip archive. lorawave appends members to it, which IREE
     lorawave/manifest.json      format version, target, interface, and each variant's entry
     lorawave/code/SYMBOL        a GPU variant's PTX or code object
     lorawave/stages/NAME        a stage's text, in cache entries only
+    lorawave/tail               the end of IREE's file, which appending overwrites
 
 The archive's comment, which ends the file, is the SHA-256 of all the bytes before it.
 """
@@ -27,7 +28,7 @@ from lorawave.dsl.errors import ArtifactError
 from lorawave.runtime.binding import Interface
 
 FORMAT_VERSION = 1
-_MANIFEST, _DIGEST_LENGTH = "lorawave/manifest.json", 64
+_MANIFEST, _TAIL, _DIGEST_LENGTH = "lorawave/manifest.json", "lorawave/tail", 64
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ class Artifact:
         with zipfile.ZipFile(buffer, "a") as archive:
             for name, content in members.items():
                 archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED, 1)
+            tail = self.vmfb[archive.getinfo(_MANIFEST).header_offset :]
+            archive.writestr(zipfile.ZipInfo(_TAIL), tail)
             archive.comment = b"0" * _DIGEST_LENGTH
         data = buffer.getvalue()[:-_DIGEST_LENGTH]
         return data + _digest(data)
@@ -80,7 +83,7 @@ class Artifact:
                 return {name.removeprefix(prefix): archive.read(name) for name in names}
 
             return cls(
-                data,
+                data[: archive.getinfo(_MANIFEST).header_offset] + archive.read(_TAIL),
                 manifest["target"],
                 Interface(**manifest["interface"]),
                 tuple(map(Entry.from_json, manifest["entries"])),
