@@ -1,0 +1,44 @@
+# RUN: %python %s | filecheck %s
+
+from printing import after
+
+import lorawave as lw
+
+M, N, R = lw.symbols("M N R")
+
+
+# Far from the diagonal there is no mask and no range check, and the bias is one number.
+# CHECK-LABEL: kernel biased
+# CHECK: loop(0, [[EDGE:%[0-9]+]],
+# CHECK-NOT: select
+# CHECK: read(a, [{{.*}}!])
+# CHECK-NEXT: f32 = read(table, [7])
+# CHECK-NOT: select
+# CHECK: loop([[EDGE]],
+# CHECK: f32[M, N] = read(table,
+# CHECK: select(
+# CHECK-NOT: loop(
+@after("split_loops", lw.WorkgroupConstraint(M, 16), lw.TilingConstraint(N, 8))
+def biased(a: lw.Memory[M, N], table: lw.Memory[R], out: lw.Memory[M]):
+    distance = lw.self_index(M) - lw.self_index(N)
+
+    @lw.iterate(N, [lw.Register[M](0.0)], where=distance >= 0)
+    def total(acc):
+        x = lw.read(a) + lw.read(table, {R: lw.minimum(distance, 7)})
+        return acc + lw.sum(lw.select(distance >= 0, x, 0.0), N)
+
+    lw.write(total, out)
+
+
+# With a far side both before and after it, the general body is still emitted once.
+# CHECK-LABEL: kernel both_sides
+# CHECK: loop(0, 2,
+# CHECK: f32[M, N] = read(table,
+# CHECK-NOT: f32[M, N] = read(table,
+# CHECK: f32 = read(table, [0])
+# CHECK-NOT: f32[M, N] = read(table,
+@after("split_loops", lw.WorkgroupConstraint(M, 16), lw.TilingConstraint(N, 8))
+def both_sides(table: lw.Memory[R], out: lw.Memory[M, N]):
+    @lw.iterate(N)
+    def _():
+        lw.write(lw.read(table, {R: lw.clamp(lw.self_index(M) - lw.self_index(N), 0, 7)}), out)
