@@ -122,7 +122,7 @@ class _Inputs:
             return value
         if value.dtype not in dtypes.OF_NUMPY:
             raise Violation(f"an argument is {value.dtype}, which is not a dtype of NKI")
-        array = np.require(value, requirements="CW")
+        array = np.require(value, requirements=["C", "W"])
         allocation = Allocation(array.reshape(-1).view(np.uint8), MemoryRegion.shared_hbm)
         shape = array.shape or (1,)
         tensor = Tensor(allocation, dtypes.OF_NUMPY[value.dtype], shape, dense_steps(shape))
