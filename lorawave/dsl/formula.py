@@ -9,16 +9,19 @@ so guards on the numbers that the function closes over.
 
 from __future__ import annotations
 
+import functools
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
+from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from lorawave.dsl import ops
-from lorawave.dsl.errors import DTypeError, TraceError
-from lorawave.dsl.types import DTYPE_NAMES, DTYPES, f32, i1
+from lorawave.dsl import ops, tracing
+from lorawave.dsl.constraints import Division
+from lorawave.dsl.errors import DTypeError, Location, TraceError
+from lorawave.dsl.types import DTYPE_NAMES, DTYPES, TileType, f32, i1
 from lorawave.dsl.values import Recorder, Value, arithmetic, as_value, choose, convert
 
 _OPS = {op.name: op for op in vars(ops).values() if isinstance(op, ops.Op) and op.elementwise}
@@ -61,14 +64,44 @@ class _Step(Recorder):
             "and functions such as lw.tanh; it cannot reduce, multiply tiles or reach memory."
         )
 
-    def __pow__(self, exponent: Any) -> Value:
-        return self.record("pow", self, exponent)
+    def __neg__(self) -> Value:
+        return self.record("neg", self)
 
-    def __rpow__(self, base: Any) -> Value:
-        return self.record("pow", base, self)
+    def __abs__(self) -> Value:
+        return self.record("abs", self)
+
+    def __invert__(self) -> Value:
+        return self.record("xor", self, True if self.dtype == i1 else -1)
 
     def __repr__(self) -> str:
         return f"Value({DTYPE_NAMES[self.dtype]})"
+
+
+def _method(name: str, swap: bool) -> Callable[[_Step, Any], Value]:
+    return lambda a, b: a.record(name, b, a) if swap else a.record(name, a, b)
+
+
+# `Value`'s own operators close over `Op` objects, which `torch.compile` cannot trace.
+for _name in (
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "floordiv",
+    "mod",
+    "pow",
+    "and",
+    "or",
+    "xor",
+    "shl",
+    "shr",
+):
+    _python = {"div": "truediv", "shl": "lshift", "shr": "rshift"}.get(_name, _name)
+    setattr(_Step, f"__{_python}__", _method(_name, swap=False))
+    setattr(_Step, f"__r{_python}__", _method(_name, swap=True))
+for _name, _mirror in (("lt", "gt"), ("le", "ge"), ("eq", "eq"), ("ne", "ne")):
+    setattr(_Step, f"__{_mirror}__", _method(_name, swap=True))
+    setattr(_Step, f"__{_name}__", _method(_name, swap=False))
 
 
 def _word(operand: Any) -> str:
@@ -91,6 +124,32 @@ def record(function: Callable[..., Any], dtypes: Sequence[torch.dtype]) -> str:
     lines: list[str] = []
     result = function(*[_Step(lines, "", "input", [dtype]) for dtype in dtypes])
     return ";".join([*lines[len(dtypes) :], f"return {_word(result)}"])
+
+
+def record_checked(function: Callable[..., Any], dtypes: Sequence[torch.dtype]) -> str:
+    """As `record`, but traces a new function once, so that a wrong dtype is met at its own line."""
+    try:
+        text = record(function, dtypes)
+    except TraceError as error:
+        if "@lw.kernel" not in error.message:
+            raise
+        problem = "This op must be elementwise, with an operand that comes from the arguments."
+        raise TraceError(f"{problem} For constants, use Python's math.", error.location) from None
+    if not (seen := _seen(text, *dtypes)):
+
+        def run(nodes: dict[str, fx.Node]) -> None:
+            function(*map(Value, nodes.values()))
+
+        types = {f"x{n}": TileType((), dtype) for n, dtype in enumerate(dtypes)}
+        tracing.record("formula", run, types, Division.of([]), False, Location(__file__, 0))
+        seen.append(True)
+    return text
+
+
+@functools.lru_cache(maxsize=512)
+def _seen(*key: Any) -> list[bool]:
+    """A slot that is filled once the function has passed, for the most recent functions."""
+    return []
 
 
 def evaluate(text: str, inputs: Sequence[Any], apply: Callable[..., Any]) -> Any:

@@ -95,7 +95,7 @@ def attention_dq(
             inside = (entry > 0) & (entry < R - 1) if ends else (entry >= 0) & (entry < R)
             if dtable:
                 lw.atomic_add(lw.select(inside, dscore, 0), dtable, slab | {R: entry})
-            else:  # Here every entry has one score of its own.
+            elif dquery_table:  # Here every entry has one score of its own.
                 lw.write(dscore, dquery_table, {R: lw.select(inside, entry, -1)})
         if ends:
             sums["low"] += lw.sum(lw.select(entry <= 0, dscore, 0), N)
@@ -107,7 +107,7 @@ def attention_dq(
     sums = _accumulate(N, start, step, where=scores.window)
     if dq:
         lw.write(sums["dq"] * scores.scale, dq)
-    if ends:
+    if entries and ends:
         lw.atomic_add(sums["low"], entries, slab | {R: 0})
         lw.atomic_add(sums["high"], entries, slab | {R: R - 1})
     if dslopes:

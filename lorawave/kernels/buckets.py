@@ -4,13 +4,15 @@
 of indices, which would have to be copied to the device and kept there.
 """
 
+from typing import Any
+
 import lorawave as lw
 from lorawave.dsl.values import Value
 
 C, H, R = lw.symbols("C H R")  # buckets, heads, entries
 
 
-def _bucket(runs: tuple[tuple[int, int], ...]) -> Value:
+def _bucket(runs: Any) -> Value:
     entry = lw.self_index(R)
     bucket = lw.broadcast(runs[0][1], R)
     for first, number in runs[1:]:

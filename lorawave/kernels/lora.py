@@ -9,6 +9,8 @@ The backward pass has the same two products with the matrices transposed, which 
 Dropout only zeroes here. Its factor 1 / (1 - p) is part of `scaling`.
 """
 
+from typing import Any
+
 import lorawave as lw
 from lorawave.dsl.values import Value
 from lorawave.kernels.dropout import keeps
@@ -18,13 +20,13 @@ R, P = lw.symbols("R P")  # the rank, and the rank padded so that the activation
 S = lw.symbols("S")  # slabs of tokens
 
 
-def _dropped(tile: Value, feature: Value, seed: lw.Memory | None, threshold: Value) -> Value:
+def _dropped(tile: Value, feature: Value, seed: lw.Memory | None, threshold: Any) -> Value:
     if seed is None:
         return tile
     return lw.select(keeps(lw.read(seed), threshold, lw.self_index(T), feature), tile, 0)
 
 
-def _slab(tokens: Value) -> dict[str, Value]:
+def _slab(tokens: Any) -> dict[str, Value]:
     first = lw.sum(lw.self_index(S), S) * tokens  # The sum makes a scalar of a tile of one.
     return {"start": first, "stop": first + tokens}
 

@@ -27,7 +27,10 @@ _OFFSET_LIMIT = 1 << 28  # Of an offset read from memory. It keeps distances wit
 
 
 class Options(NamedTuple):
-    """The arguments that end every attention kernel's signature."""
+    """The arguments that end every attention kernel's signature.
+
+    A caller fills it with tensors and numbers. In a kernel it holds their stand-ins.
+    """
 
     scale: float  # Not negative.
     query_offset: int = 0
@@ -40,7 +43,7 @@ class Options(NamedTuple):
     clamp: bool = False  # Whether distances outside the table take its ends, or no bias.
     slopes: lw.Memory[H] | None = None
     dense: lw.Memory[B, H, M, N] | None = None
-    score_mod: lw.Const = None  # As `formula.record` gives it.
+    score_mod: lw.Const | None = None  # As `formula.record` gives it.
     stored_offset: lw.Memory[()] | None = None  # Added to query_offset.
     key_mask: lw.Memory[B, N, lw.i1] | None = None
     query_segments: lw.Memory[B, M] | None = None
@@ -87,10 +90,10 @@ def shared_head() -> dict[Any, Value]:
 
 
 class Scores:
-    """Made before a kernel's loops. Its methods then give one tile each time they are called."""
+    """Made from `Options` before a kernel's loops. Inside them, its methods give one tile."""
 
-    def __init__(self, options: Options) -> None:
-        self.options = o = options
+    def __init__(self, o: Any) -> None:
+        self.options = o
         self.scale = abs(o.scale)  # Saying so lets the compiler scale a row's maximum instead.
         self.head, self.row, self.key = lw.self_index(H), lw.self_index(M), lw.self_index(N)
         self.heads, self.rows = H, M
@@ -104,7 +107,7 @@ class Scores:
             offset = lw.cast(lw.read(o.stored_offset), lw.i64)
             self.position += lw.clamp(offset, -_OFFSET_LIMIT, _OFFSET_LIMIT)
         self.distance = self.position - self.key
-        self.entry = None if o.min_distance is None else self.distance - o.min_distance
+        self.entry: Any = None if o.min_distance is None else self.distance - o.min_distance
         self._limits = [] if o.left is None else [self.distance <= o.left]
         self._limits += [] if o.right is None else [self.distance + o.right >= 0]
         self.window = _every(self._limits)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lorawave.dsl import formula
-from lorawave.dsl.errors import KernelError, TraceError
+from lorawave.dsl.errors import KernelError
 from lorawave.ops import attention_op, dropout
 from lorawave.ops.arguments import (
     FLOATS,
@@ -28,6 +27,7 @@ Window = tuple[int | None, int | None]
 Segments = Tensor | tuple[Tensor, Tensor]
 
 _UNBOUNDED = 1 << 60  # A side of a window, such as sys.maxsize, that no distance reaches.
+_SCORE_MOD_DTYPES = (torch.float32, torch.int64, torch.int64, torch.int64, torch.int64)
 
 
 class Shard(NamedTuple):
@@ -88,7 +88,13 @@ def attention(
     return result if return_lse else result[0]
 
 
-def attend(
+def attend(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    """`attention`'s output and lse, for a whole problem or for a shard of one."""
+    out, lse, _ = attention_op.forward(*checked(*arguments, **options))
+    return out, lse
+
+
+def checked(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -104,8 +110,8 @@ def attend(
     dropout_p: float = 0.0,
     seed: int | Tensor | None = None,
     shard: Shard | None = None,
-) -> tuple[Tensor, Tensor]:
-    """`attention`'s output and lse, for a whole problem or for a shard of one."""
+) -> attention_op.Inputs:
+    """`attention`'s arguments as the torch operators take them."""
     q, k, v = autocast(q), autocast(k), autocast(v)
     _check_inputs(q, k, v)
     (batch, heads, queries, _), keys, device = q.shape, k.shape[2], q.device
@@ -126,7 +132,7 @@ def attend(
     text = None if score_mod is None else recorded(score_mod)
     p = dropout.probability("dropout_p", dropout_p)
     q, factor = _with_positive_scale(q, scale)
-    out, lse, _ = attention_op.forward(
+    return attention_op.Inputs(
         q,
         k,
         v,
@@ -145,7 +151,6 @@ def attend(
         p,
         None if shard is None else list(shard),
     )
-    return out, lse
 
 
 def _check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -211,20 +216,17 @@ def segment_pair(segment_ids: Any) -> tuple[Any, Any]:
 
 def recorded(score_mod: Any) -> str:
     """`score_mod` as text. Equal functions give equal text, and so share their kernels."""
-    dtypes = (torch.float32, torch.int64, torch.int64, torch.int64, torch.int64)
+    if not callable(score_mod):
+        raise invalid("score_mod", f"must be a function, not {type(score_mod).__name__}")
     if torch.compiler.is_compiling():
-        return formula.record(score_mod, dtypes)
+        return formula.record(score_mod, _SCORE_MOD_DTYPES)
     try:
-        return formula.record(score_mod, dtypes)
-    except TraceError as error:
-        raise TraceError(f"In score_mod: {error.message}", error.location) from None
+        return formula.record_checked(score_mod, _SCORE_MOD_DTYPES)
     except KernelError:
         raise
-    except TypeError as error:
-        try:
-            inspect.signature(score_mod).bind(*dtypes)
-        except TypeError:
-            problem = "must be a function of (score, batch, head, query, key)"
-            raise invalid("score_mod", problem) from None
-        problem = f"must use the kernel language, as in lw.tanh(score), but it raised: {error}"
+    except Exception as error:
+        problem = (
+            "must be a function of (score, batch, head, query, key) in the kernel language, as in "
+            f"lw.tanh(score), but it raised {type(error).__name__}: {error}"
+        )
         raise invalid("score_mod", problem) from error

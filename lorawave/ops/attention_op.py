@@ -26,7 +26,7 @@ _INPUTS = (
 _TENSORS = _INPUTS.count("Tensor")
 
 
-class _Inputs(NamedTuple):
+class Inputs(NamedTuple):
     """The arguments that both operators take."""
 
     q: Tensor
@@ -61,25 +61,22 @@ class _Inputs(NamedTuple):
 
     def options(self) -> Options:
         fields = self._bias_options()
-        if self.seed is not None:
-            p = self.dropout_p
-            fields.update(threshold=dropout.threshold(p), keep_scale=dropout.keep_scale(p))
-        if self.shard is not None:
-            names = "first_head", "first_query", "first_key", "all_heads", "all_queries"
-            fields.update(zip(names, self.shard))
-        return Options(
-            self.q.shape[3] ** -0.5 if self.scale is None else self.scale,
-            self.query_offset,
-            self.left,
-            self.right,
+        fields.update(
             score_mod=self.score_mod,
             stored_offset=self.stored_offset,
             key_mask=self.key_mask,
             query_segments=self.query_segments,
             key_segments=self.key_segments,
             seed=self.seed,
-            **fields,
         )
+        if self.seed is not None:
+            p = self.dropout_p
+            fields.update(threshold=dropout.threshold(p), keep_scale=dropout.keep_scale(p))
+        if self.shard is not None:
+            names = "first_head", "first_query", "first_key", "all_heads", "all_queries"
+            fields.update(zip(names, self.shard))
+        scale = self.q.shape[3] ** -0.5 if self.scale is None else self.scale
+        return Options(scale, self.query_offset, self.left, self.right, **fields)
 
     def _bias_options(self) -> dict[str, Any]:
         bias, rows = self.bias, self.q.shape[:3]
@@ -111,7 +108,7 @@ def _empty_heads(like: Tensor, features: int) -> Tensor:
 )
 def forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     """The output, the lse, and the lse's rounding error, which is empty unless it is kept."""
-    x = _Inputs(*arguments)
+    x = Inputs(*arguments)
     out, lse, error = _empty_results(*arguments)
     attention(x.q, x.k, x.v, out, lse, error if x.keeps_lse_error else None, *x.options())
     return out, lse, error
@@ -119,7 +116,7 @@ def forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 @forward.register_fake
 def _empty_results(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    x = _Inputs(*arguments)
+    x = Inputs(*arguments)
     lse = x.q.new_empty(x.q.shape[:3], dtype=torch.float32)
     error = lse.new_empty(lse.shape if x.keeps_lse_error else 0)
     return _empty_heads(x.q, x.v.shape[3]), lse, error
@@ -143,7 +140,7 @@ def backward(
     *arguments: Any,
 ) -> list[Tensor]:
     """The gradients that `wanted` selects among those of q, k, v and the bias."""
-    x = _Inputs(*arguments)
+    x = Inputs(*arguments)
     options, dout = x.options(), with_unit_stride(dout)
     error = lse_error if x.keeps_lse_error else None
     dq, dk, dv = (_empty_heads(t, t.shape[3]) if w else None for t, w in zip(x[:3], wanted))
@@ -163,12 +160,12 @@ def backward(
 
 @backward.register_fake
 def _empty_gradients(*arguments: Any) -> list[Tensor]:
-    wanted, x = arguments[5], _Inputs(*arguments[6:])
+    wanted, x = arguments[5], Inputs(*arguments[6:])
     found = [_empty_heads(t, t.shape[3]) for t, needed in zip(x[:3], wanted) if needed]
     return [*found, x.bias.new_empty(x.bias.shape)] if wanted[3] else found
 
 
-def _zeroed_sums(q: Tensor, options: Options) -> tuple[Tensor | None, ...]:
+def _zeroed_sums(q: Tensor, options: Any) -> tuple[Tensor | None, ...]:
     """Where `attention_dq` adds the gradient of a table, a table per query, or slopes."""
     slabs = 1
     if torch.are_deterministic_algorithms_enabled():
@@ -188,7 +185,7 @@ def _reduced(partial: Tensor, bias: Tensor) -> Tensor:
     return (partial.view(bias.shape) if same else partial.sum_to_size(bias.shape)).to(bias.dtype)
 
 
-def _folded(x: _Inputs, partial: Tensor) -> Tensor:
+def _folded(x: Inputs, partial: Tensor) -> Tensor:
     if (buckets := x.buckets) is None:
         return _reduced(partial, x.bias)
     dbias = x.bias.new_empty(x.bias.shape)
@@ -196,7 +193,7 @@ def _folded(x: _Inputs, partial: Tensor) -> Tensor:
     return dbias
 
 
-def _dense_gradient(bias: Tensor, shared: tuple[Tensor | None, ...], options: Options) -> Tensor:
+def _dense_gradient(bias: Tensor, shared: tuple[Tensor | None, ...], options: Any) -> Tensor:
     """A vector or a scalar has too few tiles to fill a device, so it gets a sum for each head."""
     shape, dtype = (1,) * (4 - bias.dim()) + bias.shape, bias.dtype
     by_query, by_key = (own == size for own, size in zip(shape[2:], options.dense.shape[2:]))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from lorawave.ops.arguments import (
     FLOATS,
@@ -26,7 +27,7 @@ def _check_table(table: Any, ranks: tuple[int, ...], shapes: str) -> None:
         raise invalid("table", f"has shape {list(table.shape)}, but must be {shapes}")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(init=False, eq=False)
 class RelativeBias:
     """Entry t of `table`, which is [R], [H, R] or [B, H, Sq, R], serves distance min_distance + t.
 
@@ -34,46 +35,50 @@ class RelativeBias:
     """
 
     table: Tensor
-    min_distance: int = 0
-    outside: str = "clamp"
+    min_distance: int
+    outside: str
 
-    def __post_init__(self) -> None:
-        _check_table(self.table, (1, 2, 4), "[R], [H, R] or [B, H, Sq, R]")
-        if self.table.shape[-1] == 0:
+    def __init__(self, table: Tensor, min_distance: int = 0, outside: str = "clamp") -> None:
+        _check_table(table, (1, 2, 4), "[R], [H, R] or [B, H, Sq, R]")
+        if table.shape[-1] == 0:
             raise invalid("table", "has no entries")
-        integer("min_distance", self.min_distance)
-        if self.outside not in ("clamp", "zero"):
-            raise invalid("outside", f"must be 'clamp' or 'zero', not {self.outside!r}")
+        if outside not in ("clamp", "zero"):
+            raise invalid("outside", f"must be 'clamp' or 'zero', not {outside!r}")
+        self.table, self.outside = table, outside
+        self.min_distance = integer("min_distance", min_distance)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(init=False, eq=False)
 class T5Bias:
     """T5's logarithmic buckets. `table` is [buckets, H], as transformers stores it."""
 
     table: Tensor
-    max_distance: int = 128
-    bidirectional: bool = False
+    max_distance: int
+    bidirectional: bool
 
-    def __post_init__(self) -> None:
-        _check_table(self.table, (2,), "[buckets, H]")
-        exact = self.table.shape[0] // (4 if self.bidirectional else 2)
+    def __init__(self, table: Tensor, max_distance: int = 128, bidirectional: bool = False) -> None:
+        _check_table(table, (2,), "[buckets, H]")
+        self.table, self.bidirectional = table, bidirectional
+        self.max_distance = integer("max_distance", max_distance)
+        exact = table.shape[0] // (4 if bidirectional else 2)
         if exact == 0:
-            raise invalid("table", f"has {self.table.shape[0]} buckets, which is too few")
-        if integer("max_distance", self.max_distance) <= exact:
-            problem = f"is {self.max_distance}, but must exceed the {exact} exact buckets"
+            raise invalid("table", f"has {table.shape[0]} buckets, which is too few")
+        if self.max_distance <= exact:
+            problem = f"is {max_distance}, but must exceed the {exact} exact buckets"
             raise invalid("max_distance", problem)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(init=False, eq=False)
 class Alibi:
     """The bias `-slopes[h] * abs(distance)`. `slopes` is [H], and defaults to the paper's."""
 
-    slopes: Tensor | None = None
+    slopes: Tensor | None
 
-    def __post_init__(self) -> None:
-        if self.slopes is not None:
-            check_tensor("slopes", self.slopes, (*FLOATS, torch.float64))
-            check_shape("slopes", self.slopes, H=None)
+    def __init__(self, slopes: Tensor | None = None) -> None:
+        if slopes is not None:
+            check_tensor("slopes", slopes, (*FLOATS, torch.float64))
+            check_shape("slopes", slopes, H=None)
+        self.slopes = slopes
 
 
 Bias = Tensor | RelativeBias | T5Bias | Alibi
@@ -110,10 +115,10 @@ def flatten(bias: Any, scores: tuple[int, int, int, int], device: torch.device) 
     if isinstance(bias, T5Bias):
         check_shape("bias.table", table, buckets=None, H=scores[1])
         kind = "t5_bidirectional" if bias.bidirectional else "t5"
-        return Flat(table, kind, integer("max_distance", bias.max_distance))
+        return Flat(table, kind, bias.max_distance)
     leading = scores[:3] if table.dim() == 4 else scores[1:2]
     check_broadcasts("bias.table", table, (*leading, table.shape[-1]))
-    return Flat(table, bias.outside, integer("min_distance", bias.min_distance))
+    return Flat(table, bias.outside, bias.min_distance)
 
 
 def _default_slopes(heads: int, device: torch.device) -> Tensor:
@@ -141,9 +146,10 @@ def t5_buckets(count: int, max_distance: int, bidirectional: bool) -> Buckets:
     """
     side = count // 2 if bidirectional else count
     exact = side // 2
-    far = torch.arange(exact, max_distance + 1, dtype=torch.float32, device="cpu")
-    steps = torch.log(far / exact) / math.log(max_distance / exact) * (side - exact)
-    past = [*range(exact), *(exact + steps.long()).clamp(max=side - 1).tolist()]
+    with _disable_current_modes():  # Real tensors, even while an export traces the caller.
+        far = torch.arange(exact, max_distance + 1, dtype=torch.float32, device="cpu")
+        steps = torch.log(far / exact) / math.log(max_distance / exact) * (side - exact)
+        past = [*range(exact), *(exact + steps.long()).clamp(max=side - 1).tolist()]
     future = [side + bucket for bucket in past[:0:-1]] if bidirectional else []
     buckets = future + past
     changes = [n for n in range(1, len(buckets)) if buckets[n] != buckets[n - 1]]

@@ -8,9 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch import config as functorch_config
+from torch.utils.checkpoint import checkpoint
 
 from lorawave.kernels import dropout as kernels
 from lorawave.ops.arguments import check_tensor, integer, invalid, number
+
+_SEEDS = 1 << 62
 
 
 def probability(name: str, value: Any) -> float:
@@ -28,10 +32,25 @@ def keep_scale(p: float) -> float:
     return 1 / (1 - p) if p < 1 else 0.0
 
 
+@torch.library.custom_op(
+    "lorawave::draw_seed", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded]
+)
+def _draw(like: Tensor) -> Tensor:
+    """`randint`, hidden from Inductor, whose replacement for it no checkpoint restores."""
+    return torch.randint(_SEEDS, (), dtype=torch.int64, device=like.device)
+
+
+_draw.register_fake(lambda like: like.new_empty((), dtype=torch.int64))
+
+
 def seed_tensor(seed: Any, device: torch.device) -> Tensor:
     """The kernels read the seed from the device, so that a CUDA graph can draw a new one."""
     if seed is None:
-        return torch.randint(1 << 62, (), dtype=torch.int64, device=device)
+        if torch.compiler.is_compiling() and functorch_config.activation_memory_budget == 0:
+            # Torch then repeats even random ops in the backward pass, and only inside a checkpoint
+            # does it restore the generator first.
+            return checkpoint(_draw, torch.empty(0, device=device), use_reentrant=False)
+        return torch.randint(_SEEDS, (), dtype=torch.int64, device=device)
     if isinstance(seed, Tensor):
         check_tensor("seed", seed, [torch.int64])
         if seed.numel() != 1:

@@ -51,7 +51,7 @@ def attention(
         for dim, size in enumerate(shape)
     )
     left, right = window_sides(window, causal)
-    position = row + position_offset(query_offset, *shape[2:], bias, (left, right))
+    position = row + position_offset(query_offset, q.shape[2], k.shape[2], bias, (left, right))
     distance = position - key
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
 
