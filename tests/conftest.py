@@ -12,6 +12,8 @@ import torch
 
 import lorawave as lw
 
+os.environ["NNCF_CI"] = "1"  # Turns NNCF's telemetry off.
+
 
 class Place(NamedTuple):
     name: str

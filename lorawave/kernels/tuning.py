@@ -1,9 +1,11 @@
 """The library's choices of tile size, as data. Every other tile is left to the target."""
 
 import functools
+import math
 
 import lorawave as lw
 from lorawave.kernels.lora import P
+from lorawave.kernels.quantize import C
 
 RANK_TILES = (16, 32, 64)  # A rank takes the first that holds it, or several steps of the last.
 
@@ -15,6 +17,12 @@ SLAB_TOKENS = 256  # A slab is a multiple of this, and so of every target's tile
 # In deterministic mode, a table's gradient has a partial sum for this many queries. No target's
 # tile of queries may be smaller, or two workgroups would share a sum.
 SLAB_QUERIES = 16
+
+# The quantisers.
+GROUP_TILES = (16, 32, 64)  # A group takes the first that holds it, or several steps of the last.
+SHARE_GROUPS = 8  # The most groups of a row that one workgroup walks.
+ROW_PIECE = 128  # A row with one grid is cut into groups of at most this many columns.
+HELD_RANK_BYTES = 512  # So much of a row of B stays in the workgroup.
 
 
 @functools.cache
@@ -32,3 +40,22 @@ def slabs(tokens: int, features: int) -> tuple[int, int]:
     wanted = max(1, SLAB_WORKGROUPS * SLAB_FEATURES // max(features, SLAB_FEATURES))
     size = max(1, -(-tokens // (wanted * SLAB_TOKENS))) * SLAB_TOKENS
     return max(1, -(-tokens // size)), size
+
+
+@functools.cache
+def for_group(kernel: lw.Kernel, size: int) -> lw.Kernel:
+    return _with_group_tile(kernel, next((n for n in GROUP_TILES if size <= n), GROUP_TILES[-1]))
+
+
+@functools.cache
+def _with_group_tile(kernel: lw.Kernel, tile: int) -> lw.Kernel:
+    return kernel.tuned({C: tile})
+
+
+def groups_per_share(groups: int) -> int:
+    return max(n for n in range(1, SHARE_GROUPS + 1) if groups % n == 0)
+
+
+def row_piece(columns: int) -> int:
+    piece = math.gcd(columns, ROW_PIECE)
+    return piece if piece >= GROUP_TILES[-1] else columns

@@ -3,5 +3,12 @@
 from lorawave.reference.attend import attention
 from lorawave.reference.dropout import dropout_mask
 from lorawave.reference.lora import lora_linear
+from lorawave.reference.quantize import asymmetric_quantize_lora, symmetric_quantize_lora
 
-__all__ = ["attention", "dropout_mask", "lora_linear"]
+__all__ = [
+    "asymmetric_quantize_lora",
+    "attention",
+    "dropout_mask",
+    "lora_linear",
+    "symmetric_quantize_lora",
+]
