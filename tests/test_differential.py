@@ -8,6 +8,7 @@ from fuzz.lowered import lowered
 import lorawave as lw
 from lorawave import passes
 from lorawave.codegen.targets import GPUS
+from lorawave.dsl.errors import TargetError
 
 
 def seeds(quick, full):
@@ -21,7 +22,7 @@ def test_the_passes_keep_a_kernels_meaning(seed):
 
 
 def assert_right_or_too_large(refusal):
-    assert refusal is None or "limit" in refusal.message
+    assert refusal is None or isinstance(refusal, TargetError), refusal
 
 
 @seeds(8, 100)
