@@ -10,15 +10,19 @@ import torch
 
 from lorawave.codegen import targets
 from lorawave.codegen.abi import ALIGNMENT
-from lorawave.compiled import check_device, describe, native_launcher
+from lorawave.compiled import check_device, describe, emulation, native_launcher
 from lorawave.dsl.errors import ArgumentError, ArtifactError
 from lorawave.runtime.artifact import Artifact
-from lorawave.runtime.binding import satisfies, specialize
+from lorawave.runtime.binding import Call, satisfies, specialize
+from lorawave.runtime.nki import NkiModule
 
 
 def load(path: str | os.PathLike[str]) -> LoadedKernel:
     """Opens a file that `CompiledKernel.save` wrote. It holds native code: trust its source."""
-    artifact = Artifact.from_bytes(Path(path).read_bytes(), str(path))
+    data = Path(path).read_bytes()
+    if NkiModule.is_saved(data):
+        return LoadedKernel(NkiModule.from_bytes(data, str(path)))
+    artifact = Artifact.from_bytes(data, str(path))
     host = targets.host()
     missing = sorted(set(artifact.extra.get("cpu", ())) - {host.machine, *host.features})
     if "parameters" not in artifact.extra:
@@ -36,16 +40,20 @@ def load(path: str | os.PathLike[str]) -> LoadedKernel:
 class LoadedKernel:
     """Call it like the kernel. Compile-time arguments may be left out; if given they must match."""
 
-    def __init__(self, artifact: Artifact) -> None:
+    def __init__(self, artifact: Artifact | NkiModule) -> None:
         self.name, self.target = artifact.interface.name, artifact.target
         self._artifact = artifact
-        self._launchers = [native_launcher(artifact, entry) for entry in artifact.entries]
+        if isinstance(artifact, Artifact):
+            self._launchers = [native_launcher(artifact, entry) for entry in artifact.entries]
 
     def __repr__(self) -> str:
         return f"<LoadedKernel {self.name} for {self.target}>"
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
-        interface, entries = self._artifact.interface, self._artifact.entries
+        if isinstance(module := self._artifact, NkiModule):
+            self._run_nki(module, module.interface.bind(self._named(args, kwargs), module.sizes))
+            return
+        interface, entries = module.interface, module.entries
         given = interface.bind(self._named(args, kwargs), entries[0].specialization.sizes)
         check_device(self.name, self.target, given.device)
         if not any(given.tensors[name].numel() for name in interface.written):
@@ -65,6 +73,12 @@ class LoadedKernel:
             if original.data_ptr() != call.tensors[name].data_ptr():
                 original.copy_(call.tensors[name])
             torch.autograd.graph.increment_version(original)
+
+    def _run_nki(self, module: NkiModule, call: Call) -> None:
+        if not (call.device.type == "cpu" and emulation.target == self.target):
+            check_device(self.name, self.target, call.device)
+        if any(call.tensors[name].numel() for name in module.interface.written):
+            module.prepare(call)(list(call.tensors.values()), list(call.scalars.values()))
 
     def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         extra = self._artifact.extra

@@ -40,11 +40,16 @@ def _generated(frame: FrameType) -> bool:
     return (frame.f_code.co_filename, frame.f_code.co_name) == ("<string>", "__init__")
 
 
-def author_location() -> Location | None:
-    """The innermost line on the call stack that the compiler did not write."""
+def author_frame() -> FrameType | None:
+    """The innermost frame on the call stack that the compiler did not write."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and (not is_authored(frame.f_code.co_filename) or _generated(frame)):
         frame = None if frame.f_code.co_filename.startswith(_COMMAND) else frame.f_back
+    return frame
+
+
+def author_location() -> Location | None:
+    frame = author_frame()
     return Location(frame.f_code.co_filename, frame.f_lineno) if frame else None
 
 

@@ -21,9 +21,11 @@ from lorawave.dsl.errors import (
     KernelError,
     Location,
     TraceError,
+    author_frame,
     author_location,
     raised_at,
 )
+from lorawave.dsl.names import Namer
 from lorawave.dsl.types import Axes, MemoryType, TileType, union
 
 _current: ContextVar[Tracer] = ContextVar("tracer")
@@ -61,6 +63,7 @@ class Tracer:
         self.division = division
         self.axes = union(*(memory.axes for memory in memories.values()))
         self.loops: list[str] = []
+        self.namer = Namer()
         self._open = [self.builder.graph]
 
     def axis(self, symbol: Any) -> str:
@@ -76,6 +79,7 @@ class Tracer:
     def emit(self, op: ops.Op, *operands: Any) -> Traced:
         """Records an op at the author's line."""
         self.builder.location = author_location()
+        self.namer.look(author_frame())
         if op.elementwise or op in (ops.self_index, ops.broadcast):
             kind = op.infer(*operands)
             if self._absent(kind.axes):
@@ -151,6 +155,7 @@ def record(
     if returned is not None:
         raise TraceError(f"'{name}' returns a value. Store results with lw.write.", location)
     graph = tracer.builder.finish()
+    tracer.namer.finish(graph)
     used = union(*(ops.axes(node) for node in g.walk(graph) if g.is_tile(node)))
     held = tuple(axis for axis in used if axis not in division.tile_sizes)
     return g.Program(name, graph, division, held, exact, location)

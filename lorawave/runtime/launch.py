@@ -65,6 +65,8 @@ def target_of(device: torch.device) -> str:
     """The name of the target whose code runs on `device`."""
     if device.type == "cpu":
         return "cpu"
+    if device.type == "neuron":
+        return "trn2"
     if device.type != "cuda":
         raise ArgumentError(
             f"Kernels run on CPU and GPU tensors, but these are on the device '{device}'."

@@ -1,0 +1,100 @@
+"""The NKI back end: prints a kernel as a Python module for AWS Trainium.
+
+tiles         chooses tile sizes
+control       makes loops of workgroups, and gives every loop bounds that Python knows
+accesses      turns reads and stores into what a DMA can do
+host          turns what Python can compute into Python
+arithmetic    spells out division, rounding and integer reductions
+words         splits 64-bit integers
+primitives    the ops that those passes leave
+plan          chooses each tile's partition axis; `layout` says what that means
+emit          walks the graph; `compute`, `movement` and `products` print the instructions
+function      variables, and the SBUF that they hold; `source` formats the text
+module        the docstring and the prologue; `routines` is NKI source that it copies in
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from lorawave.codegen import abi
+from lorawave.codegen.nki import accesses, arithmetic, control, host, tiles, words
+from lorawave.codegen.nki.module import print_module
+from lorawave.codegen.nki.plan import best_plan
+from lorawave.codegen.targets import KIB, NkiTarget
+from lorawave.dsl.errors import TargetError
+from lorawave.dsl.graph import Program
+from lorawave.passes import (
+    Pass,
+    hoist,
+    lower_tiles,
+    mask_edges,
+    narrow_indices,
+    simplify,
+    skip_tiles,
+    sum_diagonals,
+)
+
+
+class Module(NamedTuple):
+    """`orders` lists each memory's dimensions in the order in which `function` takes them."""
+
+    source: str
+    function: str
+    orders: dict[str, list[int]]
+    stages: dict[str, str]
+
+
+def generate(program: Program, spec: abi.Specialization, target: NkiTarget) -> Module:
+    """Takes the first choice of tiles that fits SBUF."""
+    orders = {
+        name: sorted(range(len(memory.axes)), key=lambda dim: dim == spec.storage[name].minor)
+        for name, memory in program.memories.items()
+    }
+    stored = {name: tuple(m.axes[n] for n in orders[name]) for name, m in program.memories.items()}
+    for tiled in tiles.candidates(program, stored):
+        stages = {"graph": str(program)}
+        plan = best_plan(_lower(tiled, orders, stages))
+        source, function, used = print_module(plan, tiled, target.sbuf_bytes)
+        if used <= target.sbuf_bytes:
+            return Module(source, function, orders, stages | {"plan": str(plan), "nki": source})
+    sizes = ", ".join(f"{axis} = {tile}" for axis, tile in tiled.tiles.items())
+    raise TargetError(
+        f"The tiles of '{program.name}' ({sizes}) need {used // KIB} KiB of each SBUF partition, "
+        f"but the limit is {target.sbuf_bytes // KIB} KiB. "
+        "Use smaller tiles, or constrain a long axis.",
+        program.location,
+    )
+
+
+def _lower(program: Program, orders: dict[str, list[int]], stages: dict[str, str]) -> Program:
+    """Loops are not split: a mask costs nothing where Python sees that it hides nothing."""
+    order = tiles.workgroup_order(program)
+    pipeline: list[Pass] = [
+        mask_edges,
+        lower_tiles,
+        functools.partial(control.loop_over_workgroups, order=order),
+        functools.partial(accesses.reorder_memories, orders=orders),
+        simplify,
+        hoist,
+        control.known_hints,
+        skip_tiles,
+        control.predicate_loops,
+        simplify,
+        sum_diagonals,
+        accesses.read_windows,
+        accesses.add_in_turn,
+        narrow_indices,
+        accesses.flatten_indices,
+        host.fold_host,
+        arithmetic.expand_division,
+        words.split_words,
+        arithmetic.expand_rounding,
+        hoist,
+    ]
+    for step in pipeline:
+        program = step(program)
+        name = getattr(step, "func", step).__name__
+        stages[name + "_again" * (name in stages)] = str(program)
+    return program

@@ -1,0 +1,158 @@
+"""Puts a kernel's body into a self-contained Python module for the `nki` package."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import textwrap
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import fx
+
+from lorawave.codegen.nki.emit import Emitter
+from lorawave.codegen.nki.function import Function
+from lorawave.codegen.nki.layout import DTYPES
+from lorawave.codegen.nki.plan import Plan
+from lorawave.codegen.nki.source import WIDTH, broken, used_functions
+from lorawave.codegen.nki.words import WORD
+from lorawave.dsl import graph as g
+from lorawave.dsl import ops
+from lorawave.dsl.types import f32, i1
+
+_MOST_ENTRIES = 1024
+_IMPORTS = "import nki\nimport nki.isa as nisa\nimport nki.language as nl"
+
+
+class Printed(NamedTuple):
+    source: str
+    function: str
+    sbuf_bytes: int  # of each partition, without the caches
+
+
+@functools.cache
+def _routines() -> dict[str, str]:
+    text = Path(__file__).with_name("routines.py").read_text()
+    functions = (node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef))
+    return {node.name: ast.get_source_segment(text, node) or "" for node in functions}
+
+
+def overwritten(program: g.Program) -> set[str]:
+    """For a traced graph: the memories that are never read, and whose every element is written."""
+
+    def is_plain(index: ops.Index, axis: str) -> bool:
+        at = index.at
+        if at.target is ops.reduce and program.tiles.get(axis) == 1:
+            at = g.args(at)[0]
+        return at.target is ops.self_index and at.args == (axis,)
+
+    nodes = list(g.walk(program.graph))
+    read = {node.args[0] for node in nodes if node.target in (ops.read, ops.atomic_add)}
+    writes = [g.args(node) for node in g.statements(program.graph) if node.target is ops.write]
+    return {
+        g.name(memory)
+        for memory, indices, *_ in writes
+        if memory not in read and all(map(is_plain, indices, ops.axes(memory)))
+    }
+
+
+def print_module(plan: Plan, traced: g.Program, sbuf_bytes: int) -> Printed:
+    """Prints twice if there are caches: the first time shows how much room is left for them."""
+    printer = _Printer(plan, traced, entries=_MOST_ENTRIES)
+    if printer.emitter.entry_bytes:
+        room = max(0, sbuf_bytes - printer.f.sbuf_bytes)
+        printer = _Printer(plan, traced, min(_MOST_ENTRIES, room // printer.emitter.entry_bytes))
+    return Printed(printer.module(), printer.name, printer.f.sbuf_bytes)
+
+
+class _Printer:
+    def __init__(self, plan: Plan, traced: g.Program, entries: int) -> None:
+        self.program, self.traced, self.fresh = plan.program, traced, overwritten(traced)
+        self.f = f = Function(plan, _routines())
+        self.name = f.source.name(self.program.name)
+        self.parameters = {x: f.source.name(g.name(x)) for x in g.parameters(self.program.graph)}
+        f.texts.update(self.parameters)
+        self.outputs = [x for x in self.parameters if g.name(x) in traced.written]
+        self.prologue()
+        self.emitter = Emitter(f, entries)
+        self.emitter.region(self.program.graph)
+        f.source.line(f"return {', '.join(f.text(x) for x in self.outputs)}".rstrip())
+
+    def prologue(self) -> None:
+        """Takes the sizes from the arguments, and checks what the body assumes."""
+        f, program, checks = self.f, self.program, []
+        for node, name in self.parameters.items():
+            for dim, axis in enumerate(ops.axes(node)):
+                known = 2 if axis == WORD else self.traced.sizes.get(axis, f.sizes.get(axis))
+                if known is not None:
+                    checks.append(f"{name}.shape[{dim}] == {known}")
+                    continue
+                f.sizes[axis] = f.source.name(axis)
+                f.source.line(f"{f.sizes[axis]} = {name}.shape[{dim}]")
+        integers = {g.name(x): name for x, name in self.parameters.items() if _is_integer(x)}
+        numbers = f.sizes | {key: f"abs({name})" for key, name in integers.items()}
+        if small := [text for key, text in numbers.items() if key not in program.wide]:
+            largest = f"max({', '.join(small)})" if len(small) > 1 else small[0]
+            checks.append(f"{largest} < 2**{g.SMALL.bit_length() - 1}")
+        for check in checks:
+            f.source.line(f"assert {check}")
+        for node in self.outputs:
+            name, keep = f.text(node), g.name(node) not in self.fresh
+            f.source.line(f"{name} = new_output({name}, keep_values={keep})")
+
+    def describe(self, node: fx.Node) -> str:
+        if not g.is_memory(node):
+            return "a Python float" if ops.dtype(node) == f32 else "a Python int"
+        axes, sizes = ops.axes(node), {**self.traced.sizes, WORD: 2}
+        shape = ", ".join(f"{a}={sizes[a]}" if a in sizes else a for a in axes) or "1"
+        notes = [f"{DTYPES[ops.dtype(node)]} [{shape}]"]
+        if WORD in axes:
+            notes.append("64-bit integers, the low word first")
+        if ops.dtype(node) == i1:
+            notes.append("bools as 0 or 1")
+        if tuple(a for a in axes if a != WORD) != self.traced.memories[g.name(node)].axes:
+            notes.append(f"a permutation of the author's {self.traced.memories[g.name(node)]}")
+        if node in self.outputs:
+            fresh = g.name(node) in self.fresh
+            notes.append("gives a result's shape" if fresh else "a result's starting values")
+        return "; ".join(notes)
+
+    def docstring(self) -> list[str]:
+        program, division = self.traced, self.traced.division
+
+        def tiles(axes: Iterable[str]) -> str:
+            return ", ".join(f"{axis} by {program.tiles[axis]}" for axis in axes) or "none"
+
+        paragraphs = [
+            f"Returns new tensors for {', '.join(map(self.f.text, self.outputs)) or 'nothing'}.",
+            f"Workgroups, which run in turn: {tiles(division.workgroup)}. "
+            f"Loops: {tiles(division.tiled)}. "
+            "The comment on a tile names its dimensions, the partitions' first; "
+            '"all" means that each partition holds the whole value.',
+        ]
+        wrapped = functools.partial(textwrap.wrap, width=WIDTH - 4)
+        lines = ['"""Tensors are contiguous, in HBM, and have their axes in these orders.', ""]
+        for node, name in self.parameters.items():
+            lines += wrapped(f"{name}: {self.describe(node)}", subsequent_indent="    ")
+        for paragraph in paragraphs:
+            lines += ["", *wrapped(paragraph)]
+        return [f"    {line}".rstrip() for line in (*lines, '"""')]
+
+    def module(self) -> str:
+        origin = f"{Path(self.program.location.file).name}:{self.program.location.line}"
+        signature = broken(f"def {self.name}({', '.join(self.parameters.values())}):", "")
+        body = "\n".join(self.f.source.lines)
+        kernel = "\n".join(["@nki.jit", *signature, *self.docstring(), body])
+        parts = [kernel, *used_functions(_routines(), body)]
+        imports = [
+            line
+            for line in _IMPORTS.splitlines()
+            if any(f"{line.split()[-1]}." in part for part in parts)
+        ]
+        title = f'"""The kernel {self.name} of {origin}, compiled to NKI by lorawave."""'
+        return "\n\n\n".join([f"{title}\n\n" + "\n".join(imports), *parts]) + "\n"
+
+
+def _is_integer(parameter: fx.Node) -> bool:
+    return not g.is_memory(parameter) and ops.dtype(parameter) != f32

@@ -1,0 +1,186 @@
+"""Runs an NKI module, in the simulator or on a Neuron device, and saves and loads it.
+
+A saved file is the module itself. Comments at its end hold what `lw.load` needs: a manifest in
+JSON, and the SHA-256 of all that comes before it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import hashlib
+import json
+import linecache
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lorawave.dsl.errors import ArgumentError, ArtifactError, TargetError
+from lorawave.dsl.graph import SMALL
+from lorawave.runtime.binding import Call, Interface
+from lorawave.runtime.launch import Launch
+
+if TYPE_CHECKING:
+    from lorawave.emulators.nki import Counts
+
+FORMAT_VERSION = 1
+_HEADING, _DIGEST = "\n\n# lorawave's manifest, for lw.load:\n", "# sha256 "
+
+_tallies: list[list[tuple[str, Counts]]] = []
+
+
+@contextlib.contextmanager
+def counting() -> Iterator[list[tuple[str, Counts]]]:
+    """Gives a list that gets the name and the costs of each kernel that the simulator runs."""
+    _tallies.append([])
+    try:
+        yield _tallies[-1]
+    finally:
+        _tallies.pop()
+
+
+@dataclasses.dataclass(frozen=True)
+class NkiModule:
+    """A module's source, and how to call it. It is also its own launcher.
+
+    `parameters` are the run-time arguments in order, and `orders` has each memory's dimensions as
+    the function takes them. `sizes` and `wide` are as in `Specialization`, and `extra` is as
+    in `Artifact`.
+    """
+
+    source: str
+    function: str
+    target: str
+    interface: Interface
+    parameters: list[str]
+    orders: dict[str, list[int]]
+    sizes: dict[str, int]
+    wide: list[str]
+    extra: dict[str, Any]
+
+    def to_bytes(self) -> bytes:
+        manifest = {"format": FORMAT_VERSION} | dataclasses.asdict(self)
+        del manifest["source"]
+        text = json.dumps(manifest, separators=(",", ":")).replace(" ", "\\u0020")
+        lines = textwrap.wrap(text, 96, break_on_hyphens=False)
+        body = self.source + _HEADING + "".join(f"#: {line}\n" for line in lines)
+        return f"{body}{_DIGEST}{_digest(body)}\n".encode()
+
+    @staticmethod
+    def is_saved(data: bytes) -> bool:
+        return data.startswith(b'"""') and _HEADING.encode() in data
+
+    @classmethod
+    def from_bytes(cls, data: bytes, origin: str) -> NkiModule:
+        body, _, digest = data.decode(errors="replace").rpartition(_DIGEST)
+        if digest.strip() != _digest(body):
+            raise ArtifactError(
+                f"{origin} was edited or damaged: its checksum does not match. Save it again, or "
+                "import it as the NKI module that it is."
+            )
+        source, _, comments = body.rpartition(_HEADING)
+        manifest = json.loads("".join(line[3:] for line in comments.splitlines()))
+        if (version := manifest.pop("format")) > FORMAT_VERSION:
+            raise ArtifactError(
+                f"{origin} has format version {version}, but this lorawave reads up to "
+                f"{FORMAT_VERSION}. Upgrade lorawave."
+            )
+        return cls(source, **manifest | {"interface": Interface(**manifest["interface"])})
+
+    def prepare(self, call: Call) -> Launch:
+        for name, value in (call.sizes | call.scalars).items():
+            if isinstance(value, int) and abs(value) >= SMALL and name not in self.wide:
+                raise ArgumentError(
+                    f"'{self.interface.name}' was compiled for {name} below {SMALL}, but it is "
+                    f"{value}. Compile it with an example that is as large."
+                )
+        run = self.simulate if call.device.type == "cpu" else self._on_device
+        outputs = [name for name in self.interface.memories if name in self.interface.written]
+
+        def launch(tensors: Sequence[Tensor], scalars: Sequence[Any]) -> None:
+            views = {
+                name: tensor.detach().permute(self.orders[name])
+                for name, tensor in zip(self.interface.memories, tensors)
+            }
+            values: dict[str, Any] = {name: _packed(view) for name, view in views.items()}
+            for (name, kind), x in zip(self.interface.scalars.items(), scalars):
+                values[name] = (ctypes.c_float(x) if kind == "f32" else ctypes.c_int64(x)).value
+            results = run(*(values[name] for name in self.parameters))
+            for name, result in zip(outputs, [results] if len(outputs) == 1 else results):
+                if (view := views[name]).numel():
+                    view.copy_(result.view(view.dtype).reshape(view.shape))
+
+        return launch
+
+    def simulate(self, *arguments: Any) -> Any:
+        """Takes and gives CPU tensors."""
+        results = self._simulator(*(to_numpy(x) if isinstance(x, Tensor) else x for x in arguments))
+        return tuple(map(to_torch, results)) if isinstance(results, tuple) else to_torch(results)
+
+    @functools.cached_property
+    def _simulator(self) -> Callable[..., Any]:
+        return simulator(self)
+
+    @functools.cached_property
+    def _on_device(self) -> Callable[..., Any]:
+        return imported(self)
+
+
+def simulator(module: NkiModule) -> Callable[..., Any]:
+    """The kernel as a function of NumPy arrays, in lorawave's simulator."""
+    from lorawave.emulators.nki import Module
+
+    loaded = Module(module.source, f"<nki {module.function}>")
+
+    def run(*arguments: Any) -> Any:
+        results, counts = loaded.run(module.function, *arguments)
+        for tally in _tallies:
+            tally.append((module.interface.name, counts))
+        return results
+
+    return run
+
+
+def imported(module: NkiModule) -> Callable[..., Any]:
+    """The kernel, with AWS's own `nki` package. This has never been run."""
+    file, source = f"<nki {module.function} {_digest(module.source)[:12]}>", module.source
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    scope: dict[str, Any] = {"__name__": module.function}
+    try:
+        exec(compile(source, file, "exec", dont_inherit=True), scope)
+    except ImportError as error:
+        raise TargetError(f"Running on a Neuron device needs AWS's nki package: {error}") from None
+    return scope[module.function]
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _packed(tensor: Tensor) -> Tensor:
+    """As NKI takes it: contiguous, with a dimension, and in a dtype that NKI has."""
+    flat = tensor.contiguous().reshape(-1).as_strided([tensor.numel()], [1])
+    if tensor.dtype == torch.int64:
+        return flat.view(torch.int32).view(*tensor.shape, 2)
+    flat = flat.view(torch.uint8) if tensor.dtype == torch.bool else flat
+    return flat.view(tensor.shape or (1,))
+
+
+def to_numpy(tensor: Tensor) -> np.ndarray:
+    if tensor.dtype != torch.bfloat16:
+        return tensor.numpy()
+    import ml_dtypes
+
+    return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+
+
+def to_torch(array: np.ndarray) -> Tensor:
+    if array.dtype.name != "bfloat16":
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
