@@ -1,7 +1,7 @@
 """lorawave: write a kernel once over named axes, and run it on CPUs and GPUs."""
 
 import importlib
-from types import ModuleType
+from typing import Any
 
 from lorawave.compiled import CompiledKernel, emulate
 from lorawave.dsl.constraints import (
@@ -104,8 +104,12 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
     """The library is imported on first use: the language alone does not need it."""
-    if name in ("ops", "reference"):
+    if name in ("distributed", "ops", "reference"):
         return importlib.import_module(f"{__name__}.{name}")
+    if name == "export":
+        return importlib.import_module(f"{__name__}.integrations.turbine").export
+    if name in ("patch", "unpatch"):
+        return getattr(importlib.import_module(f"{__name__}.integrations.patching"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,137 @@
+"""Patched models on compiled kernels: tiny random ones, and real ones where they download."""
+
+import copy
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from patch_models import (
+    assert_same,
+    assert_same_generation,
+    assert_same_step,
+    base_model,
+    batch,
+    distance,
+    generated,
+    pair,
+    step,
+    transformers,
+    with_lora,
+)
+
+import lorawave as lw
+
+full = pytest.mark.full
+T5, SMOL = "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXTS = {
+    "translate English to German: The house is wonderful.": "Das Haus ist wunderbar.",
+    "translate English to German: My sister reads a book in the garden every morning.": (
+        "Meine Schwester liest jeden Morgen ein Buch im Garten."
+    ),
+}
+
+
+def downloaded(name):
+    auto = transformers.AutoModelForSeq2SeqLM if name == T5 else transformers.AutoModelForCausalLM
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        return tokenizer, auto.from_pretrained(name, dtype=torch.float32)
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+
+
+@pytest.mark.parametrize("kind", ["llama", *(pytest.param(k, marks=full) for k in ("t5", "gpt2"))])
+def test_step(place, kind):
+    lora = {"target_modules": ["c_attn"], "fan_in_fan_out": True} if kind == "gpt2" else {}
+    lora = lora or {"target_modules": ["q", "q_proj"]}
+    plain, patched, _ = pair(with_lora(base_model(kind), **lora).to(place.device))
+    assert_same_step(plain, patched, batch(plain))
+
+
+@full
+@pytest.mark.parametrize("kind", ["t5", "llama"])
+def test_bfloat16_step(place, kind):
+    plain, patched, _ = pair(with_lora(base_model(kind).bfloat16()).to(place.device))
+    inputs = batch(plain)
+    exact = step(copy.deepcopy(plain).double(), inputs)
+    assert distance(step(patched, inputs), exact) <= 2 * distance(step(plain, inputs), exact)
+
+
+@full
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("kind", ["t5", "llama"])
+def test_generate_compiles_nothing_per_token(place, kind, cache):
+    plain, patched, _ = pair(with_lora(base_model(kind)).to(place.device))
+    inputs, target = batch(plain, "left"), place.name.removeprefix("cuda").removeprefix(":")
+    assert_same_generation(plain, patched, inputs, cache_implementation=cache)
+    if place.name == "cuda":
+        target = "sm_90a" if torch.cuda.get_device_capability()[0] == 9 else "sm_80"
+    with lw.emulate(target) as launched:
+        generated(patched, inputs, tokens=40, cache_implementation=cache)
+    assert 0 < len(set(map(id, launched))) <= 16
+
+
+@full
+@pytest.mark.parametrize("kind", ["t5", "llama", "mistral"])
+def test_torch_compile(place, kind):
+    window = {"sliding_window": 4} if kind == "mistral" else {}
+    model = with_lora(base_model(kind, **window), target_modules=["q", "q_proj"])
+    plain, patched, _ = pair(model.to(place.device))
+    torch.compiler.reset()
+    patched.compile(backend="aot_eager", fullgraph=not window)
+    inputs = batch(plain) | {"use_cache": False}
+    assert_same_step(plain, patched, inputs)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        step(patched, inputs)
+    del inputs["attention_mask"]
+    assert_same_step(plain, patched, inputs)
+
+
+@full
+@pytest.mark.parametrize("kind", ["t5", "llama"])
+def test_generate_under_torch_compile(place, kind):
+    """On a GPU, transformers compiles the decoding step of a static cache without being asked."""
+    plain, patched, _ = pair(base_model(kind).to(place.device))
+    inputs, settings = batch(plain, "left"), transformers.CompileConfig()
+    if place.device == "cpu":
+        settings = transformers.CompileConfig(backend="aot_eager", mode=None)
+        settings._compile_all_devices = True
+    torch.compiler.reset()
+    options = dict(cache_implementation="static", disable_compile=False, compile_config=settings)
+    found = generated(patched, inputs, tokens=12, **options).sequences
+    assert torch.equal(found, generated(plain, inputs, tokens=12).sequences)
+
+
+@full
+@pytest.mark.parametrize("name", [T5, SMOL])
+def test_pretrained_model(place, name):
+    tokenizer, base = downloaded(name)
+    model = with_lora(base, r=8, init_lora_weights=True).to(place.device)
+    for key, parameter in model.named_parameters():
+        if "lora_B" in key:
+            torch.nn.init.normal_(parameter, std=0.01)
+    plain, patched, report = pair(model)
+
+    def encoded(texts, side):
+        found = tokenizer(list(texts), padding=True, padding_side=side, return_tensors="pt")
+        return dict(found.to(place.device))
+
+    inputs = encoded(TEXTS, "right")
+    targets = encoded(TEXTS.values(), "right") if name == T5 else inputs
+    labelled = inputs | {
+        "labels": targets["input_ids"].masked_fill(targets["attention_mask"] == 0, -100)
+    }
+    assert_same(step(patched, labelled), step(plain, labelled))
+    prompts = inputs if name == T5 else encoded(TEXTS, "left")
+    for cache in ("dynamic", "static"):
+        assert_same_generation(plain, patched, prompts, tokens=8, cache_implementation=cache)
+    assert all(report.calls.values())
+
+
+@full
+def test_trainer_lowers_the_loss():
+    downloaded(T5)
+    runpy.run_path(
+        str(Path(__file__).parents[1] / "playground/finetune_t5.py"), run_name="__main__"
+    )
