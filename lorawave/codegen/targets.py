@@ -32,14 +32,21 @@ class GpuTarget:
     driver: str  # IREE's name for it: "cuda" or "hip"
     wave: int  # threads in a wave
     shared_bytes: int  # for one workgroup
-    accumulators: int  # registers that a thread can spare for the results of products
-    resident: int  # and for an operand that stays the same through a loop
+    accumulators: int  # registers that a thread can spare for products' results and operands
     matrix: matrix.MatrixInstruction
     max_workgroups: int
     tma: bool = False  # Has a copy engine for tiles, which a producer warp drives.
     async_copy: bool = False  # Threads can copy from global to shared memory without waiting.
     matrix_loads: bool = False  # Has `ldmatrix`.
     processors: int = 0  # The size of a persistent grid where the device cannot be asked.
+
+
+@dataclass(frozen=True)
+class NkiTarget:
+    """One NeuronCore. Its code is source for AWS's compiler, so it is no `Target` of IREE."""
+
+    name: str
+    sbuf_bytes: int  # Of each partition. It has 224 KiB, but AWS does not say how many are usable.
 
 
 Target = CpuTarget | GpuTarget
@@ -49,8 +56,7 @@ _SM_80 = GpuTarget(
     driver="cuda",
     wave=32,
     shared_bytes=99 * KIB,  # What consumer cards, such as the RTX 3090, give a workgroup.
-    accumulators=128,
-    resident=0,
+    accumulators=144,
     matrix=matrix.MMA_SYNC,
     max_workgroups=(1 << 31) - 1,
     async_copy=True,
@@ -61,12 +67,11 @@ _GFX942 = GpuTarget(
     driver="hip",
     wave=64,
     shared_bytes=64 * KIB,
-    accumulators=160,
-    resident=32,
+    accumulators=176,
     matrix=matrix.MFMA_16X16X16,
     max_workgroups=(1 << 22) - 1,  # HIP counts a grid's threads in 32 bits.
 )
-_GFX1201 = replace(_GFX942, name="gfx1201", wave=32, accumulators=104, matrix=matrix.WMMA_RDNA4)
+_GFX1201 = replace(_GFX942, name="gfx1201", wave=32, accumulators=112, matrix=matrix.WMMA_RDNA4)
 
 GPUS = {
     target.name: target
@@ -87,7 +92,8 @@ GPUS = {
         _GFX1201,
     )
 }
-NAMES = ("cpu", *GPUS)
+NEURON = {"trn2": NkiTarget("trn2", 192 * KIB)}
+NAMES = ("cpu", *GPUS, *NEURON)
 
 
 @functools.cache
@@ -104,7 +110,13 @@ def host() -> CpuTarget:
     return CpuTarget("cpu", 8, 16, machine, features)
 
 
-def named(name: str) -> Target:
+def checked(name: str) -> str:
     if name not in NAMES:
         raise TargetError(f"Unknown target {name!r}. The targets are {', '.join(NAMES)}.")
+    return name
+
+
+def named(name: str) -> Target:
+    if checked(name) in NEURON:
+        raise TargetError(f"{name} takes NKI source, not a .vmfb. Use lw.compile on each kernel.")
     return host() if name == "cpu" else GPUS[name]

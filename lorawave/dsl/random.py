@@ -1,9 +1,10 @@
 """Counter-based random bits, written in the language itself so that no back end needs them.
 
-The generator is a keyed 32-bit hash: two multiplications with xor-shifts around them, with the
-constants of Chris Wellons's `lowbias32`. Its key is two words. Every index but the last is absorbed
-into the key, which is work per row; an element then costs about nine integer instructions. It uses
-only 32-bit add, multiply, xor, and, and shifts. It is no cryptographic generator.
+The generator mixes two 32-bit words: two multiplications with xor-shifts around them, with the
+constants of Chris Wellons's `lowbias32`. The seed and any leading indices are hashed into the words.
+The last two indices are only multiplied and added, so an element costs about nine instructions
+however a tile is laid out. It uses only 32-bit add, multiply, xor, and, and shifts. It is no
+cryptographic generator.
 """
 
 from __future__ import annotations
@@ -21,14 +22,14 @@ def _fold(word: Value, bits: int) -> Value:
     return word ^ ((word >> bits) & ((1 << 32 - bits) - 1))
 
 
-def _hash(key: Key, counter: Value) -> Value:
-    word = _fold(counter * 0x9E3779B1 + key[0], 16) * 0x7FEB352D
-    return _fold((_fold(word, 15) ^ key[1]) * 0x846CA68B, 16)
+def _mix(first: Value, second: Value) -> Value:
+    word = _fold(first, 16) * 0x7FEB352D
+    return _fold((_fold(word, 15) ^ second) * 0x846CA68B, 16)
 
 
-def _absorb(key: Key, counter: Value) -> Key:
-    first = _hash(key, counter)
-    return first, _hash((key[1] + 0x3C6EF372, first), counter)
+def _absorb(key: Key, word: Value) -> Key:
+    first = _mix(key[0] + word * 0x9E3779B1, key[1])
+    return first, _mix(key[1] + 0x3C6EF372 + word * 0x9E3779B1, first)
 
 
 def _words(operand: Any) -> tuple[Value, Value]:
@@ -41,11 +42,11 @@ def _words(operand: Any) -> tuple[Value, Value]:
 
 def random_bits(seed: Any, *indices: Any) -> Value:
     """32 random bits, as i32, for each element. They depend on the seed and the indices alone."""
-    counter, high = _words(seed)
-    key = _absorb((convert(0x243F6A88, i32), convert(0x13198A2E, i32)), high)
-    for index in indices:
-        first, second = _absorb(key, counter)
-        counter, high = _words(index)
-        mixed = _fold(high * 0x2C1B3C6D, 16)  # Free where an index is known to fit 32 bits.
-        key = first + mixed, second + mixed * 0x297A2D39
-    return _hash(key, counter)
+    key = convert(0x243F6A88, i32), convert(0x13198A2E, i32)
+    for operand in (seed, *indices[:-2]):
+        for word in _words(operand):
+            key = _absorb(key, word)
+    (row, high_row), (column, high_column) = map(_words, (0, 0, *indices)[-2:])
+    first = key[0] + high_row * 0x2C1B3C6D + row * 0x85EBCA77
+    second = key[1] + high_row * 0x297A2D39 + row * 0xC2B2AE3D + high_column * 0x165667B1
+    return _mix(first + high_column * 0x27D4EB2F + column * 0x9E3779B1, second)

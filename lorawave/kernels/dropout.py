@@ -1,5 +1,7 @@
 """The rule that decides which elements dropout keeps, shared by every kernel that drops."""
 
+from typing import Any
+
 import lorawave as lw
 from lorawave.dsl.values import Value
 
@@ -8,10 +10,13 @@ ROWS, COLUMNS = lw.symbols("ROWS COLUMNS")
 LEVELS = 1 << 16  # An element draws one of these, and is dropped if it is below the threshold.
 
 
-def keeps(seed: Value, threshold: Value, row: Value, column: Value) -> Value:
-    """Two neighbouring columns take the halves of one random word, which halves the hashing."""
-    word = lw.random_bits(seed, row, column // 2)
-    draw = lw.select(column % 2 == 0, word << 16, word) >> 16  # Signed, so centred on 0.
+def keeps(seed: Value, threshold: Any, row: Value, column: Value) -> Value:
+    """Columns 8 apart take the halves of one random word, which halves the hashing.
+
+    One thread of an NVIDIA GPU holds both, whether or not the tile is transposed.
+    """
+    word = lw.random_bits(seed, row, column & ~8)
+    draw = lw.select(column & 8 == 0, word << 16, word) >> 16  # Signed, so centred on 0.
     return draw >= threshold - LEVELS // 2
 
 

@@ -3,11 +3,15 @@
 import functools
 import math
 
+import sympy
+
 import lorawave as lw
+from lorawave.kernels.heads import D
 from lorawave.kernels.lora import P
 from lorawave.kernels.quantize import C
 
 RANK_TILES = (16, 32, 64)  # A rank takes the first that holds it, or several steps of the last.
+HEAD_TILES = (64, 128)  # The same for a head's size.
 
 # A sum over tokens is split into slabs until it has about this many workgroups.
 SLAB_WORKGROUPS = 256
@@ -27,12 +31,26 @@ HELD_RANK_BYTES = 512  # So much of a row of B stays in the workgroup.
 
 @functools.cache
 def for_rank(kernel: lw.Kernel, rank: int) -> lw.Kernel:
-    return _with_rank_tile(kernel, next((n for n in RANK_TILES if rank <= n), RANK_TILES[-1]))
+    return _with_tile(kernel, P, _holding(rank, RANK_TILES))
 
 
 @functools.cache
-def _with_rank_tile(kernel: lw.Kernel, tile: int) -> lw.Kernel:
-    return kernel.tuned({P: tile})
+def for_head(kernel: lw.Kernel, size: int) -> lw.Kernel:
+    return _with_tile(kernel, D, _holding(size, HEAD_TILES))
+
+
+@functools.cache
+def for_group(kernel: lw.Kernel, size: int) -> lw.Kernel:
+    return _with_tile(kernel, C, _holding(size, GROUP_TILES))
+
+
+def _holding(size: int, tiles: tuple[int, ...]) -> int:
+    return next((n for n in tiles if size <= n), tiles[-1])
+
+
+@functools.cache
+def _with_tile(kernel: lw.Kernel, axis: sympy.Symbol, tile: int) -> lw.Kernel:
+    return kernel.tuned({axis: tile})
 
 
 def slabs(tokens: int, features: int) -> tuple[int, int]:
@@ -40,16 +58,6 @@ def slabs(tokens: int, features: int) -> tuple[int, int]:
     wanted = max(1, SLAB_WORKGROUPS * SLAB_FEATURES // max(features, SLAB_FEATURES))
     size = max(1, -(-tokens // (wanted * SLAB_TOKENS))) * SLAB_TOKENS
     return max(1, -(-tokens // size)), size
-
-
-@functools.cache
-def for_group(kernel: lw.Kernel, size: int) -> lw.Kernel:
-    return _with_group_tile(kernel, next((n for n in GROUP_TILES if size <= n), GROUP_TILES[-1]))
-
-
-@functools.cache
-def _with_group_tile(kernel: lw.Kernel, tile: int) -> lw.Kernel:
-    return kernel.tuned({C: tile})
 
 
 def groups_per_share(groups: int) -> int:

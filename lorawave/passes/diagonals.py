@@ -22,8 +22,11 @@ from lorawave.passes.rewrite import Rewriter
 
 
 def sum_diagonals(program: g.Program) -> g.Program:
-    rewriter = _Diagonals(program)
-    result, added = rewriter.run(), rewriter.added
+    rewriter = Diagonals(program)
+    return with_held_axes(rewriter.run(), rewriter.added)
+
+
+def with_held_axes(result: g.Program, added: dict[str, int]) -> g.Program:
     return dataclasses.replace(
         result,
         held=union(result.held, added),
@@ -33,7 +36,7 @@ def sum_diagonals(program: g.Program) -> g.Program:
     )
 
 
-class _Diagonals(Rewriter):
+class Diagonals(Rewriter):
     def __init__(self, program: g.Program) -> None:
         super().__init__(program)
         self.ranges = Ranges(program)
@@ -62,28 +65,45 @@ class _Diagonals(Rewriter):
             self.follows_difference(x, pair) for x in node.all_input_nodes
         )
 
-    def by_diagonal(self, node: fx.Node, rows: str, columns: str) -> fx.Node:
-        b, extents, axis = self.b, self.program.extents, f"{rows}-{columns}"
+    def diagonal_axis(self, rows: str, columns: str) -> str:
+        axis, extents = f"{rows}-{columns}", self.program.extents
         self.added[axis] = 1 << (extents[rows] + extents[columns] - 2).bit_length()
+        return axis
 
-        def moved(old: fx.Node) -> fx.Node:
-            """The same expression in column 0 of the row that starts each diagonal."""
-            if not g.is_tile(old) or {rows, columns}.isdisjoint(ops.axes(old)):
-                return self.new[old]
-            if old.target is ops.iota:
-                row = b.apply(ops.sub, b.emit(ops.iota, axis, i64), extents[columns] - 1)
-                return row if old.args[0] == rows else b.constant(0, i64)
-            if old.target is ops.read:
-                return b.emit(ops.read, self.new[g.args(old)[0]], moved_indices(old))
-            if old.target is ops.broadcast:
-                return moved(g.args(old)[0])
-            return b.emit(g.op(old), *g.map_nodes(old.args, moved))
+    def moved(self, old: fx.Node, rows: str, columns: str) -> fx.Node:
+        """The same expression in column 0 of the row that starts each diagonal."""
+        b = self.b
+        if not g.is_tile(old) or {rows, columns}.isdisjoint(ops.axes(old)):
+            return self.new[old]
+        if old.target is ops.iota:
+            diagonal = b.emit(ops.iota, self.diagonal_axis(rows, columns), i64)
+            row = b.apply(ops.sub, diagonal, self.program.extents[columns] - 1)
+            return row if old.args[0] == rows else b.constant(0, i64)
+        if old.target is ops.read:
+            indices = self.moved_indices(old, rows, columns)
+            return b.emit(ops.read, self.new[g.args(old)[0]], indices)
+        if old.target is ops.broadcast:
+            return self.moved(g.args(old)[0], rows, columns)
+        return b.emit(g.op(old), *g.map_nodes(old.args, lambda x: self.moved(x, rows, columns)))
 
-        def moved_indices(access: fx.Node) -> tuple[ops.Index, ...]:
-            return tuple(ops.Index(moved(index.at)) for index in g.args(access)[1])
+    def moved_indices(self, access: fx.Node, rows: str, columns: str) -> tuple[ops.Index, ...]:
+        return tuple(ops.Index(self.moved(x.at, rows, columns)) for x in g.args(access)[1])
 
-        memory, indices, value, mask = self.operands(node)
+    def by_diagonal(self, node: fx.Node, rows: str, columns: str) -> fx.Node:
+        b, axis = self.b, self.diagonal_axis(rows, columns)
+        memory, indices, *_ = self.operands(node)
+        source, wanted = g.args(node)[2], b.constant(True, i1)
+        if (
+            source.target is ops.select
+            and g.literal(g.args(source)[2]) == 0
+            and self.follows_difference(g.args(source)[0], (rows, columns))
+        ):
+            source, wanted = (
+                g.args(source)[1],
+                self.moved(g.args(source)[0], rows, columns),
+            )  # It keeps whole diagonals.
+        value, mask = self.new[source], self.new[g.args(node)[3]]
         value = value if g.literal(mask) else b.apply(ops.select, mask, value, 0)
         value = b.spread(value, union(*(ops.axes(index.at) for index in indices)))
         sums = b.emit(ops.diagonal_sums, value, rows, columns, axis)
-        return b.emit(ops.atomic_add, memory, moved_indices(node), sums, b.constant(True, i1))
+        return b.emit(ops.atomic_add, memory, self.moved_indices(node, rows, columns), sums, wanted)

@@ -2,7 +2,8 @@
 
     loop: x = read(q); use(x, step)     ->     x = read(q); loop: use(x, step)
 
-Index arithmetic over several axes stays: it is cheaper to redo than to keep in registers.
+Index arithmetic over several axes stays: it is cheaper to redo than to keep in registers. Nothing
+leaves a loop of at most one step, which gains nothing and may be a guard.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from torch import fx
 
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
+from lorawave.passes.ranges import Ranges
 from lorawave.passes.rewrite import Rewriter
 
 
@@ -25,7 +27,9 @@ class _Hoist(Rewriter):
 
     def __init__(self, program: g.Program) -> None:
         super().__init__(program)
-        self.written = program.written
+        self.written, ranges = program.written, Ranges(program)
+        bodies = (g.args(node)[-1] for node in g.walk(program.graph) if node.target is ops.loop)
+        self.once = {x for x in bodies if len(set(ranges.interval(g.parameters(x)[0]))) == 1}
 
     def visit(self, node: fx.Node) -> Any:
         if node.target is ops.loop:
@@ -40,7 +44,7 @@ class _Hoist(Rewriter):
             pure = node.op == "call_function" and g.is_tile(node) and not g.op(node).effect
             if node.target is ops.read:
                 pure = g.name(node.args[0]) not in self.written
-            if not pure or not varying.isdisjoint(node.all_input_nodes):
+            if not pure or node.graph in self.once or not varying.isdisjoint(node.all_input_nodes):
                 varying.add(node)
         costly = {node for node in inside if node.target in (ops.read, ops.mma, ops.reduce)}
         worth = [

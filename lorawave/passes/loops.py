@@ -145,8 +145,6 @@ class _Split(_LoopPass):
         """The early regime and the late one, as far as each exists and saves work."""
         if any(node.target is ops.loop for node in body.nodes):
             return []  # Copies of a nest would multiply. Its innermost loop is the one to split.
-        if len(set(self.ranges.interval(_counter(body)))) == 1:
-            return []  # The step folds to a constant, so what a regime proves could be hoisted.
         hints = list(_hinted(self.ranges, body))
         found: list[Ranges] = []
         for side in (-1, 1):

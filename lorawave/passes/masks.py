@@ -106,6 +106,12 @@ class _Masks(Rewriter):
         axes = [axis for axis in axes if fill != 0 or not self.is_zero_padded(node, axis)]
         if not axes:
             return self.new[node]
+        if node.target is ops.select and g.literal(g.args(node)[2]) == fill == 0:
+            condition, kept, zero = g.args(node)
+            if ops.axes(kept) == ops.axes(node):  # Several selections of one tile share its mask.
+                return self.b.emit(
+                    ops.select, self.new[condition], self.filled(kept, axes, 0), self.new[zero]
+                )
         source = g.args(node)[0] if node.target is ops.cast else node
         if ops.dtype(source).itemsize > ops.dtype(node).itemsize and fill == 0:
             # Masking before a narrowing cast lets a sum and a product share the mask.

@@ -126,6 +126,21 @@ class Ranges:
                 room, signed = question + self.form(inner), self.form(g.args(inner)[0])
                 yield from (room - signed, room + signed)
 
+    def throughout(self, condition: fx.Node) -> list[Linear]:
+        """Forms over scalars whose being >= 0 makes `condition` true in the whole tile, if any do."""
+        if condition.target is ops.and_:
+            sides = [self.throughout(side) for side in g.args(condition)]
+            return [*sides[0], *sides[1]] if all(sides) else []
+        if (question := self.question(condition)) is None:
+            return []
+        within = Linear({x: n for x, n in question.terms.items() if x.target is ops.iota})
+        worst = question - within + self.bounds(within)[0]
+        return (
+            []
+            if any(map(ops.axes, worst.terms)) or not _fits(self.bounds(worst), torch.int64)
+            else [worst]
+        )
+
     def size(self, axis: str) -> Interval:
         if axis in self.program.sizes:
             return self.program.sizes[axis], self.program.sizes[axis]

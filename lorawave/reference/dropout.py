@@ -15,24 +15,23 @@ _WORD = 0xFFFFFFFF
 Key = tuple[Tensor | int, Tensor | int]
 
 
-def _hash(key: Key, counter: Tensor) -> Tensor:
-    word = (counter * 0x9E3779B1 + key[0]) & _WORD
+def _mix(first: Tensor, second: Tensor | int) -> Tensor:
+    word = first & _WORD
     word = ((word ^ word >> 16) * 0x7FEB352D) & _WORD
-    word = ((word ^ word >> 15 ^ key[1]) * 0x846CA68B) & _WORD
+    word = ((word ^ word >> 15 ^ second) * 0x846CA68B) & _WORD
     return word ^ word >> 16
 
 
-def _absorb(key: Key, counter: Tensor) -> Key:
-    first = _hash(key, counter)
-    return first, _hash((key[1] + 0x3C6EF372, first), counter)
+def _absorb(key: Key, word: Tensor) -> Key:
+    first = _mix(key[0] + word * 0x9E3779B1, key[1])
+    return first, _mix(key[1] + 0x3C6EF372 + word * 0x9E3779B1, first)
 
 
-def _random_bits(seed: Tensor, *indices: Tensor) -> Tensor:
-    key, counter = _absorb((0x243F6A88, 0x13198A2E), seed >> 32), seed
-    for index in indices:
-        first, second = _absorb(key, counter)
-        key, counter = (first, second + (index >> 32) * 0x2C1B3C6D), index
-    return _hash(key, counter)
+def _random_bits(seed: Tensor, row: Tensor, column: Tensor) -> Tensor:
+    key = _absorb(_absorb((0x243F6A88, 0x13198A2E), seed), seed >> 32)
+    first = key[0] + (row >> 32) * 0x2C1B3C6D + row * 0x85EBCA77
+    second = key[1] + (row >> 32) * 0x297A2D39 + row * 0xC2B2AE3D + (column >> 32) * 0x165667B1
+    return _mix(first + (column >> 32) * 0x27D4EB2F + column * 0x9E3779B1, second)
 
 
 def dropout_mask(shape: Sequence[int], p: float, seed: int | Tensor | None) -> Tensor:
@@ -40,7 +39,7 @@ def dropout_mask(shape: Sequence[int], p: float, seed: int | Tensor | None) -> T
     seed = seed_tensor(seed, seed.device if isinstance(seed, Tensor) else torch.empty(0).device)
     row = torch.arange(math.prod(shape[:-1]), device=seed.device)[:, None]
     column = torch.arange(math.prod(shape[-1:]), device=seed.device)
-    half = _random_bits(seed, row, column // 2) >> 16 * (column % 2) & 0xFFFF
+    half = _random_bits(seed, row, column & ~8) >> 2 * (column & 8) & 0xFFFF
     return (half ^ 0x8000 >= round(probability("p", p) * 2**16)).reshape(tuple(shape))
 
 

@@ -37,13 +37,15 @@ def _first_that_fits(
     fallback, error = None, None
     candidates = list(configurations(program, spec, target))
     smallest = min(candidates, key=lambda candidate: sum(candidate.program.tiles.values()))
-    for tiled, threads in itertools.chain(candidates[:_MAX_ATTEMPTS], [smallest]):
+    for tiled, threads, spare in itertools.chain(candidates[:_MAX_ATTEMPTS], [smallest]):
         for passes in (schedule.passes(spec, target), []):
             graphs: dict[str, str] = {}
             lowered = lower(tiled, graphs, passes)
             for thrifty in (False, True)[: 1 + target.tma]:
                 try:
-                    allocation = Allocation(Solution(lowered, spec, target, threads, thrifty))
+                    allocation = Allocation(
+                        Solution(lowered, spec, target, threads, spare, thrifty)
+                    )
                 except TargetError as too_large:
                     error = too_large
                     break

@@ -99,7 +99,8 @@ class Access:
             )
 
     def _index(self, dim: int, key: Offsets) -> Shifted:
-        index, elements = shifted(self.indices[dim].at(self.positions[key])), self.group.elements
+        elements = self.group.elements
+        index = shifted(elements.settled(self.indices[dim].at(self.positions[key])))
         wide = self.dims[dim] in self.group.arguments.spec.wide
         if abs(index.offset) >= _LARGEST_OFFSET or (wide and index.dtype == i32):
             return shifted(self.group.ir.resize(elements.value(index), "i64"))
@@ -116,7 +117,7 @@ class Access:
             if minor is not None:
                 first = row[minor]
                 row[minor], along = (
-                    Shifted(first.base, 0, first.dtype, first.alignment),
+                    Shifted(first.base, 0, first.dtype, first.bits),
                     first.offset,
                 )
             rows[(mask.at(position) if mask else _TRUE, *row)][along].append(key)

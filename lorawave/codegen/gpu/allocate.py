@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,7 +18,8 @@ from lorawave.dsl import ops
 
 WAVES = "#waves"  # The axis along which a reduction's waves leave their partial results.
 DESCRIPTOR_BYTES = 128
-_MAX_STAGES = 8
+WARP_ROWS, WARP_BYTES = 16, 16 * 128  # A block that one warp hands to TMA to store.
+_ENOUGH_STAGES, _MAX_STAGES = 3, 8
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,10 @@ def partial_tile(solution: Solution, node: fx.Node) -> tuple[Layout, Tile] | Non
 
 
 class Allocation:
-    """`offsets` has a buffer for each `(node, tile)`, and for each of `copy_async`'s numbers."""
+    """`offsets` has a buffer for each `(node, tile)`, and for each of `copy_async`'s numbers.
+
+    At `outbox`, each warp has room for `outbox_blocks` blocks on their way to global memory.
+    """
 
     def __init__(self, solution: Solution) -> None:
         self.solution, self.position = solution, {node: n for n, node in enumerate(solution.nodes)}
@@ -63,16 +67,16 @@ class Allocation:
         self.nbytes = 0
         self._place(self._buffers())
         self.rings: dict[fx.Node, Ring] = {}
-        self.stages = self.drafts = 0
+        self.stages = self.drafts = self.outbox = self.outbox_blocks = 0
         if solution.streams:
             self._add_rings()
         if self.nbytes:
             self.nbytes += self.alignment - 16  # Room to align the start.
 
     def last_use(self, node: fx.Node) -> fx.Node:
-        """The statement of `node`'s own region that needs it last."""
-        users = []
-        for user in node.users:
+        """The statement of `node`'s own region that needs it in shared memory last."""
+        users, shared = [], any(isinstance(form, Tile) for form in self.solution.wanted[node])
+        for user in node.users if shared else ():
             while user.graph is not node.graph:
                 user = self.loops[user.graph]
             users.append(user)
@@ -94,12 +98,9 @@ class Allocation:
                 add(g.args(node)[1], 2 * solution.tile(node).nbytes, 0, len(self.position))
             if node.target is ops.reduce and (partial := partial_tile(solution, node)):
                 add((node, partial[1]), partial[1].nbytes, here, here)
-            if made and isinstance(made[0], Layout):
-                forms = sorted(
-                    solution.conversions(node), key=lambda form: isinstance(form, Layout)
-                )
-                for form in forms:
-                    tile = form if isinstance(form, Tile) else solution.tile(node)
+            for form in sorted(solution.conversions(node), key=lambda x: isinstance(x, Layout)):
+                tile = form if isinstance(form, Tile) else solution.tile(node)
+                if tile not in made:
                     add(
                         (node, tile),
                         tile.nbytes,
@@ -125,29 +126,44 @@ class Allocation:
             placed.append(buffer)
 
     def _add_rings(self) -> None:
-        """Tiles of one size share a ring, unless one is kept while a loop runs."""
-        streams, keys = self.solution.streams, dict[fx.Node, tuple[int, fx.Node | None]]()
-        for node, box in streams.items():
-            span = self.solution.nodes[self.position[node] : self.position[self.last_use(node)] + 1]
-            kept = any(x.target is ops.loop for x in span)
-            keys[node] = round_up(box.tile.nbytes, self.alignment), node if kept else None
-        per_step: Counter[tuple[int, fx.Node | None]] = Counter()
-        for (key, _), count in Counter((key, node.graph) for node, key in keys.items()).items():
-            per_step[key] = max(per_step[key], count)
+        """The nth largest tiles of all loops' steps share a ring. Any other tile has one slot."""
+        solution, steps = self.solution, defaultdict[fx.Graph, list[fx.Node]](list)
+        sizes = {
+            x: round_up(box.tile.nbytes, self.alignment) for x, box in solution.streams.items()
+        }
+        keys: dict[fx.Node, fx.Node | int] = {}
+        for node in sorted(sizes, key=sizes.__getitem__, reverse=True):
+            span = solution.nodes[self.position[node] : self.position[self.last_use(node)] + 1]
+            alone = any(x.target is ops.loop for x in span) or node.graph not in self.loops
+            keys[node] = node if alone else len(steps[node.graph])
+            steps[node.graph] += [] if alone else [node]
+        slot = {key: max(sizes[x] for x in keys if keys[x] == key) for key in keys.values()}
 
-        def slots(key: tuple[int, fx.Node | None], stages: int) -> int:
-            return 1 if key[1] else per_step[key] * stages
+        def slots(key: fx.Node | int, stages: int) -> int:
+            return stages if isinstance(key, int) else 1
 
-        def needed(stages: int) -> int:
-            return sum(slots(key, stages) * (key[0] + 16) for key in per_step)
-
-        room = (
-            self.solution.target.shared_bytes - self.nbytes - self.alignment - 2 * DESCRIPTOR_BYTES
+        warps = solution.threads // solution.target.wave
+        whole = max(
+            (-(-box.tile.nbytes // (warps * WARP_BYTES)) for box in solution.outflows.values()),
+            default=0,
         )
-        self.stages = max((n for n in range(1, _MAX_STAGES + 1) if needed(n) <= room), default=1)
-        self.drafts = self.nbytes + sum(slots(key, self.stages) * key[0] for key in per_step)
-        offset, barriers, rings = self.nbytes, self.drafts + DESCRIPTOR_BYTES, {}
-        for key in per_step:
-            rings[key] = Ring(offset, key[0], slots(key, self.stages), barriers)
-            offset, barriers = offset + key[0] * rings[key].slots, barriers + 16 * rings[key].slots
+        drafts = DESCRIPTOR_BYTES * (warps + 4)
+        room = solution.target.shared_bytes - self.nbytes - self.alignment - drafts
+        fitting = [
+            (stages, blocks)
+            for stages in range(1, _MAX_STAGES + 1)
+            for blocks in range(min(whole, 1), whole + 1)
+            if sum(slots(key, stages) * (n + 16) for key, n in slot.items())
+            + blocks * warps * WARP_BYTES
+            <= room
+        ]
+        self.stages, self.outbox_blocks = max(
+            fitting, key=lambda x: (min(x[0], _ENOUGH_STAGES), x[1], x[0]), default=(1, whole)
+        )
+        self.outbox, offset = self.nbytes, self.nbytes + self.outbox_blocks * warps * WARP_BYTES
+        self.drafts = offset + sum(slots(key, self.stages) * n for key, n in slot.items())
+        barriers, rings = self.drafts + drafts, {}
+        for key, nbytes in slot.items():
+            rings[key] = ring = Ring(offset, nbytes, slots(key, self.stages), barriers)
+            offset, barriers = offset + nbytes * ring.slots, barriers + 16 * ring.slots
         self.rings, self.nbytes = {node: rings[key] for node, key in keys.items()}, barriers

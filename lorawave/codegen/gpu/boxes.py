@@ -11,6 +11,7 @@ from lorawave.codegen.gpu.layout import Tile
 from lorawave.codegen.gpu.products import sources
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
+from lorawave.dsl.types import f32
 from lorawave.passes.ranges import Linear, Ranges
 
 _MAX_RANK, _MAX_ROWS = 5, 256  # TMA's limits
@@ -65,15 +66,29 @@ class Boxes:
         """The box of a read that a producer warp can run ahead of the others and copy with TMA."""
         if node.target is not ops.read or g.name(node.args[0]) in self.written:
             return None
-        if (
-            (box := self.box(node)) is None
-            or box.tile.rows > _MAX_ROWS
-            or len(box.origin) > _MAX_RANK
-        ):
-            return None
-        if not self.program.wide.isdisjoint(ops.axes(g.args(node)[0])):
+        box = self.box(node)
+        if box is None or box.tile.rows > _MAX_ROWS or not self.fits_descriptor(node, box):
             return None
         return box if all(self.is_foreseeable(x) for x in self.controls(node, box)) else None
+
+    def outflow(self, node: fx.Node) -> Box | None:
+        """The box of a whole tile's store that TMA can do, with no other access to keep order with."""
+        if node.target not in ops.STORES or ops.axes(g.args(node)[3]):
+            return None
+        memory = g.args(node)[0]
+        if len(memory.users) > 1 and any(
+            user.target is not ops.atomic_add for user in memory.users
+        ):
+            return None
+        if (box := self.box(node)) is None or not self.fits_descriptor(node, box):
+            return None
+        floats = node.target is ops.write or ops.dtype(memory) == f32
+        return box if floats and all(self.ranges.holds(form) for form in box.origin) else None
+
+    def fits_descriptor(self, node: fx.Node, box: Box) -> bool:
+        return len(box.origin) <= _MAX_RANK and self.program.wide.isdisjoint(
+            ops.axes(g.args(node)[0])
+        )
 
     def controls(self, node: fx.Node, box: Box) -> set[fx.Node]:
         """Everything that decides when the read happens and where."""

@@ -24,6 +24,7 @@ _ELEMENTS = 4096  # In the tile of a kernel without products.
 class Configuration(NamedTuple):
     program: g.Program
     threads: int  # Those that compute. A producer's come on top.
+    spare: int  # Registers that the accumulators leave for operands.
 
 
 def _power_of_two(n: int) -> int:
@@ -59,15 +60,15 @@ def configurations(
     for sizes in itertools.product(*(options.get(axis, (1,)) for axis in free)):
         tiled = with_tiles(program, dict(zip(free, sizes)), pad)
         for order, threads in enumerate(_thread_counts(tiled, matrices, target)):
-            excess = max(0, _accumulators(tiled, products, threads) - target.accumulators)
+            spare = target.accumulators - _accumulators(tiled, products, threads)
             spans = [
                 math.prod(tiled.tiles[getattr(r, role)] for r in matrices)
                 for role in ("row", "column")
             ]
             ranked.append(
                 (
-                    (excess, -spans[0], -spans[1], -math.prod(sizes), order),
-                    Configuration(tiled, threads),
+                    (max(0, -spare), -spans[0], -spans[1], -math.prod(sizes), order),
+                    Configuration(tiled, threads, spare),
                 )
             )
     return (configuration for _, configuration in sorted(ranked, key=lambda pair: pair[0]))
@@ -78,16 +79,18 @@ def _product_options(
 ) -> dict[str, tuple[int, ...]]:
     """An axis with no role in any product gets tiles of 1. Later entries win."""
     options: dict[str | None, tuple[int, ...]] = {}
-    asynchronous = target.matrix.b is None
+    asynchronous, fixed = target.matrix.b is None, fixed_tiles(program)
+    # Thin products wait for memory alone. They want many workgroups, and long steps.
+    thin = all(fixed.get(found.column or "", _UNDECIDED) <= 32 for found in products.values())
     for role in ("k", "column", "row"):
         for found in products.values():
             axis = getattr(found, role)
             if not found.suits_instruction:
                 options.setdefault(axis, (32, 16) if role == "k" else (64, 32, 16))
             elif role == "k":
-                options[axis] = (64, 32)
+                options[axis] = (256, 128, 64, 32) if thin and asynchronous else (64, 32)
             elif role == "row":
-                options[axis] = (128, 64) if asynchronous else (128, 64, 32)
+                options[axis] = (64,) if thin else (128, 64) if asynchronous else (128, 64, 32)
             elif axis in program.division.tiled:
                 options[axis] = (128, 64, 32, 16) if asynchronous else (64, 32, 16)
             else:

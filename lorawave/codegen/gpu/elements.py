@@ -1,9 +1,9 @@
-"""One thread's elements while code is emitted. Three kinds stay symbolic until they are needed.
+"""One thread's elements while code is emitted. Some stay symbolic until they are needed.
 
 `Shifted` keeps an integer as a base plus a known offset. All of a thread's elements of `i - j`
 share one base, so equal diagonals are found to be equal, and a table indexed by them is read once
 per diagonal. The same form shows which neighbours make one wide access. `Half` and `Rounded` let
-16-bit floats stay packed, and be rounded two at a time.
+16-bit floats stay packed, and be rounded two at a time. `Borrowed` takes no register until used.
 """
 
 from __future__ import annotations
@@ -20,17 +20,20 @@ from lorawave.codegen.mlir.ir import Value, register_type
 from lorawave.dsl import ops
 from lorawave.dsl.types import bf16, f16, i1, i32, i64, wrap
 
-_ANY = 1 << 62
-
 
 @dataclass(frozen=True)
 class Shifted:
-    """`base + offset`, where `base` is a multiple of `alignment`. With no base it is a constant."""
+    """`base + offset`. `bits` are those that `base` may have set. With no base it is a constant."""
 
     base: Value | None
     offset: int
     dtype: torch.dtype
-    alignment: int = _ANY
+    bits: int = 0
+
+    @property
+    def alignment(self) -> int:
+        """A power of two that divides the base."""
+        return self.bits & -self.bits or 1 << 62
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,15 @@ class Rounded:
     dtype: torch.dtype
 
 
-Element = Value | Shifted | Half | Rounded
+@dataclass(frozen=True)
+class Borrowed:
+    """What another lane holds in `value`."""
+
+    value: Value
+    lane: Value
+
+
+Element = Value | Shifted | Half | Rounded | Borrowed
 
 
 def literal(element: Element) -> int | None:
@@ -54,7 +65,7 @@ def literal(element: Element) -> int | None:
 
 def shifted(element: Element) -> Shifted:
     if isinstance(element, Value):
-        return Shifted(element, 0, i32 if element.type == "i32" else i64, 1)
+        return Shifted(element, 0, i32 if element.type == "i32" else i64, -1)
     assert isinstance(element, Shifted)
     return element
 
@@ -83,10 +94,15 @@ class Elements:
                 return ir.add(base, offset)
             case Half(word, high):
                 return ir.resize(ir.op("arith.shrui", word, 16) if high else word, "i16")
+            case Borrowed(value, lane):
+                return self.vendor.borrow(value, lane)
             case Rounded(value, dtype):
                 return self.vendor.round(value, dtype)
         assert isinstance(element, Value)
         return element
+
+    def settled(self, element: Element) -> Element:
+        return self.value(element) if isinstance(element, Borrowed) else element
 
     def words(self, elements: Sequence[Element]) -> list[Value]:
         """16-bit elements, two to a 32-bit word."""
@@ -101,6 +117,7 @@ class Elements:
 
     def apply(self, op: ops.Op, operands: Sequence[Element], small: bool) -> Element:
         """`small` says that integer operands are far from wrapping."""
+        operands = list(map(self.settled, operands))
         if op is ops.select and (known := literal(operands[0])) is not None:
             return operands[1 if known else 2]
         if all(literal(x) is not None for x in operands):
@@ -120,7 +137,9 @@ class Elements:
             if b.base is not None and (a.base is not None or op is ops.sub):
                 base = self.vendor.apply(op, a.base or ir.constant(0, b.base.type), b.base)
             offset = a.offset + b.offset if op is ops.add else a.offset - b.offset
-            return Shifted(base, wrap(offset, dtype), dtype, min(a.alignment, b.alignment))
+            apart = not a.bits & b.bits and (op is ops.add or b.base is None)
+            bits = a.bits | b.bits if apart else -min(a.alignment, b.alignment)
+            return Shifted(base, wrap(offset, dtype), dtype, bits)
         if op in (ops.lt, ops.le):
             gap = shifted(self.apply(ops.sub, (a, b), small)) if small else None
             if gap is None or gap.base is None or abs(gap.offset) >= 1 << 28:
@@ -130,20 +149,17 @@ class Elements:
             a, b = b, a
         if b.base is not None or a.base is None:
             return None
-        k, bits = b.offset, 8 * dtype.itemsize
+        k, carries = b.offset, a.offset & a.bits
         if op is ops.mul:
-            return Shifted(
-                ir.mul(a.base, k),
-                wrap(a.offset * k, dtype),
-                dtype,
-                min(a.alignment * (k & -k or 1), 1 << 30),
-            )
-        if op is ops.and_:
-            return Shifted(None, a.offset & k, dtype) if 0 <= k < a.alignment else None
-        if not 0 <= k < bits:
+            bits = a.bits * k if k > 0 and k.bit_count() == 1 else -a.alignment * (k & -k)
+            return Shifted(ir.mul(a.base, k), wrap(a.offset * k, dtype), dtype, wrap(bits, dtype))
+        if op is ops.and_ and not carries:
+            base = a.base if a.bits & k == a.bits else ir.op("arith.andi", a.base, k)
+            return Shifted(base if a.bits & k else None, a.offset & k, dtype, a.bits & k)
+        if op is ops.and_ or not 0 <= k < 8 * dtype.itemsize:
             return None
-        if op is ops.shr and small and a.alignment >> k and abs(a.offset) < 1 << 28:
-            return Shifted(ir.op("arith.shrsi", a.base, k), a.offset >> k, dtype, a.alignment >> k)
+        if op is ops.shr and not carries:
+            return Shifted(ir.op("arith.shrsi", a.base, k), a.offset >> k, dtype, a.bits >> k)
         return ir.op("arith.shrsi" if op is ops.shr else "arith.shli", self.value(a), k)
 
     def cast(self, element: Element, source: torch.dtype, to: torch.dtype, small: bool) -> Element:
@@ -161,7 +177,7 @@ class Elements:
         if isinstance(element, Shifted) and {source, to} == {i32, i64}:
             if to == i32 or element.base is None or (small and abs(element.offset) < 1 << 28):
                 base: Any = element.base and ir.resize(element.base, register_type(to))
-                return Shifted(base, wrap(element.offset, to), to, element.alignment)
+                return Shifted(base, wrap(element.offset, to), to, wrap(element.bits, to))
         return self.vendor.cast(self.value(element), source, to)
 
 

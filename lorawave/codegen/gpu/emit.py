@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,19 +15,24 @@ from lorawave.codegen.gpu.access import Access
 from lorawave.codegen.gpu.allocate import Allocation, Ring, partial_tile
 from lorawave.codegen.gpu.elements import Element, Shifted
 from lorawave.codegen.gpu.layout import Layout, Tile
-from lorawave.codegen.gpu.nvidia import ptx
+from lorawave.codegen.gpu.nvidia import ptx, uniform
+from lorawave.codegen.gpu.outflow import store_by_warps
 from lorawave.codegen.gpu.schedule import copy_async
 from lorawave.codegen.gpu.shared import SharedTile
 from lorawave.codegen.gpu.solve import Form
-from lorawave.codegen.gpu.tma import Slot
+from lorawave.codegen.gpu.tma import Descriptors, Slot
 from lorawave.codegen.gpu.wgmma import Products
 from lorawave.codegen.gpu.workgroup import Fragment, Workgroup
 from lorawave.codegen.mlir.ir import Value, register_type
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.types import i32, i64
+from lorawave.passes.ranges import Linear
 
 Held = Fragment | SharedTile
+
+_FAR = 1 << 30  # An index beyond this is as much out of range as any.
+_WORTH_A_BRANCH = 16  # Elements in a thread.
 
 
 class Emitter(abc.ABC):
@@ -39,6 +46,7 @@ class Emitter(abc.ABC):
             allocation.solution,
         )
         self.rings = list(dict.fromkeys(allocation.rings.values()))
+        self.descriptors = Descriptors(group, self.solution)
         self.counts: dict[Ring, Value] = {}
         self.tile_numbers: dict[str, Value] = {}
         self.held: dict[tuple[fx.Node, Form], Any] = {}
@@ -66,6 +74,17 @@ class Emitter(abc.ABC):
 
     def scalar(self, node: fx.Node) -> Value:
         return self.group.elements.value(self.fragment(node, self.solution.scalar).at({}))
+
+    def coordinate(self, form: Linear) -> Value:
+        """A form over scalars, as i32. Far from 0 it is clamped."""
+        ir, small = self.ir, max(map(abs, self.solution.boxes.ranges.bounds(form))) < _FAR
+        total = ir.constant(form.constant, "i32" if small else "i64")
+        for atom, factor in form.terms.items():
+            value = ir.resize(self.scalar(atom), total.type, ops.dtype(atom).is_signed)
+            total = ir.add(total, ir.mul(value, factor))
+        if small:
+            return total
+        return ir.resize(ir.op("arith.minsi", ir.op("arith.maxsi", total, -_FAR), _FAR), "i32")
 
     def define(self, node: fx.Node, value: Value) -> None:
         self.held[node, self.solution.scalar] = Fragment(
@@ -116,7 +135,7 @@ class Emitter(abc.ABC):
                 return self.ir.resize(self.tile_numbers[operands[0]], "i64", signed=False)
             case ops.iota if mask := layout.mask(operands[0]):
                 start = self.ir.resize(group.start(layout, operands[0]), register_type(operands[1]))
-                return Shifted(start, offset, operands[1], mask & -mask)
+                return Shifted(start, offset, operands[1], mask)
             case ops.iota:
                 return Shifted(None, offset, operands[1])
         return group.arguments.scalar(g.name(node))
@@ -139,9 +158,7 @@ class Consumer(Emitter):
                 if outermost:
                     self.group.forget_thread()
             elif node.target in ops.STORES:
-                layout = solution.at[node]
-                value, mask = (self.fragment(x, layout) for x in g.args(node)[2:])
-                getattr(self.access(node, layout), g.op(node).name)(value, mask)
+                self.store(node)
             elif node.target is ops.turn:
                 self.products.turn(*g.args(node))
             elif g.is_tile(node):
@@ -152,6 +169,35 @@ class Consumer(Emitter):
                 self.convert(node)
             for stream in [x for x in self.slots if self.allocation.last_use(x) is node]:
                 self.products.after_reading(self.arrived(stream), self.slots.pop(stream).release)
+
+    def store(self, node: fx.Node) -> None:
+        layout, box = self.solution.at[node], self.solution.outflows.get(node)
+        value, mask = (self.fragment(x, layout) for x in g.args(node)[2:])
+        if box is None:
+            return getattr(self.access(node, layout), g.op(node).name)(value, mask)
+        descriptor, adds = self.descriptors.of[node], node.target is ops.atomic_add
+        origin = [self.coordinate(box.origin[dim]) for dim in descriptor.dims]
+        address = self.descriptors.address(descriptor)
+        with self.ir.when(
+            None if g.literal(g.args(node)[3]) else self.group.elements.value(mask.at({}))
+        ):
+            store_by_warps(
+                self.group, self.allocation, value, layout, box.tile, address, origin, adds
+            )
+
+    def mask(self, node: fx.Node, layout: Layout, forms: list[Linear]) -> Fragment:
+        """A `select` that most tiles pass through unchanged, because all `forms` are >= 0."""
+        kept, ir = self.fragment(g.args(node)[1], layout), self.ir
+        for operand in g.args(node):
+            self.fragment(operand, layout)
+        cuts = functools.reduce(functools.partial(ir.op, "arith.ori"), map(self.coordinate, forms))
+        whole = self.group.registers(kept)
+        found = ir.branch(
+            ir.compare("slt", cuts, 0),
+            lambda: self.group.registers(self.compute(node, layout)),
+            lambda: whole,
+        )
+        return self.group.from_registers(kept, found)
 
     def make(self, node: fx.Node, form: Form) -> Held:
         solution, operands = self.solution, g.args(node)
@@ -175,8 +221,17 @@ class Consumer(Emitter):
             case ops.diagonal_sums:
                 value, rows, columns, axis = operands
                 return reductions.diagonal_sums(
-                    self.group, self.held[value, solution.tile(value)], rows, columns, axis, form
+                    self.group,
+                    self.held[value, solution.diagonal_tile(node)],
+                    rows,
+                    columns,
+                    axis,
+                    form,
                 )
+            case ops.select if ops.axes(operands[1]) == ops.axes(node):
+                large = form.count(ops.axes(node), self.group.extents) >= _WORTH_A_BRANCH
+                if large and (forms := solution.boxes.ranges.throughout(operands[0])):
+                    return self.mask(node, form, forms)
         return self.compute(node, form)
 
     def buffer(self, node: fx.Node, tile: Tile) -> SharedTile:
@@ -187,16 +242,22 @@ class Consumer(Emitter):
         )
 
     def convert(self, node: fx.Node) -> None:
-        """Gives a value the forms that it was not computed in, all by way of shared memory."""
+        """Gives a value the forms that it was not computed in, by shuffles or shared memory."""
         solution = self.solution
+        for form, compact in solution.compact.get(node, {}).items():
+            self.held[node, form] = self.group.borrow(self.fragment(node, compact), form)
         for form in solution.conversions(node):
             tile, source = (
                 form if isinstance(form, Tile) else solution.tile(node),
                 solution.made[node][0],
             )
-            if isinstance(source, Layout) and (node, tile) not in self.held:
+            if (node, tile) not in self.held:
+                if isinstance(source, Tile):
+                    value = self.held[node, source].load(solution.plain(node), {})
+                else:
+                    value = self.fragment(node, source)
                 self.held[node, tile] = self.buffer(node, tile)
-                self.held[node, tile].store(self.fragment(node, source))
+                self.held[node, tile].store(value)
             if isinstance(form, Layout):
                 self.held[node, form] = self.held[node, tile].load(form, {})
 
@@ -240,6 +301,13 @@ class Consumer(Emitter):
         if found.instruction is None:
             return multiply.by_threads(self.group, found, a, b, acc)
         if found.instruction.b is None:
+            # Otherwise each of an unchanging operand's descriptors would be kept in a register.
+            a, b = (
+                dataclasses.replace(x, address=uniform(self.ir, x.address))
+                if isinstance(x, SharedTile) and source.graph is not node.graph
+                else x
+                for x, source in ((a, found.roles.a), (b, found.roles.b))
+            )
             return self.products.start(found, a, b, acc, g.literal(g.args(node)[2]) == 0)
         return multiply.by_waves(self.group, found, a, b, acc)
 

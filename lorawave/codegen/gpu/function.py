@@ -10,7 +10,7 @@ from lorawave.codegen.gpu.allocate import Allocation
 from lorawave.codegen.gpu.amd import Amd
 from lorawave.codegen.gpu.emit import Consumer
 from lorawave.codegen.gpu.grid import Grid
-from lorawave.codegen.gpu.nvidia import Nvidia, ptx
+from lorawave.codegen.gpu.nvidia import Nvidia, ptx, uniform
 from lorawave.codegen.gpu.producer import Producer
 from lorawave.codegen.gpu.schedule import copy_async
 from lorawave.codegen.gpu.wgmma import WARP_GROUP, Products
@@ -39,14 +39,14 @@ def emit_function(allocation: Allocation, symbol: str) -> abi.Function:
         _ordered_memories(program),
     )
     number = ir.div(group.thread, WARP_GROUP)
-    number = _uniform(ir, number) if target.tma and solution.products else number
+    number = uniform(ir, number) if target.tma and solution.products else number
     products = Products(group, number, threads // WARP_GROUP)
     group.drain = products.drain
     consumer, grid, scratch = Consumer(group, allocation, products), Grid(group, program), 0
     if solution.streams:
         producer = Producer(group, allocation)
         _specialize(producer, consumer, grid)
-        threads, scratch = threads + WARP_GROUP, producer.scratch_bytes
+        threads, scratch = threads + WARP_GROUP, producer.descriptors.nbytes
     else:
         grid.once(consumer.work)
         if any(node.target is copy_async for node in solution.nodes):
@@ -62,11 +62,6 @@ def emit_function(allocation: Allocation, symbol: str) -> abi.Function:
         resources={"threads": threads, "shared_bytes": allocation.nbytes},
     )
     return abi.Function(entry, ir.text())
-
-
-def _uniform(ir: Ir, value: Value) -> Value:
-    """Shows ptxas that a warp agrees on `value`, so that it may use the warp's scalar registers."""
-    return ptx(ir, "shfl.sync.idx.b32 %out, %0, 0, 31, -1;", value, results=["i32"])[0]
 
 
 def _shared_memory(ir: Ir, allocation: Allocation) -> Value:
@@ -94,8 +89,11 @@ def _specialize(producer: Producer, consumer: Consumer, grid: Grid) -> None:
     """The last warp group feeds the others, and gives them its registers. All of them persist."""
     group, ir, products = consumer.group, consumer.ir, consumer.products
     threads, counts = consumer.solution.threads, [ir.constant(0, "i32")] * len(consumer.rings)
-    with ir.when(ir.compare("eq", group.thread, 0)):
-        tma.init_barriers(group, consumer.rings, threads // group.target.wave)
+    solution, descriptors, wave = consumer.solution, consumer.descriptors, group.target.wave
+    warp = uniform(ir, ir.div(group.thread, wave))
+    descriptors.build(consumer.allocation.drafts, warp, (threads + WARP_GROUP) // wave)
+    with ir.when(ir.compare("eq", group.thread, threads)):
+        tma.init_barriers(group, consumer.rings, threads // wave)
     group.barrier()
     assert isinstance(group.vendor, Nvidia)
     group.vendor.consumers = threads
@@ -103,9 +101,8 @@ def _specialize(producer: Producer, consumer: Consumer, grid: Grid) -> None:
     def produce() -> None:
         if products.count == 2:
             ptx(ir, "setmaxnreg.dec.sync.aligned.u32 %0;", _PRODUCER_REGISTERS)
-        warp = _uniform(ir, ir.div(group.thread, group.target.wave))
-        with ir.when(ir.compare("eq", warp, threads // group.target.wave)):
-            producer.build_descriptors()
+        with ir.when(ir.compare("eq", warp, threads // wave)):
+            descriptors.acquire(solution.streams)
             with ir.when(ptx(ir, "elect.sync _|%out, -1;", results=["i1"])[0]):
                 grid.persistently(producer.work, counts)
 
@@ -114,6 +111,9 @@ def _specialize(producer: Producer, consumer: Consumer, grid: Grid) -> None:
             ptx(ir, "setmaxnreg.inc.sync.aligned.u32 %0;", _CONSUMER_REGISTERS)
         if any(node.target is ops.turn for node in consumer.solution.nodes):
             products.grant_first_turn()
+        descriptors.acquire(solution.outflows)
         grid.persistently(consumer.work, counts)
+        if solution.outflows:
+            ptx(ir, "cp.async.bulk.wait_group 0;")
 
     ir.branch(ir.compare("eq", products.number, products.count), produce, consume)

@@ -7,8 +7,10 @@ Otherwise tiles go in bands of a few columns, which keeps a product's operands i
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
+from lorawave.codegen.gpu.nvidia import ptx
 from lorawave.codegen.gpu.workgroup import Workgroup
 from lorawave.codegen.mlir.ir import Value
 from lorawave.dsl import graph as g
@@ -29,56 +31,64 @@ def _uneven_axis(program: g.Program, bound: slice) -> str | None:
 
 class Grid:
     def __init__(self, group: Workgroup, program: g.Program) -> None:
-        self.group, self.ir, arguments = group, group.ir, group.arguments
-        axes = program.division.workgroup
-        self.counts = {
-            a: self.ir.resize(arguments.tile_count(a, program.tiles[a]), "i32") for a in axes
-        }
-        self.uneven, self.grows = (
-            _uneven_axis(program, slice(2)),
-            _uneven_axis(program, slice(1, 2)),
-        )
+        self.group, self.ir = group, group.ir
+        self.tiles = {axis: program.tiles[axis] for axis in program.division.workgroup}
+        self.uneven = _uneven_axis(program, slice(2))
+        self.grows = _uneven_axis(program, slice(1, 2))
         multiplies = any(node.target is ops.mma for node in g.walk(program.graph))
-        self.banded = (
-            multiplies and not self.uneven and sum(program.tiles[a] > 1 for a in axes[:2]) == 2
-        )
+        planar = sum(tile > 1 for tile in list(self.tiles.values())[:2]) == 2
+        self.banded = multiplies and planar and not self.uneven
         self.number, self.size = (
-            self.ir.resize(arguments.workgroup(what), "i32") for what in ("id", "count")
+            self.ir.resize(group.arguments.workgroup(what), "i32") for what in ("id", "count")
         )
 
     def once(self, work: Work) -> None:
         """For a grid with one workgroup per tile."""
-        numbers = self._decode(self.number, self.counts)
-        if self.grows:
-            numbers[self.grows] = self._mirrored(numbers, self.grows)
+        counts = self._counts()
+        numbers = self._decode(self.number, counts)
+        if axis := self.grows:
+            numbers[axis] = self.ir.sub(self.ir.add(counts[axis], -1), numbers[axis])
         work(numbers, [])
 
     def persistently(self, work: Work, state: Sequence[Value]) -> None:
-        ir, counts, axis = self.ir, dict(self.counts), self.uneven
-        if axis:
-            counts[axis] = ir.div(ir.add(counts[axis], 1), 2)
-        total = ir.constant(1, "i32")
-        for count in counts.values():
-            total = ir.mul(total, count)
+        """Each tile's numbers are derived afresh, which keeps no registers busy between tiles."""
+        ir, axis = self.ir, self.uneven
+        total = functools.reduce(
+            ir.mul, self._paired(self._counts()).values(), ir.constant(1, "i32")
+        )
 
         def item(number: Value, state: list[Value]) -> list[Value]:
-            numbers = self._decode(number, counts)
             if not axis:
-                return work(numbers, state)
-            low, high = numbers[axis], self._mirrored(numbers, axis)
-            halves = ir.select(ir.compare("eq", low, high), 1, ir.constant(2, "i32"))
+                return work(self._decode(number, self._counts(number)), state)
+
+            def pair(step: Value) -> tuple[dict[str, Value], Value]:
+                counts = self._counts(step)
+                numbers = self._decode(number, self._paired(counts))
+                return numbers, ir.sub(ir.add(counts[axis], -1), numbers[axis])
 
             def half(second: Value, state: list[Value]) -> list[Value]:
-                return work(
-                    numbers | {axis: ir.select(ir.compare("eq", second, 0), high, low)}, state
-                )
+                numbers, mirror = pair(ir.add(number, second))
+                chosen = ir.select(ir.compare("eq", second, 0), mirror, numbers[axis])
+                return work(numbers | {axis: chosen}, state)
 
-            return self.group.loop(ir.constant(0, "i32"), halves, 1, state, half)
+            numbers, mirror = pair(number)
+            alone = ir.resize(ir.compare("eq", numbers[axis], mirror), "i32", signed=False)
+            return self.group.loop(alone, ir.constant(2, "i32"), 1, state, half)
 
         self.group.loop(self.number, total, self.size, state, item)
 
-    def _mirrored(self, numbers: dict[str, Value], axis: str) -> Value:
-        return self.ir.sub(self.ir.add(self.counts[axis], -1), numbers[axis])
+    def _counts(self, step: Value | None = None) -> dict[str, Value]:
+        """With `step` they seem to change with it, so that dividing by them is not prepared ahead."""
+        ir, arguments = self.ir, self.group.arguments
+        counts = {a: ir.resize(arguments.tile_count(a, n), "i32") for a, n in self.tiles.items()}
+        if step is None:
+            return counts
+        (zero,) = ptx(ir, "shr.u32 %out, %0, 31;", step, results=["i32"])
+        return {axis: ir.add(count, zero) for axis, count in counts.items()}
+
+    def _paired(self, counts: dict[str, Value]) -> dict[str, Value]:
+        ir = self.ir
+        return {a: ir.div(ir.add(n, 1), 2) if a == self.uneven else n for a, n in counts.items()}
 
     def _decode(self, number: Value, counts: dict[str, Value]) -> dict[str, Value]:
         ir, numbers = self.ir, {}

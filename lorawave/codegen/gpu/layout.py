@@ -51,6 +51,11 @@ class Layout:
         """How many elements each thread holds."""
         return math.prod(extents[axis] >> self.mask(axis).bit_count() for axis in axes)
 
+    def without_copies(self, axis: str, extent: int, count: int) -> Layout:
+        """The first `count` bits, where they move nowhere, take over registers along `axis`."""
+        free = (bit for bit in deal(axis, extent, 1) if bit not in self.bits)
+        return Layout((*(bit or next(free, None) for bit in self.bits[:count]), *self.bits[count:]))
+
     def packed_axis(self, axes: Axes, extents: Mapping[str, int]) -> str | None:
         """The axis along which two 16-bit neighbours would share a register."""
         ordered = [bit[0] for bit in self.bits if bit] + list(axes)
@@ -88,11 +93,13 @@ class Tile:
     Rows are cut into chunks of `width` bytes, and a chunk of every row is stored before the next
     chunk. Within 8 rows the 16-byte pieces are permuted by an xor with the row, so that rows and
     columns are both free of bank conflicts. This is the form that TMA writes and `wgmma` reads.
+    With `padding`, rows are whole and in plain order instead, with that many bytes between them.
     """
 
     order: Axes
     shape: tuple[int, ...]
     itemsize: int
+    padding: int = 0
 
     @classmethod
     def of(cls, order: Sequence[str], extents: Mapping[str, int], itemsize: int) -> Tile:
@@ -100,7 +107,7 @@ class Tile:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.itemsize
+        return self.rows * (self.shape[-1] * self.itemsize + self.padding)
 
     @property
     def rows(self) -> int:
@@ -109,12 +116,12 @@ class Tile:
     @property
     def width(self) -> int:
         row = self.nbytes // self.rows
-        return min(128, row & -row)
+        return row if self.padding else min(128, row & -row)
 
     @property
     def swizzle(self) -> int:
         """The address bits that are flipped by the bits three places above them."""
-        return self.width - 16 if self.rows >= 8 and self.width > 16 else 0
+        return self.width - 16 if self.rows >= 8 and self.width > 16 and not self.padding else 0
 
     def row_bytes(self, axis: str) -> int:
         return math.prod(self.shape[self.order.index(axis) + 1 : -1]) * self.width

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from lorawave.codegen.gpu.vendor import Vendor, size_of
+from lorawave.codegen.gpu.vendor import GLOBAL, Vendor, size_of
 from lorawave.codegen.instructions import MatrixInstruction
 from lorawave.codegen.mlir.ir import Ir, Value
 from lorawave.dsl.types import DTYPE_NAMES
@@ -62,6 +62,11 @@ def ptx(
     ]
 
 
+def uniform(ir: Ir, value: Value) -> Value:
+    """Shows ptxas that a warp agrees on `value`, so that it may use the warp's scalar registers."""
+    return ptx(ir, "shfl.sync.idx.b32 %out, %0, 0, 31, -1;", value, results=["i32"])[0]
+
+
 def _shape(kind: str, count: int) -> str:
     return f"{f'.v{count}' if count > 1 else ''}.b{8 * size_of(kind)}"
 
@@ -111,14 +116,20 @@ class Nvidia(Vendor):
         )
 
     def load(
-        self, address: Value, offset: int, kind: str, count: int, guard: Value | None
+        self,
+        address: Value,
+        offset: int,
+        kind: str,
+        count: int,
+        guard: Value | None,
+        space: int = GLOBAL,
     ) -> list[Value]:
         if guard is None:
-            return super().load(address, offset, kind, count, guard)
+            return super().load(address, offset, kind, count, guard, space)
         zeros = [self.ir.constant(0, "i16" if kind == "i8" else kind)] * count
         found = ptx(
             self.ir,
-            f"@%0 ld.global{_shape(kind, count)} %out, [%1+%2];",
+            f"@%0 ld.{'global' if space == GLOBAL else 'shared'}{_shape(kind, count)} %out, [%1+%2];",
             guard,
             address,
             offset,

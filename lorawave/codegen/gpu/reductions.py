@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -15,7 +16,7 @@ from lorawave.codegen.mlir.ir import Value, register_type
 from lorawave.dsl import ops
 from lorawave.dsl.types import Axes, union
 
-_UNROLL = 8
+_UNROLL = 32
 
 
 def _tree(group: Workgroup, combine: ops.Op, values: Sequence[Value]) -> Value:
@@ -68,26 +69,28 @@ def across_waves(
 def diagonal_sums(
     group: Workgroup, value: SharedTile, rows: str, columns: str, axis: str, layout: Layout
 ) -> Fragment:
-    """Each thread walks its diagonals through shared memory, along the shorter of the two axes."""
+    """Each thread walks its diagonals through shared memory, one padded row at a time."""
     ir, extents, kind = group.ir, group.extents, register_type(value.dtype)
     axes = union([axis], set(value.tile.order) - {rows, columns})
     keys = layout.registers(axes, extents)
     starts = [{a: ir.add(group.start(layout, a), n) for a, n in zip(axes, key)} for key in keys]
-    walked, other = sorted((columns, rows), key=extents.__getitem__)
-    unroll = min(_UNROLL, extents[walked])
+    walked, other = value.tile.order[-2:]
+    unroll, pitch = math.gcd(_UNROLL, extents[walked]), value.tile.width + value.tile.itemsize
 
-    def element(start: dict[str, Value], step: Value) -> Value:
+    def diagonal(start: dict[str, Value], step: Value) -> list[Value]:
         difference = ir.add(start[axis], 1 - extents[columns])
         at = ir.add(step, difference) if walked == columns else ir.sub(step, difference)
-        inside = ir.compare("ult", at, extents[other])
-        offset = value.swizzled(start | {walked: step, other: ir.select(inside, at, 0)})
-        return ir.select(
-            inside, group.vendor.read(ir.add(value.address, offset), SHARED, 0, kind, 1)[0], 0
-        )
+        address = ir.add(value.address, value.swizzled(start | {walked: step, other: at}))
+        inside = [ir.compare("ult", ir.add(at, n), extents[other]) for n in range(unroll)]
+        return [
+            group.vendor.load(address, n * pitch, kind, 1, x, SHARED)[0]
+            for n, x in enumerate(inside)
+        ]
 
     def walk(step: Value, totals: list[Value]) -> list[Value]:
-        found = [[element(start, ir.add(step, n)) for n in range(unroll)] for start in starts]
-        return [_tree(group, ops.add, [total, *row]) for total, row in zip(totals, found)]
+        return [
+            _tree(group, ops.add, [x, *diagonal(start, step)]) for x, start in zip(totals, starts)
+        ]
 
     value.prepare_read()
     totals: Sequence[Element] = ir.loop(

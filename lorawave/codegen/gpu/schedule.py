@@ -24,6 +24,9 @@ def copy_async(frame: Any, read: Tensor, buffer: int, step: Tensor) -> Tensor:
     return read
 
 
+TURNS = True
+
+
 def passes(spec: Specialization, target: GpuTarget) -> list[Pass]:
     def overlap_products(program: g.Program) -> g.Program:
         return _Overlap(program, spec).run()
@@ -121,9 +124,10 @@ class _Overlap(_StepShift):
     """
 
     def visit(self, node: fx.Node) -> Any:
-        late = self.late_product(node) if node.target is ops.loop else None
-        if late is None:
+        if node.target is not ops.loop:
             return self.clone(node)
+        if (late := self.late_product(node)) is None:
+            return self.issued_together(node)
         b, (first, last, inits, body) = self.b, self.operands(node)
         counter, *carried = g.parameters(body)
         position, (*factors, addend) = g.yields(body).index(late), g.args(late)
@@ -169,6 +173,32 @@ class _Overlap(_StepShift):
         state = b.loop(second, last, b.loop(first, second, [*inits, nothing], opening), steady)
         final = b.emit(ops.maximum, b.apply(ops.sub, last, 1), first)
         return b.loop(final, last, state, closing)[:-1]
+
+    def issued_together(self, loop: fx.Node) -> Any:
+        """Where none can be delayed, the products that wait for no other at least start at once."""
+        first, last, inits, body = self.operands(loop)
+        nodes = g.statements(body)
+        waits = _after(body, [x for x in nodes if x.target is ops.mma])
+        early = [x for x in nodes if x.target is ops.mma and waits.isdisjoint(x.all_input_nodes)]
+        stored = any(
+            x.target is ops.read and g.name(x.args[0]) in self.boxes.written for x in nodes
+        )
+        if len(early) < 2 or stored or any(g.body(x) is not None for x in nodes):
+            return self.clone(loop)
+        ready = [x for x in nodes if x not in waits and x.target not in ops.STORES]
+
+        def step(number: fx.Node, state: list[fx.Node]) -> list[fx.Node]:
+            self.new.update(zip(g.parameters(body), [number, *state]))
+            self.visit_all(ready)
+            if TURNS:
+                self.b.emit(ops.turn, True)
+            self.visit_all(early)
+            if TURNS:
+                self.b.emit(ops.turn, False)
+            self.visit_all(x for x in nodes if x not in ready + early)
+            return [self.new[x] for x in g.yields(body)]
+
+        return self.b.loop(first, last, inits, step)
 
     def late_product(self, loop: fx.Node) -> fx.Node | None:
         """A final product that only accumulates, of an earlier one's result and a read of its own."""

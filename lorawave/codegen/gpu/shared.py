@@ -20,6 +20,9 @@ Window = Mapping[str, tuple[Value | int, int]]
 """For some axes, a start and a length. Offsets count from a start that is only known at run time."""
 
 
+_Matrices = tuple[str, tuple[Value, int], list[Offsets]]  # An opcode's end, an address, elements.
+
+
 def access_type(dtype: torch.dtype, count: int) -> tuple[str, int]:
     """The type and the number of the registers that move `count` neighbours."""
     return ("i32", count // 2) if dtype.itemsize == 2 and count > 1 else (memory_type(dtype), count)
@@ -127,30 +130,36 @@ class SharedTile:
 
     def store(self, fragment: Fragment) -> None:
         """Threads that hold copies all store them, which costs less than a branch."""
-        group, place = self.group, self.places(fragment.layout, {})
-        assert self.region is not None
-        group.writes(self.region)
-        for first, keys in self._runs(fragment.layout, {}):
-            address, offset = place(first)
-            group.vendor.write(
-                packed(group.elements, [fragment.elements[k] for k in keys], self.dtype),
-                address,
-                SHARED,
-                offset,
-            )
-        if group.target.tma:  # `wgmma` reads through another path than ordinary loads.
+        group, layout = self.group, fragment.layout
+        if self.region:
+            group.writes(self.region)
+        if group.target.tma and (matrices := self._matrices(layout, {})):
+            for suffix, at, keys in matrices:
+                words = group.elements.words([fragment.elements[key] for key in keys])
+                ptx(group.ir, f"stmatrix{suffix} [%0+%1], %2;", *at, words)
+        else:
+            place = self.places(layout, {})
+            for first, keys in self._runs(layout, {}):
+                values = packed(group.elements, [fragment.elements[k] for k in keys], self.dtype)
+                address, offset = place(first)
+                group.vendor.write(values, address, SHARED, offset)
+        if group.target.tma:  # `wgmma` and TMA read through another path than ordinary loads.
             ptx(group.ir, "fence.proxy.async.shared::cta;")
 
     def load(self, layout: Layout, window: Window) -> Fragment:
         group, ranges = self.group, self._ranges(layout, window)
         self.prepare_read()
-        found = (
-            self._load_matrices(layout, window)
-            if group.target.matrix_loads and self.tile.itemsize == 2
-            else None
-        )
-        if found is None:
-            found, place = {}, self.places(layout, window)
+        found: dict[Offsets, Element] = {}
+        for suffix, at, keys in self._matrices(layout, window):
+            words = ptx(
+                group.ir,
+                f"ldmatrix{suffix} %out, [%0+%1];",
+                *at,
+                results=["i32"] * (len(keys) // 2),
+            )
+            found |= zip(keys, unpacked(group.elements, words, self.dtype, len(keys)))
+        if not found:
+            place = self.places(layout, window)
             for first, keys in self._runs(layout, window):
                 address, offset = place(first)
                 values = group.vendor.read(
@@ -160,44 +169,39 @@ class SharedTile:
         ordered = {key: found[key] for key in itertools.product(*ranges.values())}
         return Fragment(tuple(ranges), self.dtype, layout, ordered)
 
-    def _load_matrices(self, layout: Layout, window: Window) -> dict[Offsets, Element] | None:
-        """`ldmatrix`: a warp loads up to four blocks of 8 x 8, as `mma` lays them out."""
+    def _matrices(self, layout: Layout, window: Window) -> list[_Matrices]:
+        """The `ldmatrix` or `stmatrix` steps, of two or four 8 x 8 blocks, if the layout is `mma`'s."""
         across, down = ((bit or ("", 0))[0] for bit in (layout.bits[0], layout.bits[2]))
         minor, ranges = self.tile.order[-1], self._ranges(layout, window)
-        if (
-            layout.bits[:5] != ((across, 2), (across, 4), (down, 1), (down, 2), (down, 4))
-            or minor not in (across, down)
-            or across == down
-        ):
-            return None
+        suits = layout.bits[:5] == ((across, 2), (across, 4), (down, 1), (down, 2), (down, 4))
+        if not (
+            self.group.target.matrix_loads and self.tile.itemsize == 2 and suits
+        ) or minor not in {across} ^ {down}:
+            return []
         extents = dict(zip(self.tile.order, self.tile.shape)) | {
             a: n for a, (_, n) in window.items()
         }
         blocks = [
             (axis, stride)
             for stride in (8, 16, 32, 64)
-            for axis in (across, down)
+            for axis in (down, across)  # The order in which `mma` takes its registers.
             if not layout.mask(axis) & stride and extents[axis] % (2 * stride) == 0
         ][:2]
+        if not blocks:
+            return []
         row = down if minor == across else across
-        lanes: list[Bit] = [(row, 1), (row, 2), (row, 4), *blocks, None, None]
-        place = self.places(Layout((*lanes[:5], *layout.bits[5:])), window)
-        for axis, stride in [(across, 1), *blocks]:
+        lanes: list[Bit] = [(row, 1), (row, 2), (row, 4), *blocks, None]
+        place, moves = (
+            self.places(Layout((*lanes[:5], *layout.bits[5:])), window),
+            [(across, 1), *blocks],
+        )
+        for axis, stride in moves:
             ranges[axis] = [offset for offset in ranges[axis] if not offset & stride]
-        text = f"ldmatrix.sync.aligned.m8n8.x{1 << len(blocks)}{'' if minor == across else '.trans'}.shared.b16"
-        found: dict[Offsets, Element] = {}
-        for offsets in itertools.product(*ranges.values()):
-            first = dict(zip(ranges, offsets))
-            results = "%out" if blocks else "{%out}"
-            words = ptx(
-                self.group.ir,
-                f"{text} {results}, [%0+%1];",
-                *place(first),
-                results=["i32"] * (1 << len(blocks)),
-            )
-            for n in range(2 * len(words)):
-                position = dict(first)
-                for bit, (axis, stride) in enumerate([(across, 1), *blocks]):
-                    position[axis] += stride * (n >> bit & 1)
-                found[tuple(position.values())] = Half(words[n // 2], bool(n & 1))
-        return found
+        suffix = f".sync.aligned.m8n8.x{1 << len(blocks)}{'' if minor == across else '.trans'}.shared.b16"
+
+        def key(first: dict[str, int], n: int) -> Offsets:
+            steps = [(axis, stride) for bit, (axis, stride) in enumerate(moves) if n >> bit & 1]
+            return tuple(at + sum(s for a, s in steps if a == axis) for axis, at in first.items())
+
+        firsts = (dict(zip(ranges, offsets)) for offsets in itertools.product(*ranges.values()))
+        return [(suffix, place(x), [key(x, n) for n in range(1 << len(moves))]) for x in firsts]

@@ -8,8 +8,9 @@ simply computed in each layout that is asked for.
 
 from __future__ import annotations
 
-import math
+import dataclasses
 from collections import defaultdict
+from typing import Any
 
 from torch import fx
 
@@ -26,6 +27,8 @@ from lorawave.dsl.types import Axes, show_axes, union
 
 Form = Layout | Tile
 
+_MARGIN = 24  # Registers that resident operands leave for masks and biases.
+_LONG_ROW = 16
 MAX_ELEMENTS = 512  # Of one value in one thread.
 _LARGEST_SIDE_STREAM = (
     32768  # Bytes. A larger tile that no product reads directly is loaded plainly.
@@ -36,7 +39,8 @@ class Solution:
     """`made[node]` are the forms a node is computed in, and `wanted[node]` those its users take.
 
     `at[node]` is the layout in which a store, a reduction or a copy takes its operands. `streams`
-    are the reads that TMA copies. If `thrifty`, shared memory is spent on operands alone.
+    are the reads that TMA copies, and `outflows` the stores. Up to `spare` registers hold operands
+    through a loop. If `thrifty`, shared memory is spent on operands alone.
     """
 
     def __init__(
@@ -45,6 +49,7 @@ class Solution:
         spec: Specialization,
         target: GpuTarget,
         threads: int,
+        spare: int,
         thrifty: bool,
     ) -> None:
         self.program, self.spec, self.target, self.threads = program, spec, target, threads
@@ -54,13 +59,15 @@ class Solution:
         self.made: dict[fx.Node, list[Form]] = {}
         self.wanted: dict[fx.Node, list[Form]] = defaultdict(list)
         self.at: dict[fx.Node, Layout] = {}
+        self.compact: dict[fx.Node, dict[Layout, Layout]] = {}
         self.operands: dict[fx.Node, tuple[Form, Form]] = {}
         mmas = [node for node in self.nodes if node.target is ops.mma]
         chained = any(follows_product(x) for node in mmas for x in g.args(node)[:2])
         self.products = {
             node: product(node, program, target.matrix, threads, chained) for node in mmas
         }
-        self.streams = self._streams(thrifty)
+        self.streams, self.outflows = self._streams(thrifty), dict[fx.Node, Box]()
+        self.thrifty, self.resident = thrifty, self._resident(spare)
         accessed = [
             ops.dtype(g.args(n)[0]).itemsize
             for n in self.nodes
@@ -79,6 +86,22 @@ class Solution:
                 beside = node.graph in boxes.loops and box.tile.nbytes <= _LARGEST_SIDE_STREAM
                 if node in boxes.operands or (beside and not thrifty):
                     found[node] = box
+        return found
+
+    def _resident(self, spare: int) -> set[fx.Node]:
+        """A wave's own rows of an operand that a loop never changes, as far as registers last."""
+        found = set()
+        for node, each in self.products.items():
+            a = each.roles.a
+            cost = each.a.count(ops.axes(a), self.extents) // 2
+            if (
+                each.instruction
+                and a.graph is not node.graph
+                and a not in found
+                and cost + _MARGIN <= spare
+            ):
+                found.add(a)
+                spare -= cost
         return found
 
     # Forwards
@@ -169,6 +192,14 @@ class Solution:
             sorted(self.order(node), key=last.__contains__), self.extents, ops.dtype(node).itemsize
         )
 
+    def diagonal_tile(self, node: fx.Node) -> Tile:
+        """Padded rows make a diagonal a constant stride. The shorter axis numbers them."""
+        value, *pair, _ = g.args(node)
+        order = sorted(ops.axes(value), key=lambda axis: (axis in pair, self.extents[axis]))
+        return dataclasses.replace(
+            Tile.of(order, self.extents, ops.dtype(value).itemsize), padding=ALIGNMENT
+        )
+
     # Backwards
 
     def _want(self, node: fx.Node, form: Form) -> None:
@@ -191,6 +222,13 @@ class Solution:
                     self._order(node, axes), self.extents, self.threads, self.run
                 )
                 self._want_inputs(node, self.at[node])
+                if (
+                    self.streams
+                    and not self.thrifty
+                    and (box := self.boxes.outflow(node))
+                    and is_by_warp(box, self.at[node])
+                ):
+                    self.outflows[node] = box
             elif g.is_tile(node):
                 self.made[node] = self._made(node)
                 self._request_operands(node)
@@ -203,7 +241,23 @@ class Solution:
     def _made(self, node: fx.Node) -> list[Form]:
         if node in self.home:
             return [self.home[node]]
-        layouts: list[Form] = [form for form in self.wanted[node] if isinstance(form, Layout)]
+        layouts: list[Any] = [form for form in self.wanted[node] if isinstance(form, Layout)]
+        if (
+            node.target is ops.read
+            and len(axes := ops.axes(node)) == 1
+            and self.target.matrix_loads
+        ):
+            # Lanes that would hold copies of a long row each read a part, and lend it when asked.
+            long = [
+                x
+                for x in layouts
+                if x.count(axes, self.extents) >= _LONG_ROW and None in x.bits[:5]
+            ]
+            if ops.dtype(node).itemsize == 4:
+                self.compact[node] = {
+                    x: x.without_copies(axes[0], self.extents[axes[0]], 5) for x in long
+                }
+                layouts = [self.compact[node].get(x, x) for x in layouts]
         return layouts or ([self.plain(node)] if self.wanted[node] else [])
 
     def _request_operands(self, node: fx.Node) -> None:
@@ -222,7 +276,7 @@ class Solution:
         elif node.target is ops.reduce:
             self._want(operands[0], self.at[node])
         elif node.target is ops.diagonal_sums:
-            self._want(operands[0], self.tile(operands[0]))
+            self._want(operands[0], self.diagonal_tile(node))
         elif node.target is copy_async:
             tile = self.tile(node)
             across = deal(tile.order[1], tile.shape[1], ALIGNMENT // tile.itemsize)
@@ -245,12 +299,8 @@ class Solution:
                 for x in sources(operand)
                 if x.target is not ops.broadcast
             ]
-            # A wave's own rows of an operand that a loop never changes can stay in registers.
-            stays = first and operand.graph is not node.graph and operand not in self.home
-            small = (
-                math.ceil(layout.count(ops.axes(operand), self.extents) / 2) <= self.target.resident
-            )
-            if self.home.get(operand) == layout or (fresh and any(shared)) or (stays and small):
+            stays = first and operand in self.resident
+            if self.home.get(operand) == layout or (fresh and any(shared)) or stays:
                 return layout
         return self.tile(operand, (roles.row if first else roles.column, roles.k))
 
@@ -265,7 +315,11 @@ class Solution:
             )
 
     def conversions(self, node: fx.Node) -> list[Form]:
-        return [form for form in self.wanted[node] if form not in self.made[node]]
+        return [
+            form
+            for form in self.wanted[node]
+            if form not in (*self.made[node], *self.compact.get(node, ()))
+        ]
 
     def __str__(self) -> str:
         """The graph, with each tile's forms. Bits of a layout read as axis and stride."""
@@ -282,3 +336,13 @@ class Solution:
 def spanned(node: fx.Node) -> Axes:
     """All the axes of a node and its operands."""
     return union(*(ops.axes(x) for x in (node, *node.all_input_nodes) if g.is_tile(x)))
+
+
+def is_by_warp(box: Box, layout: Layout) -> bool:
+    """Whether each warp has whole blocks of 16 rows of the box, as a product leaves them."""
+    row, column = box.tile.order
+    lanes = ((column, 2), (column, 4), (row, 1), (row, 2), (row, 4))
+    whole = all(bit and bit[1] >= (16 if bit[0] == row else 64) for bit in layout.bits[5:])
+    return (
+        layout.bits[:5] == lanes and whole and box.tile.itemsize in (2, 4) and box.tile.width >= 32
+    )

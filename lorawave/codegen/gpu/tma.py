@@ -9,13 +9,21 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from lorawave.codegen.gpu.allocate import DESCRIPTOR_BYTES, Ring
+from torch import fx
+
+from lorawave.codegen.gpu.allocate import DESCRIPTOR_BYTES, WARP_ROWS, Ring
 from lorawave.codegen.gpu.boxes import Box
 from lorawave.codegen.gpu.nvidia import Operand, ptx
+from lorawave.codegen.gpu.solve import Solution
 from lorawave.codegen.gpu.workgroup import Workgroup
 from lorawave.codegen.mlir.ir import Value
 
-_UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # By size. A copy only moves bits.
+_ELEMENT_TYPES = {
+    1: 0,
+    2: 1,
+    4: 7,
+    8: 4,
+}  # By size, as a copy only moves bits. 7 is f32, for adding.
 _SWIZZLE_MODES = {0: 0, 16: 1, 48: 2, 112: 3}
 
 
@@ -29,18 +37,53 @@ class Descriptor(NamedTuple):
     swizzle: int
 
     @classmethod
-    def of(cls, box: Box) -> Descriptor:
+    def of(cls, box: Box, rows: int) -> Descriptor:
         tile, others = box.tile, (d for d in reversed(range(len(box.origin))) if d not in box.dims)
         return cls(
             box.memory,
             (*box.dims[::-1], *others),
-            (tile.width // tile.itemsize, tile.rows),
+            (tile.width // tile.itemsize, rows),
             tile.itemsize,
             tile.swizzle,
         )
 
 
-def build_descriptor(group: Workgroup, descriptor: Descriptor, draft: Value, final: Value) -> None:
+class Descriptors:
+    """A kernel's descriptors, which lie in the workgroup's own part of the scratch memory."""
+
+    def __init__(self, group: Workgroup, solution: Solution) -> None:
+        self.group = group
+        self.of = {
+            node: Descriptor.of(box, box.tile.rows) for node, box in solution.streams.items()
+        }
+        self.of |= {node: Descriptor.of(box, WARP_ROWS) for node, box in solution.outflows.items()}
+        self.distinct = list(dict.fromkeys(self.of.values()))
+        self.nbytes = len(self.distinct) * DESCRIPTOR_BYTES
+
+    def address(self, descriptor: Descriptor) -> Value:
+        ir, arguments = self.group.ir, self.group.arguments
+        own = ir.add(arguments.scratch, ir.mul(arguments.workgroup("id"), self.nbytes))
+        return ir.add(own, self.distinct.index(descriptor) * DESCRIPTOR_BYTES)
+
+    def build(self, drafts: int, warp: Value, warps: int) -> None:
+        """The warps share the work. A barrier must follow."""
+        ir = self.group.ir
+        for n, descriptor in enumerate(self.distinct):
+            with ir.when(ir.compare("eq", warp, n % warps)):
+                draft = ir.add(self.group.shared, drafts + n % warps * DESCRIPTOR_BYTES)
+                _build(self.group, descriptor, draft, self.address(descriptor))
+
+    def acquire(self, users: Iterable[fx.Node]) -> None:
+        for descriptor in dict.fromkeys(self.of[node] for node in users):
+            ptx(
+                self.group.ir,
+                "fence.proxy.tensormap::generic.acquire.gpu [%0], %1;",
+                self.address(descriptor),
+                DESCRIPTOR_BYTES,
+            )
+
+
+def _build(group: Workgroup, descriptor: Descriptor, draft: Value, final: Value) -> None:
     """One warp drafts it in shared memory and publishes it, so the host passes only integers."""
     ir, arguments, (memory, dims, shape, itemsize, swizzle) = group.ir, group.arguments, descriptor
     lane = ir.op("arith.andi", group.thread, 31)
@@ -63,7 +106,7 @@ def build_descriptor(group: Workgroup, descriptor: Descriptor, draft: Value, fin
     with ir.when(ir.compare("eq", lane, 0)):
         put("global_address", arguments.address(memory))
         put("rank", len(dims) - 1)
-        put("elemtype", _UNSIGNED_TYPES[itemsize])
+        put("elemtype", _ELEMENT_TYPES[itemsize])
         put("swizzle_mode", _SWIZZLE_MODES[swizzle])
         for n, dim in enumerate(dims):
             put(
@@ -86,10 +129,6 @@ def build_descriptor(group: Workgroup, descriptor: Descriptor, draft: Value, fin
         " cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;",
         final, draft, DESCRIPTOR_BYTES,
     )  # fmt: skip
-
-
-def acquire_descriptor(group: Workgroup, final: Value) -> None:
-    ptx(group.ir, "fence.proxy.tensormap::generic.acquire.gpu [%0], %1;", final, DESCRIPTOR_BYTES)
 
 
 def init_barriers(group: Workgroup, rings: Iterable[Ring], consumer_warps: int) -> None:

@@ -56,14 +56,20 @@ class Vendor(Arithmetic, abc.ABC):
         )
 
     def load(
-        self, address: Value, offset: int, kind: str, count: int, guard: Value | None
+        self,
+        address: Value,
+        offset: int,
+        kind: str,
+        count: int,
+        guard: Value | None,
+        space: int = GLOBAL,
     ) -> list[Value]:
         """Gives zeros where the guard is false."""
         if guard is None:
-            return self.read(address, GLOBAL, offset, kind, count)
+            return self.read(address, space, offset, kind, count)
         zeros = [self.ir.constant(0, kind)] * count
         return self.ir.branch(
-            guard, lambda: self.read(address, GLOBAL, offset, kind, count), lambda: zeros
+            guard, lambda: self.read(address, space, offset, kind, count), lambda: zeros
         )
 
     def store(
@@ -86,6 +92,14 @@ class Vendor(Arithmetic, abc.ABC):
         ir, result = self.ir, self.ir.fresh(value.type)
         ir.statement(
             f"{result}, {ir.fresh('i1')} = gpu.shuffle xor {value}, {ir.constant(lanes, 'i32')}, {ir.constant(wave, 'i32')} : {value.type}"
+        )
+        return result
+
+    def borrow(self, value: Value, lane: Value) -> Value:
+        """The 32-bit `value` of one of 32 lanes."""
+        ir, result = self.ir, self.ir.fresh(value.type)
+        ir.statement(
+            f"{result}, {ir.fresh('i1')} = gpu.shuffle idx {value}, {lane}, {ir.constant(32, 'i32')} : {value.type}"
         )
         return result
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from lorawave.codegen.gpu.elements import Element, Elements, Half
+from lorawave.codegen.gpu.elements import Borrowed, Element, Elements, Half
 from lorawave.codegen.gpu.layout import Layout, Offsets
 from lorawave.codegen.gpu.vendor import Vendor
 from lorawave.codegen.mlir.arguments import Arguments
@@ -91,6 +91,20 @@ class Workgroup:
             if copies
             else None
         )
+
+    def borrow(self, source: Fragment, layout: Layout) -> Fragment:
+        """A row in `layout`, from the lanes that hold it in the layout without copies."""
+        ir, found = self.ir, dict[Offsets, Element]()
+        moved = {
+            1 << n: bit[1] for n, bit in enumerate(source.layout.bits) if bit and not layout.bits[n]
+        }
+        own = ir.op("arith.andi", self.thread, self.target.wave - 1 - sum(moved))
+        for (offset,) in layout.registers(source.axes, self.extents):
+            lane = ir.add(own, sum(bit for bit, stride in moved.items() if offset & stride))
+            found[offset,] = Borrowed(
+                self.elements.value(source.elements[offset & ~sum(moved.values()),]), lane
+            )
+        return Fragment(source.axes, source.dtype, layout, found)
 
     def registers(self, fragment: Fragment) -> list[Value]:
         """The fragment as a loop carries it, with 16-bit neighbours packed."""

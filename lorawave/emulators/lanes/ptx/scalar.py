@@ -118,3 +118,11 @@ def _move(statement: Statement, kind: str) -> Form:
 @instruction(r"setp\.(eq|ne|lt|le|gt|ge)\.([bsu](?:16|32|64))")
 def _compare(statement: Statement, relation: str, kind: str) -> Form:
     return Form(getattr(operator, relation), [Slot(TYPES[kind])] * 2, Slot(I1), pure=True)
+
+
+@instruction(r"shr\.u32")
+def _shift_right(statement: Statement) -> Form:
+    def run(value: Lanes, count: Lanes) -> Lanes:
+        return (value.astype(U32) >> count.astype(U32)).astype(I32)
+
+    return Form(run, [WORD, WORD], WORD, pure=True)
