@@ -10,6 +10,7 @@ import lorawave as lw
 
 FOLDER = Path(__file__).parent.parent / "playground"
 SCRIPTS = sorted({path.stem for path in FOLDER.glob("*.py")} - {"demo", "stages", "t5_layer"})
+SCRIPTS.remove("context_parallel")  # It needs torchrun, under which test_distributed.py runs it.
 
 
 @pytest.fixture
