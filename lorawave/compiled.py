@@ -14,16 +14,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lorawave.codegen import abi, targets
+from lorawave.codegen import abi, nki, targets
 from lorawave.codegen.build import build
 from lorawave.codegen.resources import assembled
 from lorawave.codegen.tiling import specialized
+from lorawave.dsl import graph as g
 from lorawave.dsl.errors import ArgumentError, TargetError
 from lorawave.dsl.graph import Program
 from lorawave.runtime import cache
 from lorawave.runtime.artifact import Artifact, write_atomically
 from lorawave.runtime.binding import Call, Interface
 from lorawave.runtime.launch import Launcher, target_of
+from lorawave.runtime.nki import NkiModule
 
 if TYPE_CHECKING:
     from lorawave.jit import Kernel
@@ -105,6 +107,21 @@ def _artifact(program: Program, variants: list[abi.Specialization], target: str)
     return found
 
 
+def _nki_module(
+    program: Program, spec: abi.Specialization, target: str
+) -> tuple[NkiModule, dict[str, str]]:
+    """With its stages. Printing it takes too little time to be worth a place in the disk cache."""
+    with progress.get()(program.name, target):
+        source, function, orders, stages = nki.generate(
+            specialized(program, spec), spec, targets.NEURON[target]
+        )
+    interface, names = Interface.of(program), [g.name(x) for x in g.parameters(program.graph)]
+    module = NkiModule(
+        source, function, target, interface, names, orders, spec.sizes, list(spec.wide), {}
+    )
+    return module, stages
+
+
 class CompiledKernel:
     """A kernel compiled for one target, with its dtypes, compile-time arguments and held axes."""
 
@@ -118,7 +135,11 @@ class CompiledKernel:
     ) -> None:
         self.name, self.target = program.name, target
         self._kernel, self._program, self._constants, self._spec = kernel, program, constants, spec
-        self._artifact = None if target == INTERPRETER else _artifact(program, [spec], target)
+        self._artifact, self._nki, self._stages = None, None, {"graph": str(program)}
+        if target in targets.NEURON:
+            self._nki, self._stages = _nki_module(program, spec, target)
+        elif target != INTERPRETER:
+            self._artifact = _artifact(program, [spec], target)
         self._launchers: dict[bool, Launcher] = {}
 
     def __repr__(self) -> str:
@@ -127,7 +148,7 @@ class CompiledKernel:
     @property
     def stages(self) -> dict[str, str]:
         """The text after each stage of the compiler, in order."""
-        return dict(self._artifact.stages) if self._artifact else {"graph": str(self._program)}
+        return dict(self._artifact.stages if self._artifact else self._stages)
 
     @functools.cached_property
     def resources(self) -> dict[str, int]:
@@ -147,24 +168,11 @@ class CompiledKernel:
         self._kernel._run(args, kwargs, self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a `.vmfb` for `lw.load` and IREE's own tools. It takes every run-time size."""
+        """Writes a `.vmfb`, or an NKI module, for `lw.load`. It takes every run-time size."""
         if self.target == INTERPRETER:
             raise TargetError("The interpreter has no code to save. Compile for a target.")
-        program, spec = self._program, self._spec
-        last = {name: len(m.axes) - 1 if m.axes else None for name, m in program.memories.items()}
-        plain = {name: abi.Storage(dim) for name, dim in last.items()}
-        usual = {
-            name: known if known.minor == last[name] else plain[name]
-            for name, known in spec.storage.items()
-        }
-        every = {axis for memory in program.memories.values() for axis in memory.axes} | {
-            *program.scalars
-        }
-        variants = [
-            abi.Specialization(spec.sizes, usual, spec.wide, contiguous=True),
-            abi.Specialization(spec.sizes, plain, tuple(sorted(every)), contiguous=True),
-        ]
-        definition, record = self._kernel._definition, targets.named(self.target)
+        program, variants = self._program, abi.saved_variants(self._program, self._spec)
+        definition, host = self._kernel._definition, targets.host()
         defaults = {
             k: p.default
             for k, p in definition.signature.parameters.items()
@@ -174,10 +182,11 @@ class CompiledKernel:
             "parameters": list(definition.kinds),
             "constants": {name: describe(value) for name, value in self._constants.items()},
             "defaults": defaults,
-            "cpu": [record.machine, *record.features]
-            if isinstance(record, targets.CpuTarget)
-            else [],
+            "cpu": [host.machine, *host.features] if self.target == "cpu" else [],
         }
+        if self._nki is not None:
+            write_atomically(Path(path), dataclasses.replace(self._nki, extra=extra).to_bytes())
+            return
         artifact = dataclasses.replace(
             _artifact(program, variants, self.target), stages={}, extra=extra
         )
@@ -194,6 +203,8 @@ class CompiledKernel:
         return self._launchers[emulated]
 
     def _new_launcher(self, emulated: bool) -> Launcher:
+        if self._nki is not None:
+            return self._nki
         if self._artifact is not None and not emulated:
             return native_launcher(self._artifact, self._artifact.entries[0])
         from lorawave.runtime.emulated import InterpreterLauncher, LaneLauncher

@@ -10,6 +10,7 @@ import typer
 from lorawave.cli.cache import cache
 from lorawave.cli.check import check
 from lorawave.cli.compile import compile
+from lorawave.cli.simulate import simulate
 from lorawave.dsl.errors import KernelError
 
 app = typer.Typer(
@@ -18,7 +19,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (check, compile, cache):
+for command in (check, compile, simulate, cache):
     app.command()(command)
 
 

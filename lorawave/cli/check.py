@@ -69,7 +69,7 @@ def check(
         for done, found in enumerate(_run_all(names, target, device, jobs), 1):
             lines += found
             display.update(task, description=f"Checked {done} of {len(names)} cases on {target}")
-    emulated = device.type == "cpu" and target in targets.GPUS
+    emulated = device.type == "cpu" and target in (*targets.GPUS, *targets.NEURON)
     _report(lines, target + ", emulated" * emulated)
     raise typer.Exit(not all(line.passed for line in lines))
 

@@ -44,15 +44,17 @@ def compile(
     ] = None,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", help="The file to write.", show_default="KERNEL.vmfb"),
+        typer.Option(
+            "--output", "-o", help="The file to write.", show_default="KERNEL.vmfb or KERNEL_nki.py"
+        ),
     ] = None,
     stage: Annotated[
         str | None,
-        typer.Option(help="Print this stage, such as graph, mlir or asm. Only -o then saves."),
+        typer.Option(help="Print this stage, such as graph, mlir or nki. Only -o then saves."),
     ] = None,
 ) -> None:
     """Compile a kernel to a file, or print a stage of its compilation."""
-    target = targets.named(target or native_target()).name
+    target = targets.checked(target or native_target())
     file, _, name = kernel.rpartition(":")
     if not file or not name.isidentifier():
         raise ArgumentError(f"Expected FILE.py:KERNEL, such as gemm.py:gemm, but got {kernel!r}.")
@@ -63,7 +65,7 @@ def compile(
     if name not in kernels:
         known = f"Its kernels are {', '.join(kernels)}." if kernels else "It has none at top level."
         raise ArgumentError(f"{file} has no kernel '{name}'. {known}")
-    arguments = _arguments(arg or [], scope)
+    arguments = parse_arguments(arg or [], scope)
     try:
         ordered = kernels[name]._ordered((), arguments)
     except ArgumentError as error:
@@ -74,7 +76,7 @@ def compile(
             stages = ", ".join(compiled.stages)
             raise ArgumentError(f"There is no stage {stage!r}. The stages are {stages}.")
         if output or stage is None:
-            output = output or Path(f"{name}.vmfb")
+            output = output or Path(name + ("_nki.py" if target in targets.NEURON else ".vmfb"))
             compiled.save(output)
     if stage is not None:
         print(compiled.stages[stage].rstrip("\n"))
@@ -104,7 +106,7 @@ def _execute(file: Path) -> dict[str, Any]:
     return vars(module)
 
 
-def _arguments(pairs: Iterable[str], scope: dict[str, Any]) -> dict[str, Any]:
+def parse_arguments(pairs: Iterable[str], scope: dict[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for pair in pairs:
         name, _, text = (part.strip() for part in pair.partition("="))

@@ -36,6 +36,21 @@ def with_held_axes(result: g.Program, added: dict[str, int]) -> g.Program:
     )
 
 
+def follows_difference(ranges: Ranges, node: fx.Node, pair: tuple[str, str]) -> bool:
+    """Whether `node` sees the two axes through the difference of their iotas alone."""
+    if set(pair).isdisjoint(ops.axes(node)):
+        return True
+    if is_integer(ops.dtype(node)) and node not in (terms := ranges.form(node).terms):
+        iotas = [x for x in terms if x.target is ops.iota and x.args[0] in pair]
+        others = (follows_difference(ranges, x, pair) for x in terms if x not in iotas)
+        return sum(terms[x] for x in iotas) == 0 and all(others)
+    if node.target is ops.read:
+        stable = g.name(node.args[0]) not in ranges.program.written
+        return stable and all(follows_difference(ranges, i.at, pair) for i in g.args(node)[1])
+    operands = node.all_input_nodes
+    return g.is_elementwise(node) and all(follows_difference(ranges, x, pair) for x in operands)
+
+
 class Diagonals(Rewriter):
     def __init__(self, program: g.Program) -> None:
         super().__init__(program)
@@ -46,24 +61,9 @@ class Diagonals(Rewriter):
         if node.target is ops.atomic_add:
             places = [index.at for index in g.args(node)[1]]
             for pair in itertools.combinations(union(*map(ops.axes, places)), 2):
-                if all(self.follows_difference(place, pair) for place in places):
+                if all(follows_difference(self.ranges, place, pair) for place in places):
                     return self.by_diagonal(node, *pair)
         return self.clone(node)
-
-    def follows_difference(self, node: fx.Node, pair: tuple[str, str]) -> bool:
-        """Whether `node` sees the two axes through the difference of their iotas alone."""
-        if set(pair).isdisjoint(ops.axes(node)):
-            return True
-        if is_integer(ops.dtype(node)) and node not in (terms := self.ranges.form(node).terms):
-            iotas = [x for x in terms if x.target is ops.iota and x.args[0] in pair]
-            others = (self.follows_difference(x, pair) for x in terms if x not in iotas)
-            return sum(terms[x] for x in iotas) == 0 and all(others)
-        if node.target is ops.read:
-            stable = g.name(node.args[0]) not in self.program.written
-            return stable and all(self.follows_difference(i.at, pair) for i in g.args(node)[1])
-        return g.is_elementwise(node) and all(
-            self.follows_difference(x, pair) for x in node.all_input_nodes
-        )
 
     def diagonal_axis(self, rows: str, columns: str) -> str:
         axis, extents = f"{rows}-{columns}", self.program.extents
@@ -96,7 +96,7 @@ class Diagonals(Rewriter):
         if (
             source.target is ops.select
             and g.literal(g.args(source)[2]) == 0
-            and self.follows_difference(g.args(source)[0], (rows, columns))
+            and follows_difference(self.ranges, g.args(source)[0], (rows, columns))
         ):
             source, wanted = (
                 g.args(source)[1],

@@ -6,6 +6,7 @@ accesses      turns reads and stores into what a DMA can do
 host          turns what Python can compute into Python
 arithmetic    spells out division, rounding and integer reductions
 words         splits 64-bit integers
+casts         drops the casts that instructions do anyway
 primitives    the ops that those passes leave
 plan          chooses each tile's partition axis; `layout` says what that means
 emit          walks the graph; `compute`, `movement` and `products` print the instructions
@@ -19,7 +20,7 @@ import functools
 from typing import NamedTuple
 
 from lorawave.codegen import abi
-from lorawave.codegen.nki import accesses, arithmetic, control, host, tiles, words
+from lorawave.codegen.nki import accesses, arithmetic, casts, control, host, tiles, words
 from lorawave.codegen.nki.module import print_module
 from lorawave.codegen.nki.plan import best_plan
 from lorawave.codegen.targets import KIB, NkiTarget
@@ -52,8 +53,7 @@ def generate(program: Program, spec: abi.Specialization, target: NkiTarget) -> M
         name: sorted(range(len(memory.axes)), key=lambda dim: dim == spec.storage[name].minor)
         for name, memory in program.memories.items()
     }
-    stored = {name: tuple(m.axes[n] for n in orders[name]) for name, m in program.memories.items()}
-    for tiled in tiles.candidates(program, stored):
+    for tiled in tiles.candidates(program, orders):
         stages = {"graph": str(program)}
         plan = best_plan(_lower(tiled, orders, stages))
         source, function, used = print_module(plan, tiled, target.sbuf_bytes)
@@ -92,6 +92,7 @@ def _lower(program: Program, orders: dict[str, list[int]], stages: dict[str, str
         words.split_words,
         arithmetic.expand_rounding,
         hoist,
+        casts.absorb_casts,
     ]
     for step in pipeline:
         program = step(program)

@@ -22,7 +22,7 @@ from lorawave.codegen.nki.host import Host, steps
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.types import Axes, MemoryType, i1, i32, i64, union
-from lorawave.passes.diagonals import Diagonals, with_held_axes
+from lorawave.passes.diagonals import Diagonals, follows_difference, with_held_axes
 from lorawave.passes.rewrite import Rewriter
 
 Indices = tuple[ops.Index, ...]
@@ -109,7 +109,7 @@ class _Windows(Diagonals):
         for first, second in itertools.combinations(_spanned(indices), 2):
             both = [x for x in places if {first, second} <= set(ops.axes(x))]
             alone = {axis for x in places if x not in both for axis in ops.axes(x)}
-            if both and all(self.follows_difference(x, (first, second)) for x in both):
+            if both and all(follows_difference(self.ranges, x, (first, second)) for x in both):
                 if first in alone and second in alone:
                     continue
                 falls = dict(steps(self.ranges.form(self.unclamped(both[0])))).get(first, 0) < 0

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import linecache
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ _MAKERS = {
     ops.read: movement.read,
     p.take: movement.take,
 }
+_PYTHON = (p.python, p.positions)
 _LONGEST_INLINE = 48  # Characters of a Python expression that needs no variable.
 
 
@@ -41,12 +43,15 @@ class Cache(NamedTuple):
 
 
 class Emitter:
-    """`entries` is how many tiles each cache may keep."""
+    """The caches share `room` bytes of each partition. `sizes` has what an entry of each takes.
 
-    def __init__(self, function: Function, entries: int) -> None:
+    Printing finds those sizes, so a first emitter, which is given none, serves to measure them.
+    """
+
+    def __init__(self, function: Function, room: int, sizes: Mapping[fx.Node, int]) -> None:
         self.f, self.plan, self.source = function, function.plan, function.source
-        self.entries, self.entry_bytes = entries, 0
-        self.caches = dict(self._find_caches(self.plan.program.graph, [])) if entries else {}
+        self.room, self.sizes = room, dict(sizes)
+        self.caches = dict(self._find_caches(self.plan.program.graph, [])) if room > 0 else {}
         self._dictionaries: dict[fx.Node, str] = {}
         self._resident: dict[fx.Node, products.Resident] = {}
         self._banks = 0
@@ -87,7 +92,7 @@ class Emitter:
         if node.target is ops.size:
             f.texts[node] = f.sizes[g.args(node)[0]]
             return
-        if node.target in (p.python, p.positions):
+        if node.target in _PYTHON:
             self.python(node)
         if node.target is ops.loop:
             self.loop(node)
@@ -114,12 +119,12 @@ class Emitter:
 
     def python(self, node: fx.Node) -> None:
         f, text = self.f, self.f.expression(node)
-        name = f.author_name(node)
+        name = None if _is_offset(node) else f.author_name(node)
         shared = sum(len(user.users) if _is_alias(user) else 1 for user in node.users) > 1
-        shared = shared or any(user.target is ops.loop and user.args[2] for user in node.users)
+        shared = shared or any(map(_repeats, node.users))
         simple = text.isidentifier() or text.lstrip("-").isdigit() or node.args[1] == ()
-        if not simple and (name or shared or len(text) > _LONGEST_INLINE):
-            along = [f"{axis.lower()}_range" for axis in ops.axes(node)]
+        if not simple and (name or shared or ops.axes(node) or len(text) > _LONGEST_INLINE):
+            along = [f"{_word(axis)}_range" for axis in ops.axes(node)]
             variable = self.source.name(next(iter(along), name or _hint(node)))
             self.source.line(f"{variable} = {text}")
             text = variable
@@ -150,11 +155,12 @@ class Emitter:
             self.make(node)
             kept = [f.tiles[node][partition] for partition in self.plan.wanted[node]]
             variables = ", ".join(tile.name for tile in kept)
-            with source.block(f"if len({cache}) < {self.entries}"):
+            self.sizes[node] = sum(tile.bytes for tile in kept)
+            used = (f"{size} * len({self._dictionaries[x]})" for x, size in self.sizes.items())
+            with source.block(f"if {' + '.join(used)} <= {self.room - self.sizes[node]}"):
                 source.line(f"{cache}[{key}] = {variables}")
         with source.block("else"):
             source.line(f"{variables} = {cache}[{key}]")
-        self.entry_bytes += sum(tile.bytes for tile in kept)
 
     def loop(self, node: fx.Node) -> None:
         f, source, (first, last, _, body) = self.f, self.source, g.args(node)
@@ -218,6 +224,10 @@ def _axis(loop: fx.Node) -> str:
     return next(iter(names(loop)), "")
 
 
+def _word(axis: str) -> str:
+    return "diagonal" if "-" in axis else axis.lower()
+
+
 def _operand(f: Function, node: fx.Node) -> str:
     """Safe to put beside a comparison."""
     return f"({text})" if " if " in (text := f.text(node)) else text
@@ -227,11 +237,29 @@ def _is_alias(node: fx.Node) -> bool:
     return node.target is p.python and g.args(node)[0] == "{0}"
 
 
+def _is_offset(node: fx.Node) -> bool:
+    """Such a number has the location of the tile that it helps to make, but is not that value."""
+    return any(user.target in (p.affine, p.keep_where, p.positions) for user in node.users)
+
+
+def _repeats(user: fx.Node) -> bool:
+    """Whether the user's source has an operand more than once."""
+    if user.target is ops.loop:
+        return bool(user.args[2])
+    fields = re.findall(r"{\d+}", g.args(user)[0]) if user.target in _PYTHON else []
+    return len(fields) > len(set(fields))
+
+
 def _hint(node: fx.Node) -> str:
     """What an unnamed Python value is for."""
     for user in node.users:
         if user.target is ops.loop and _axis(user):
             return f"{_axis(user).lower()}_{'first' if user.args[0] is node else 'last'}"
         if user.target is p.positions:
-            return f"{ops.axes(user)[0].lower()}_start"
+            return f"{_word(ops.axes(user)[0])}_start"
+        if user.target in (ops.read, ops.write):
+            memory, indices = g.args(user)[:2]
+            for axis, index in zip(ops.axes(memory), indices):
+                if index.at is node:
+                    return f"{axis.lower()}_index"
     return "flag" if ops.dtype(node) == i1 else "offset"

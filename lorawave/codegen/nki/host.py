@@ -219,7 +219,7 @@ class _Fold(Rewriter):
         if node.target is ops.reduce:
             names = dict(zip(g.args(node)[2], VARIABLES))
             loops = (f"for {name} in range({self.program.extents[a]})" for a, name in names.items())
-            template = f"{_REDUCTIONS[g.args(node)[1]]}({{0}} {' '.join(loops)})"
+            template = f"{_REDUCTIONS[g.args(node)[1]]}([{{0}} {' '.join(loops)}])"
             wraps = g.args(node)[1] is ops.add
         else:
             template = self.template(node)

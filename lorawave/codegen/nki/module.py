@@ -15,13 +15,12 @@ from lorawave.codegen.nki.emit import Emitter
 from lorawave.codegen.nki.function import Function
 from lorawave.codegen.nki.layout import DTYPES
 from lorawave.codegen.nki.plan import Plan
-from lorawave.codegen.nki.source import WIDTH, broken, used_functions
+from lorawave.codegen.nki.source import WIDTH, broken, sequence, used_functions
 from lorawave.codegen.nki.words import WORD
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.types import f32, i1
 
-_MOST_ENTRIES = 1024
 _IMPORTS = "import nki\nimport nki.isa as nisa\nimport nki.language as nl"
 
 
@@ -59,15 +58,14 @@ def overwritten(program: g.Program) -> set[str]:
 
 def print_module(plan: Plan, traced: g.Program, sbuf_bytes: int) -> Printed:
     """Prints twice if there are caches: the first time shows how much room is left for them."""
-    printer = _Printer(plan, traced, entries=_MOST_ENTRIES)
-    if printer.emitter.entry_bytes:
-        room = max(0, sbuf_bytes - printer.f.sbuf_bytes)
-        printer = _Printer(plan, traced, min(_MOST_ENTRIES, room // printer.emitter.entry_bytes))
+    printer = _Printer(plan, traced, sbuf_bytes, {})
+    if sizes := printer.emitter.sizes:
+        printer = _Printer(plan, traced, sbuf_bytes - printer.f.sbuf_bytes, sizes)
     return Printed(printer.module(), printer.name, printer.f.sbuf_bytes)
 
 
 class _Printer:
-    def __init__(self, plan: Plan, traced: g.Program, entries: int) -> None:
+    def __init__(self, plan: Plan, traced: g.Program, room: int, sizes: dict[fx.Node, int]) -> None:
         self.program, self.traced, self.fresh = plan.program, traced, overwritten(traced)
         self.f = f = Function(plan, _routines())
         self.name = f.source.name(self.program.name)
@@ -75,21 +73,26 @@ class _Printer:
         f.texts.update(self.parameters)
         self.outputs = [x for x in self.parameters if g.name(x) in traced.written]
         self.prologue()
-        self.emitter = Emitter(f, entries)
+        self.emitter = Emitter(f, room, sizes)
         self.emitter.region(self.program.graph)
         f.source.line(f"return {', '.join(f.text(x) for x in self.outputs)}".rstrip())
 
     def prologue(self) -> None:
         """Takes the sizes from the arguments, and checks what the body assumes."""
         f, program, checks = self.f, self.program, []
+        fixed = {**self.traced.sizes, WORD: 2}
         for node, name in self.parameters.items():
-            for dim, axis in enumerate(ops.axes(node)):
-                known = 2 if axis == WORD else self.traced.sizes.get(axis, f.sizes.get(axis))
-                if known is not None:
-                    checks.append(f"{name}.shape[{dim}] == {known}")
-                    continue
+            axes = ops.axes(node)
+            fresh = [axis for axis in axes if axis not in f.sizes and axis not in fixed]
+            for axis in fresh:
                 f.sizes[axis] = f.source.name(axis)
-                f.source.line(f"{f.sizes[axis]} = {name}.shape[{dim}]")
+            if fresh:
+                targets = [f.sizes[axis] if axis in fresh else "_" for axis in axes]
+                left = ", ".join(targets) if len(axes) > 1 else sequence(targets)
+                f.source.line(f"{left} = {name}.shape")
+            if len(fresh) < len(axes):
+                shape = sequence(fixed.get(axis, f.sizes.get(axis)) for axis in axes)
+                checks.append(f"{name}.shape == {shape}")
         integers = {g.name(x): name for x, name in self.parameters.items() if _is_integer(x)}
         numbers = f.sizes | {key: f"abs({name})" for key, name in integers.items()}
         if small := [text for key, text in numbers.items() if key not in program.wide]:

@@ -17,7 +17,7 @@ from lorawave.codegen.nki import primitives as p
 from lorawave.codegen.nki.layout import Layout, on_chip
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
-from lorawave.dsl.types import f32, union
+from lorawave.dsl.types import union
 
 Partition = str | None
 Need = tuple[fx.Node, Partition]
@@ -50,7 +50,9 @@ def immediate(node: fx.Node) -> int | None:
         choices = (0,)
     elif node.target in SHIFTS:
         choices = (1,)
-    elif len(operands) == 2 and (node.target in BITWISE or ops.dtype(operands[0]) == f32):
+    elif len(operands) == 2 and (
+        node.target in BITWISE or ops.dtype(operands[0]).is_floating_point
+    ):
         choices = (1, 0)  # Integer arithmetic is exact only between whole tiles.
     return next((n for n in choices if p.is_immediate(operands[n])), None)
 
@@ -68,6 +70,7 @@ class Plan:
         self.places: dict[fx.Node, list[Partition]] = {}
         nodes = list(g.walk(program.graph))
         self._anchored: set[fx.Node] = set()
+        self._rows: set[fx.Node] = set()  # Vectors that a sum across partitions leaves as a row.
         weights = {program.graph: 1}
         for node in nodes:
             if node.target is ops.loop:
@@ -77,6 +80,8 @@ class Plan:
                     self._want((x, self.best(ops.axes(carried))) for x in (init, update))
             elif node.op == "call_function" and self._is_anchored(node):
                 self._anchored.add(node)
+                if g.is_tile(node) and len(ops.axes(node)) == 1 and self._is_row(node):
+                    self._rows.add(node)
         for node in reversed(nodes):
             if node.target is ops.write:
                 self._want(self.needs(node, self.home(node)))
@@ -90,6 +95,12 @@ class Plan:
             return True
         sources = map(g.bare, node.all_input_nodes)
         return node.target is not ops.broadcast and not self._anchored.isdisjoint(sources)
+
+    def _is_row(self, vector: fx.Node) -> bool:
+        if vector.target is ops.reduce:
+            return self.home(vector) is None
+        sources = {g.bare(x) for x in vector.all_input_nodes} & self._anchored
+        return g.is_elementwise(vector) and bool(sources) and sources <= self._rows
 
     def _place(self, node: fx.Node, weight: int) -> None:
         wanted = self.wanted[node]
@@ -117,11 +128,15 @@ class Plan:
     def home(self, node: fx.Node) -> Partition:
         """The partition axis of a node that is made once, or of the tile that a store takes."""
         operands = g.args(node)
+        if node in self._rows:
+            return None
         if node.target in (ops.read, ops.write):
             places = [index.at for index in operands[1]]
             if is_flat(node):
                 return self.best(ops.axes(places[0]))
             axes = [axis for place in places for axis in ops.axes(place)]
+            if len(axes) == 1 and not self._rows.isdisjoint(operands[2:3]):
+                return None
             return self.best(set(axes) - set(axes[-1:])) or self.best(axes)
         if node.target is ops.reduce:
             source = self.best(ops.axes(operands[0]))

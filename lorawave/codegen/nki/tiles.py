@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from torch import fx
 
@@ -11,36 +11,37 @@ from lorawave.codegen import tiling
 from lorawave.codegen.nki.layout import PARTITIONS
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
-from lorawave.dsl.types import Axes
 
 _STREAMED = 512  # Along contiguous memory, in a kernel without products.
 _WIDE = 1024  # The columns of a product. The other operand is read once for each such tile.
 _LARGEST = PARTITIONS * _WIDE  # Elements of one value.
 
 
-def candidates(program: g.Program, stored: Mapping[str, Axes]) -> Iterator[g.Program]:
-    """The program with ever smaller tiles. `stored` has each memory's axes as they lie in HBM."""
+def candidates(program: g.Program, orders: Mapping[str, Sequence[int]]) -> Iterator[g.Program]:
+    """The program with ever smaller tiles. `orders` has each memory's dimensions as stored."""
     nodes, fixed = list(g.walk(program.graph)), tiling.fixed_tiles(program)
-    free = [axis for axis in program.division.tile_sizes if axis not in fixed]
     products = [node for node in nodes if node.target is ops.mma]
-    rows = [axes[-1] for name, axes in stored.items() if axes and name in program.written]
-    chosen = {axis: _preferred(axis, products) for axis in free}
-    for axis in rows:
-        if chosen.get(axis) == PARTITIONS and axis in program.division.workgroup:
-            summed = any(axis in ops.contracted(*g.args(product)) for product in products)
-            chosen[axis] = PARTITIONS if summed else _WIDE if products else _STREAMED
-            break
+    chosen = {a: _preferred(a, products) for a in program.division.tile_sizes if a not in fixed}
 
-    def halve(axes: list[str]) -> bool:
-        """Long axes first. Then all but one, which goes on filling the partitions."""
-        axes = sorted((a for a in axes if chosen.get(a, 1) > 1), key=chosen.__getitem__)
-        if axes:
-            chosen[axes[-1] if chosen[axes[-1]] > PARTITIONS else axes[0]] //= 2
-        return bool(axes)
+    def elements(axes: Iterable[str]) -> int:
+        return math.prod((fixed | chosen)[axis] for axis in axes)
 
+    stores = [g.args(node) for node in nodes if node.target is ops.write and node.args[1]]
+    if stores and not any(node.target is ops.matters for node in nodes):
+        # The largest result gets long rows, unless that would coarsen the skipping of tiles.
+        memory, indices, *_ = max(stores, key=lambda store: elements(ops.axes(store[2])))
+        summed = {axis for product in products for axis in ops.contracted(*g.args(product))}
+        for axis in ops.axes(indices[orders[g.name(memory)][-1]].at)[:1]:
+            if chosen.get(axis) == PARTITIONS and axis not in summed:
+                chosen[axis] = _WIDE if products else _STREAMED
     for shape in sorted({ops.axes(node) for node in nodes if g.is_tile(node)}):
-        while math.prod((fixed | chosen)[axis] for axis in shape) > _LARGEST and halve([*shape]):
-            if sum(chosen.get(axis, 1) > 1 for axis in shape) == 1 and max(chosen.values()) <= 128:
+        while elements(shape) > _LARGEST:
+            axes = sorted((a for a in shape if chosen.get(a, 1) > 1), key=chosen.__getitem__)
+            if axes and chosen[axes[-1]] > PARTITIONS:
+                chosen[axes[-1]] //= 2
+            elif len(axes) > 1:  # The longest goes on filling the partitions.
+                chosen[axes[0]] //= 2
+            else:
                 break
     while True:
         yield tiling.with_tiles(program, chosen, _padded)

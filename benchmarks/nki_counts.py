@@ -1,0 +1,114 @@
+"""What the emitted NKI kernels cost in the simulator, beside the least that each job needs.
+
+    python benchmarks/nki_counts.py [--scale 4]
+
+These are counts, not timings. Each job is a forward and a backward pass in bf16.
+"""
+
+import argparse
+from typing import NamedTuple
+
+import torch
+
+import lorawave as lw
+from lorawave import ops
+from lorawave.emulators.nki import Counts
+from lorawave.runtime.nki import counting
+
+ARRAY_FLOPS = 2 * 128 * 128  # In one cycle of the Tensor engine.
+
+
+class Job(NamedTuple):
+    """`flops` and `bytes` are the least that the job needs."""
+
+    name: str
+    flops: int
+    bytes: int
+    kernels: list[tuple[str, Counts]]
+
+    @property
+    def total(self):
+        return sum((counts for _, counts in self.kernels), Counts())
+
+    @property
+    def work(self):
+        return (self.total.matmul_flops + self.total.transpose_flops) / self.flops
+
+    @property
+    def cycles(self):
+        return self.total.tensor_cycles * ARRAY_FLOPS / self.flops
+
+    @property
+    def traffic(self):
+        return (self.total.hbm_read_bytes + self.total.hbm_written_bytes) / self.bytes
+
+
+def train(operator, trained, frozen=()):
+    """Gives the kernels that ran, and the bytes that two passes must move.
+
+    The forward reads each input and writes the output. The backward reads the inputs and the
+    output's gradient, and writes the gradients.
+    """
+    with lw.emulate("trn2"), counting() as kernels:
+        out = operator(*(x.requires_grad_() for x in trained), *frozen)
+        out.backward(torch.randn_like(out))
+    moved = 3 * sum(x.nbytes for x in trained) + 2 * sum(x.nbytes for x in (*frozen, out))
+    return moved, kernels
+
+
+def lora(tokens, features, rank=16, dropout_p=0.0):
+    """Two products with the frozen weight, and six thin ones."""
+    x, weight = torch.randn(tokens, features).bfloat16(), torch.randn(features, features).bfloat16()
+    adapters = torch.randn(rank, features), torch.randn(features, rank)
+    flops = 2 * tokens * features * (2 * features + 6 * rank)
+    return Job(
+        f"LoRA {tokens} x {features} x {features}, rank {rank}" + ", dropout" * bool(dropout_p),
+        flops,
+        *train(
+            lambda x, a, b, weight: ops.lora_linear(x, weight, a, b, dropout_p=dropout_p, seed=1),
+            (x, *adapters),
+            (weight,),
+        ),
+    )
+
+
+def attention(length, size=128, t5=False):
+    """Two products forward and five backward, over the visible scores alone."""
+    tensors = [torch.randn(1, 1, length, size).bfloat16() for _ in range(3)]
+    return Job(
+        f"Causal attention, length {length}, head size {size}" + ", T5 bias" * t5,
+        7 * size * length * (length + 1),
+        *train(
+            lambda q, k, v, *table: ops.attention(q, k, v, *map(ops.T5Bias, table), causal=True),
+            tensors + [torch.randn(32, 1)] * t5,
+        ),
+    )
+
+
+def report(job):
+    print(f"\n{job.name}")
+    print(
+        f"  {'':16}{'GFLOP':>8}{'transposes':>12}{'HBM MB':>9}{'instructions':>14}{'SBUF KiB':>10}"
+    )
+    for name, counts in [*job.kernels, ("total", job.total)]:
+        print(
+            f"  {name:16}{counts.matmul_flops / 1e9:8.2f}{counts.transpose_flops / 1e9:12.2f}"
+            f"{(counts.hbm_read_bytes + counts.hbm_written_bytes) / 1e6:9.1f}"
+            f"{counts.instructions.total():14}{counts.peak_sbuf_bytes // 1024:10}"
+        )
+    print(f"  {'least':16}{job.flops / 1e9:8.2f}{0:12.2f}{job.bytes / 1e6:9.1f}")
+    print(
+        f"  Over the least: Tensor engine work {job.work:.2f}, its cycles {job.cycles:.2f}, "
+        f"HBM traffic {job.traffic:.2f}",
+        flush=True,
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--scale", type=int, default=1, help="divides the lengths and features")
+    scale = parser.parse_args().scale
+    report(attention(2048 // scale))
+    report(attention(2048 // scale, t5=True))
+    report(lora(2048 // scale, 4096 // scale))
+    report(lora(2048 // scale, 4096 // scale, dropout_p=0.1))
