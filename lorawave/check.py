@@ -133,6 +133,21 @@ def _heads(
     }
 
 
+def _adapted_weight(rows: int, columns: int) -> dict[str, Tensor]:
+    """W + B A fits bf16 exactly, so that the float64 twin chooses the same levels."""
+    return {
+        "input_": (torch.randint(-96, 97, (rows, columns)) / 64).bfloat16(),
+        "A": (torch.randint(-2, 3, (16, columns)) / 8).bfloat16(),
+        "B": (torch.randint(-2, 3, (rows, 16)) / 8).bfloat16(),
+    }
+
+
+def _qkv(library: ModuleType, x: Tensor, weight: Tensor, bias: Tensor, **lora: Tensor) -> Tensor:
+    a, b = lora["lora_a"], lora["lora_b"]
+    adapters = ops.Lora(a, b[:96], 2.0, 0.1, 7), None, ops.Lora(a[:8], b[144:, :8], 0.5, 0.2, 8)
+    return torch.cat(library.fused_qkv_projection(x, weight, bias, 2, 1, 48, lora=adapters), 1)
+
+
 def _soft_cap(score: Any, batch: Any, head: Any, query: Any, key: Any) -> Any:
     return 5 * lw.tanh(score / 5)
 
@@ -177,6 +192,41 @@ def cases() -> list[Case]:
                 score_mod=_soft_cap,
                 return_lse=True,
             ),
+        ),
+        Case(
+            "symmetric int4, bf16, groups of 64",
+            lambda: _adapted_weight(70, 192) | {"scale": torch.randn(70, 3, 1)},
+            lambda library, **x: library.symmetric_quantize_lora(
+                **x, input_shape=(70, 3, 64), level_low=-8, level_high=7, levels=16, eps=1e-16
+            ),
+            frozen=("A", "B"),
+        ),
+        Case(
+            "asymmetric int8, bf16, by row",
+            lambda: (
+                _adapted_weight(33, 70) | {"low": -torch.rand(33, 1), "span": 1 + torch.rand(33, 1)}
+            ),
+            lambda library, input_, **x: library.asymmetric_quantize_lora(
+                input_, (33, 70), *x.values(), 0, 255, 256, 1e-16
+            ),
+            frozen=("input_", "A", "B", "low", "span"),
+        ),
+        Case(
+            "QKV projection, bf16, two adapters, dropout",
+            lambda: _lora((2, 75), 72, 192, 16, torch.bfloat16) | {"bias": torch.randn(192)},
+            _qkv,
+            frozen=("weight", "bias", "lora_a", "lora_b"),
+        ),
+        Case(
+            "output projection, f16, from heads",
+            lambda: {
+                "attn_out": torch.randn(2, 3, 75, 40).half(),
+                "weight": (torch.randn(136, 120) / 11).half(),
+                "bias": torch.randn(136).half(),
+                "residual": torch.randn(2, 75, 136).half(),
+            },
+            lambda library, **x: library.fused_output_projection_residual(**x),
+            frozen=("attn_out", "bias"),
         ),
         Case(
             "dropout mask",

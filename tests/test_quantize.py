@@ -25,7 +25,7 @@ modes = pytest.mark.parametrize("symmetric", [True, False])
 
 
 def problem(symmetric, n=48, k=128, group=16, rank=8, layout="row groups", dtypes=(BF16, BF16)):
-    """Parameters start as NNCF's do, on the weights' own extremes, and every other one has moved."""
+    """Half the parameters lie on the weights' own extremes, where NNCF starts them."""
     shape, given = LAYOUTS[layout](n, k, group)
     tensors = {
         "input_": torch.randn(n, k).to(dtypes[0]),

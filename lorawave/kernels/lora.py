@@ -20,15 +20,52 @@ R, P = lw.symbols("R P")  # the rank, and the rank padded so that the activation
 S = lw.symbols("S")  # slabs of tokens
 
 
-def _dropped(tile: Value, feature: Value, seed: lw.Memory | None, threshold: Any) -> Value:
+def dropped(
+    tile: Value, token: Value, feature: Value, seed: lw.Memory | None, threshold: Any
+) -> Value:
     if seed is None:
         return tile
-    return lw.select(keeps(lw.read(seed), threshold, lw.self_index(T), feature), tile, 0)
+    return lw.select(keeps(lw.read(seed), threshold, token, feature), tile, 0)
 
 
-def _slab(tokens: Any) -> dict[str, Value]:
+def slab(tokens: Any) -> dict[str, Value]:
     first = lw.sum(lw.self_index(S), S) * tokens  # The sum makes a scalar of a tile of one.
     return {"start": first, "stop": first + tokens}
+
+
+def up_product(
+    down: lw.Memory, b: lw.Memory | None, start: Value, place: dict[Any, int] | None = None
+) -> Value:
+    """start + down bᵀ. `place` indexes any further axis that both have."""
+    if b is None:
+        return start
+
+    @lw.iterate(P, init_args=[start])
+    def total(acc: Value) -> Value:
+        columns = lw.read(b, {R: lw.self_index(P), **(place or {})})
+        return lw.mma(lw.read(down, place), lw.cast(columns, down.dtype), acc)
+
+    return total
+
+
+def adapted_product(
+    x: lw.Memory,
+    weight: lw.Memory,
+    down: lw.Memory,
+    b: lw.Memory | None,
+    bias: lw.Memory | None,
+    seed: lw.Memory | None,
+    threshold: Any,
+) -> Value:
+    """drop(down bᵀ) + x weightᵀ + bias. The adapter seeds the frozen product's accumulator."""
+    adapter = up_product(down, b, lw.Register[T, N, lw.f32](0.0))
+    kept = dropped(adapter, lw.self_index(T), lw.self_index(N), seed, threshold)
+
+    @lw.iterate(K, init_args=[kept])
+    def total(acc: Value) -> Value:
+        return lw.mma(lw.read(x), lw.read(weight), acc)
+
+    return total if bias is None else total + lw.read(bias)
 
 
 @lw.kernel([lw.WorkgroupConstraint(P), lw.WorkgroupConstraint(T), lw.TilingConstraint(K)])
@@ -44,7 +81,7 @@ def lora_down(
 
     @lw.iterate(K, init_args=[lw.Register[T, P, lw.f32](0.0)])
     def total(acc: Value) -> Value:
-        kept = _dropped(lw.read(x), lw.self_index(K), seed, threshold)
+        kept = dropped(lw.read(x), lw.self_index(T), lw.self_index(K), seed, threshold)
         return lw.mma(kept, lw.cast(lw.read(a, {R: lw.self_index(P)}), x.dtype), acc)
 
     lw.write(total * scaling, down)
@@ -62,23 +99,14 @@ def lora_up(
     x: lw.Memory[T, K],
     weight: lw.Memory[N, K],
     down: lw.Memory[T, P],
-    b: lw.Memory[N, R],
+    b: lw.Memory[N, R] | None,
     bias: lw.Memory[N] | None,
     y: lw.Memory[T, N],
     seed: lw.Memory[lw.i64] | None = None,
     threshold: int | None = None,
 ) -> None:
-    """y = drop(down bᵀ) + x weightᵀ + bias. The adapter seeds the frozen product's accumulator."""
-
-    @lw.iterate(P, init_args=[lw.Register[T, N, lw.f32](0.0)])
-    def adapter(acc: Value) -> Value:
-        return lw.mma(lw.read(down), lw.cast(lw.read(b, {R: lw.self_index(P)}), x.dtype), acc)
-
-    @lw.iterate(K, init_args=[_dropped(adapter, lw.self_index(N), seed, threshold)])
-    def total(acc: Value) -> Value:
-        return lw.mma(lw.read(x), lw.read(weight), acc)
-
-    lw.write(total if bias is None else total + lw.read(bias), y)
+    """y = drop(down bᵀ) + x weightᵀ + bias."""
+    lw.write(adapted_product(x, weight, down, b, bias, seed, threshold), y)
 
 
 @lw.kernel(
@@ -99,9 +127,10 @@ def lora_gradient(
 ) -> None:
     """drop(x)ᵀ down for each slab. Without slabs, so small a result would leave a GPU idle."""
 
-    @lw.iterate(T, init_args=[lw.Register[S, K, P, lw.f32](0.0)], **_slab(slab_tokens))
+    @lw.iterate(T, init_args=[lw.Register[S, K, P, lw.f32](0.0)], **slab(slab_tokens))
     def total(acc: Value) -> Value:
-        return lw.mma(_dropped(lw.read(x), lw.self_index(K), seed, threshold), lw.read(down), acc)
+        kept = dropped(lw.read(x), lw.self_index(T), lw.self_index(K), seed, threshold)
+        return lw.mma(kept, lw.read(down), acc)
 
     lw.write(total, partial, {R: lw.self_index(P)})
 
@@ -110,7 +139,7 @@ def lora_gradient(
 def column_sums(grad: lw.Memory[T, N], partial: lw.Memory[S, N, lw.f32], slab_tokens: int) -> None:
     """The sum over each slab's tokens: a bias's gradient."""
 
-    @lw.iterate(T, init_args=[lw.Register[S, N, lw.f32](0.0)], **_slab(slab_tokens))
+    @lw.iterate(T, init_args=[lw.Register[S, N, lw.f32](0.0)], **slab(slab_tokens))
     def total(acc: Value) -> Value:
         return acc + lw.sum(lw.cast(lw.read(grad), lw.f32), T)
 

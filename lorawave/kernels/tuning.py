@@ -9,13 +9,14 @@ import lorawave as lw
 from lorawave.kernels.heads import D
 from lorawave.kernels.lora import P
 from lorawave.kernels.quantize import C
+from lorawave.kernels.scores import M
 
 RANK_TILES = (16, 32, 64)  # A rank takes the first that holds it, or several steps of the last.
 HEAD_TILES = (64, 128)  # The same for a head's size.
 
 # A sum over tokens is split into slabs until it has about this many workgroups.
-SLAB_WORKGROUPS = 256
-SLAB_FEATURES = 128  # The features that one workgroup is assumed to cover.
+SLAB_WORKGROUPS = 128
+SLAB_FEATURES = 64  # The features that one workgroup is assumed to cover.
 SLAB_TOKENS = 256  # A slab is a multiple of this, and so of every target's tile.
 
 # In deterministic mode, a table's gradient has a partial sum for this many queries. No target's
@@ -51,6 +52,12 @@ def _holding(size: int, tiles: tuple[int, ...]) -> int:
 @functools.cache
 def _with_tile(kernel: lw.Kernel, axis: sympy.Symbol, tile: int) -> lw.Kernel:
     return kernel.tuned({axis: tile})
+
+
+@functools.cache
+def for_decoding(kernel: lw.Kernel) -> lw.Kernel:
+    """A few rows need no more than one warp group's tile."""
+    return kernel.tuned({M: 64}, target="sm_90a")
 
 
 def slabs(tokens: int, features: int) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -71,6 +72,18 @@ def autocast(value: Any) -> Any:
         if kind != "meta" and torch.is_autocast_enabled(kind):
             return value.to(torch.get_autocast_dtype(kind))
     return value
+
+
+def rows(tensor: Tensor) -> Tensor:
+    """A matrix with one row for each token."""
+    if tensor.dim() == 2:
+        return tensor
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+def padded_rank(rank: int) -> int:
+    """The width of a thin activation whose rows start on 16-byte boundaries."""
+    return (rank + 7) // 8 * 8
 
 
 def with_unit_stride(grad: Tensor) -> Tensor:

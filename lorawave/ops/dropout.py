@@ -16,6 +16,9 @@ from lorawave.ops.arguments import check_tensor, integer, invalid, number
 
 _SEEDS = 1 << 62
 
+Drop = tuple[Tensor | None, int | None]  # A kernel's seed and threshold.
+NO_DROP: Drop = None, None
+
 
 def probability(name: str, value: Any) -> float:
     p = number(name, value)
@@ -26,6 +29,10 @@ def probability(name: str, value: Any) -> float:
 
 def threshold(p: float) -> int:
     return round(p * kernels.LEVELS)
+
+
+def drop(seed: Tensor | None, p: float) -> Drop:
+    return NO_DROP if seed is None else (seed, threshold(p))
 
 
 def keep_scale(p: float) -> float:

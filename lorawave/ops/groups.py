@@ -42,7 +42,7 @@ def check_layout(weight: Tensor, shape: Sequence[int], name: str, parameter: Ten
 
 
 class Groups(NamedTuple):
-    """The weight, or its transpose, has `rows` of `shares` x `count` groups of `size` columns.
+    """The weight, or its transpose, has `rows` of `shares` x `walked` groups of `size` columns.
 
     `given` is the parameters' shape as (rows, groups), with 1 where they are shared.
     """
@@ -51,7 +51,7 @@ class Groups(NamedTuple):
     given: tuple[int, int]
     rows: int
     shares: int
-    count: int
+    walked: int
     size: int
 
     @classmethod
@@ -61,20 +61,20 @@ class Groups(NamedTuple):
         own_rows = rows if _varies(parameter, -1 if transposed else -len(shape)) else 1
         groups = parameter.numel() // own_rows
         size = columns // groups if groups > 1 else row_piece(columns)
-        count = groups_per_share(columns // size)
-        return cls(transposed, (own_rows, groups), rows, columns // size // count, count, size)
+        walked = groups_per_share(columns // size)
+        return cls(transposed, (own_rows, groups), rows, columns // size // walked, walked, size)
 
     def oriented(self, matrix: Tensor) -> Tensor:
         return matrix.T if self.transposed else matrix
 
     def split(self, matrix: Tensor) -> Tensor:
         """A view of a matrix that has the weight's columns."""
-        return self.oriented(matrix).unflatten(1, (self.shares, self.count, self.size))
+        return self.oriented(matrix).unflatten(1, (self.shares, self.walked, self.size))
 
     def spread(self, parameter: Tensor) -> Tensor:
         """One value for each row, share and group."""
         given = self.oriented(parameter.reshape(self.given[:: -1 if self.transposed else 1]))
-        return given.expand(self.rows, self.shares * self.count).unflatten(1, (-1, self.count))
+        return given.expand(self.rows, self.shares * self.walked).unflatten(1, (-1, self.walked))
 
     def gathered(self, gradient: Tensor, parameter: Tensor) -> Tensor:
         """The gradient of `parameter`, from that of `spread(parameter)`."""

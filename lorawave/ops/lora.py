@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorawave.kernels.lora import column_sums, lora_down, lora_gradient, lora_up
-from lorawave.kernels.tuning import for_rank, slabs
-from lorawave.ops import dropout
+from lorawave.kernels.lora import lora_down, lora_up
+from lorawave.kernels.tuning import for_rank
+from lorawave.ops import dropout, eager, sums
 from lorawave.ops.arguments import (
     FLOATS,
     autocast,
@@ -19,11 +19,11 @@ from lorawave.ops.arguments import (
     check_tensor,
     invalid,
     number,
+    padded_rank,
+    rows,
     scattered,
     with_unit_stride,
 )
-
-_ROW_MULTIPLE = 8  # Elements. The thin activation's rows then start on 16-byte boundaries.
 
 
 def lora_linear(
@@ -57,17 +57,7 @@ def lora_linear(
         check_shape("bias", bias, N=weight.shape[0])
     scaling, p = number("scaling", scaling), dropout.probability("dropout_p", dropout_p)
     drawn = dropout.seed_tensor(seed, x.device) if p > 0 else None
-    return _forward(x, weight, lora_a, lora_b, bias, drawn, scaling, p)[0]
-
-
-def _rows(tensor: Tensor) -> Tensor:
-    if tensor.dim() == 2:
-        return tensor
-    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
-
-
-def _drop(seed: Tensor | None, p: float) -> tuple[Tensor | None, int | None]:
-    return seed, None if seed is None else dropout.threshold(p)
+    return _call_forward(x, weight, lora_a, lora_b, bias, drawn, scaling, p)[0]
 
 
 @torch.library.custom_op("lorawave::lora_linear", mutates_args=())
@@ -83,27 +73,16 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     """Also gives the scaled thin activation, which is all that the backward pass needs kept."""
     y, down = _empty_results(x, weight, a)
-    x, rank = _rows(x), a.shape[0]
-    for_rank(lora_down, rank)(x, a, down, scaling * dropout.keep_scale(p), *_drop(seed, p))
-    for_rank(lora_up, rank)(x, weight, down, b, bias, _rows(y), None, None)
+    x, rank, drop = rows(x), a.shape[0], dropout.drop(seed, p)
+    for_rank(lora_down, rank)(x, a, down, scaling * dropout.keep_scale(p), *drop)
+    for_rank(lora_up, rank)(x, weight, down, b, bias, rows(y), None, None)
     return y, down
 
 
 @_forward.register_fake
 def _empty_results(x: Tensor, weight: Tensor, a: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    padded = (a.shape[0] + _ROW_MULTIPLE - 1) // _ROW_MULTIPLE * _ROW_MULTIPLE
-    tokens = x.shape[:-1]
+    tokens, padded = x.shape[:-1], padded_rank(a.shape[0])
     return x.new_empty((*tokens, weight.shape[0])), x.new_empty((math.prod(tokens), padded))
-
-
-def _empty_slabs(wide: Tensor, like: Tensor) -> tuple[Tensor, int]:
-    """Room for partial sums of `like`'s shape over the tokens of `wide`, and a slab's tokens."""
-    count, tokens = slabs(*wide.shape)
-    return wide.new_empty((count, *like.shape), dtype=torch.float32), tokens
-
-
-def _total(partial: Tensor, like: Tensor) -> Tensor:
-    return (partial[0] if partial.shape[0] == 1 else partial.sum(0)).to(like.dtype)
 
 
 @torch.library.custom_op("lorawave::lora_linear_backward", mutates_args=())
@@ -122,30 +101,25 @@ def _backward(
 ) -> list[Tensor]:
     """The gradients that `wanted` selects among those of x, weight, a, b and bias."""
     for_x, for_weight, for_a, for_b, for_bias = wanted
-    grad, rank, drop, found = with_unit_stride(_rows(grad)), a.shape[0], _drop(seed, p), []
+    grad, rank = with_unit_stride(rows(grad)), a.shape[0]
+    drop, found = dropout.drop(seed, p), []
     if for_x or for_a:
         ddown = torch.empty_like(down)
         for_rank(lora_down, rank)(grad, b.T, ddown, scaling * dropout.keep_scale(p), None, None)
     if for_x:
         found.append(x.new_empty(x.shape))
-        for_rank(lora_up, rank)(grad, weight.T, ddown, a.T, None, _rows(found[-1]), *drop)
+        for_rank(lora_up, rank)(grad, weight.T, ddown, a.T, None, rows(found[-1]), *drop)
     if for_weight or for_a:
-        x = _rows(x)
+        x = rows(x)
     if for_weight:
         found.append(torch.empty_like(weight))
         lora_down(grad.T, x.T, found[-1], 1.0, None, None)  # With its own tiles, a plain product.
     if for_a:
-        partial, tokens = _empty_slabs(x, a)
-        for_rank(lora_gradient, rank)(x, ddown, partial.mT, tokens, *drop)
-        found.append(_total(partial, a))
+        found.append(sums.gradient_of_a(a, x, ddown, drop))
     if for_b:
-        partial, tokens = _empty_slabs(grad, b)
-        for_rank(lora_gradient, rank)(grad, down, partial, tokens, None, None)
-        found.append(_total(partial, b))
+        found.append(sums.gradient_of_b(b, grad, down))
     if for_bias and bias is not None:
-        partial, tokens = _empty_slabs(grad, bias)
-        column_sums(grad, partial, tokens)
-        found.append(_total(partial, bias))
+        found.append(sums.gradient_of_bias(bias, grad))
     return found
 
 
@@ -168,8 +142,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     if grad is None:
         return (None,) * len(ctx.needs_input_grad)
-    found = _backward(grad, *ctx.saved_tensors, *ctx.numbers, ctx.needs_input_grad[:5])
+    found = _call_backward(grad, *ctx.saved_tensors, *ctx.numbers, ctx.needs_input_grad[:5])
     return tuple(scattered(found, ctx.needs_input_grad))
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
+_call_forward = eager.shortcut(_forward, _save, _differentiate)
+_call_backward = eager.shortcut(_backward)

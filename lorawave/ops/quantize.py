@@ -179,7 +179,7 @@ def _backward(
     dweight = _empty_result(weight) if for_weight else None
     shared = for_weight and weight.dtype == a.dtype
     dupdate = a.new_empty(weight.shape) if (for_a or for_b) and not shared else None
-    dsize = size.new_empty((groups.rows, groups.shares, groups.count), dtype=torch.float32)
+    dsize = size.new_empty((groups.rows, groups.shares, groups.walked), dtype=torch.float32)
     dstart = torch.empty_like(dsize) if for_start else None
     for_group(quantize_backward, groups.size)(
         *_operands(groups, weight, a, b, start, size),

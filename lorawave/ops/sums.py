@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lorawave.kernels.lora import column_sums, lora_gradient
 from lorawave.kernels.tuning import for_rank, slabs
+from lorawave.ops.dropout import NO_DROP, Drop
 
 
 def empty_slabs(like: Tensor, tokens: int, features: int) -> tuple[Tensor, int]:
@@ -19,12 +20,10 @@ def total(partial: Tensor, like: Tensor) -> Tensor:
     return (partial[0] if partial.shape[0] == 1 else partial.sum(0)).to(like.dtype)
 
 
-def gradient_of_a(
-    a: Tensor, x: Tensor, ddown: Tensor, seed: Tensor | None = None, threshold: int | None = None
-) -> Tensor:
+def gradient_of_a(a: Tensor, x: Tensor, ddown: Tensor, drop: Drop = NO_DROP) -> Tensor:
     """ddownᵀ drop(x), shaped and typed as `a`."""
     partial, size = empty_slabs(a, *x.shape)
-    for_rank(lora_gradient, a.shape[0])(x, ddown, partial.mT, size, seed, threshold)
+    for_rank(lora_gradient, a.shape[0])(x, ddown, partial.mT, size, *drop)
     return total(partial, a)
 
 

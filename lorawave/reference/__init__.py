@@ -3,12 +3,15 @@
 from lorawave.reference.attend import attention
 from lorawave.reference.dropout import dropout_mask
 from lorawave.reference.lora import lora_linear
+from lorawave.reference.projections import fused_output_projection_residual, fused_qkv_projection
 from lorawave.reference.quantize import asymmetric_quantize_lora, symmetric_quantize_lora
 
 __all__ = [
     "asymmetric_quantize_lora",
     "attention",
     "dropout_mask",
+    "fused_output_projection_residual",
+    "fused_qkv_projection",
     "lora_linear",
     "symmetric_quantize_lora",
 ]

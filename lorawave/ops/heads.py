@@ -1,0 +1,79 @@
+"""Launches the products that read an activation head by head, as [B, H, S, D].
+
+Every other activation is a matrix with a row for each token. A weight has heads side by side.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from lorawave.kernels import heads as kernels
+from lorawave.kernels.tuning import for_head, for_rank
+from lorawave.ops.dropout import NO_DROP, Drop
+
+
+def as_one_sequence(*parts: Tensor) -> Sequence[Tensor]:
+    """Joins the batch's sequences if strides allow, so that only the last tile is ragged."""
+    if all(x.shape[2] == 1 or x.stride(0) == x.shape[2] * x.stride(2) for x in parts):
+        return [x.transpose(0, 1).flatten(1, 2)[None] for x in parts]
+    return parts
+
+
+def _by_sequence(matrix: Tensor, heads: Tensor) -> Tensor:
+    return matrix.unflatten(0, (heads.shape[0], heads.shape[2]))
+
+
+def _by_head(tensor: Tensor, heads: Tensor) -> Tensor:
+    return tensor.unflatten(1, (heads.shape[1], heads.shape[3]))
+
+
+def _dropping(heads: Tensor, drop: Drop) -> tuple[Tensor | None, int | None, int]:
+    """The head size makes a variant of the kernel, so it is given only where it matters."""
+    return *drop, heads.shape[3] if drop[0] is not None and heads.shape[1] > 1 else 0
+
+
+def merge(
+    parts: Sequence[Tensor],
+    weight: Tensor,
+    down: Tensor,
+    b: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    y: Tensor,
+) -> None:
+    """y = (one or three parts, side by side) weightᵀ + down bᵀ + bias + residual."""
+    first = parts[0]
+    for_rank(kernels.merge_heads, down.shape[1])(
+        *(*parts, None, None)[:3],
+        weight.unflatten(1, (sum(x.shape[1] for x in parts), first.shape[3])),
+        _by_sequence(down, first),
+        b,
+        bias,
+        None if residual is None else _by_sequence(residual, first),
+        _by_sequence(y, first),
+    )
+
+
+def project_down(
+    heads: Tensor, a: Tensor, down: Tensor, scaling: float, drop: Drop = NO_DROP
+) -> None:
+    """down = scaling drop(heads) aᵀ."""
+    kernel = for_head(for_rank(kernels.heads_down, down.shape[1]), heads.shape[3])
+    kernel(heads, _by_head(a, heads), _by_sequence(down, heads), scaling, *_dropping(heads, drop))
+
+
+def wide_gradient(heads: Tensor, other: Tensor, out: Tensor) -> None:
+    """out = headsᵀ other."""
+    kernel = for_head(kernels.heads_gradient, heads.shape[3])
+    kernel(heads, _by_sequence(other, heads), _by_head(out[None], heads), None, None, None, 0)
+
+
+def thin_gradient(
+    heads: Tensor, other: Tensor, partial: Tensor, slab_tokens: int, drop: Drop = NO_DROP
+) -> None:
+    """drop(heads)ᵀ other for each slab of tokens."""
+    kernel = for_head(for_rank(kernels.heads_gradient, other.shape[1]), heads.shape[3])
+    other, partial = _by_sequence(other, heads), _by_head(partial, heads)
+    kernel(heads, other, partial, slab_tokens, *_dropping(heads, drop))
