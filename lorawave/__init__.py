@@ -45,6 +45,7 @@ from lorawave.dsl.types import Const, bf16, f16, f32, i1, i8, i16, i32, i64, sym
 from lorawave.dsl.values import Memory, Register
 from lorawave.jit import Kernel, compile, kernel
 from lorawave.saved import load
+from lorawave.tuner import autotune
 
 __version__ = "0.1.0"
 
@@ -62,6 +63,7 @@ __all__ = [
     "abs",
     "apply_expr",
     "atomic_add",
+    "autotune",
     "bf16",
     "broadcast",
     "cast",

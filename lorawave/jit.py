@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import functools
+import os
+import operator
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, TypeVar
 
 import sympy
@@ -22,10 +25,16 @@ from lorawave.dsl.graph import SMALL, Program
 from lorawave.dsl.types import Const, MemoryType
 from lorawave.runtime.binding import Call, Interface, check_tensor, specialize
 from lorawave.runtime.launch import target_of
+from lorawave.runtime.tuning import Tuning, applied, stored_for
 
 T = TypeVar("T")
 _ALIKE = (float, tuple)
 _REMEMBERED = 512  # Traces, variants and prepared calls, each, for one kernel.
+
+interceptor: ContextVar[Callable[[Kernel, Sequence[Any]], None] | None] = ContextVar(
+    "interceptor", default=None
+)
+"""If set, it is called with a kernel and its arguments in place of each launch."""
 
 
 def _remember(table: dict[Any, T], key: Hashable, make: Callable[[], T]) -> T:
@@ -42,7 +51,7 @@ class Kernel:
     def __init__(self, definition: Definition) -> None:
         functools.update_wrapper(self, definition.function)
         self._definition = definition
-        self._tunings: tuple[tuple[str | None, dict[str, int]], ...] = ()
+        self._tunings: tuple[Tuning, ...] = ()
         self._forget()
 
     def _forget(self) -> None:
@@ -56,11 +65,28 @@ class Kernel:
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         self._run(args, kwargs, None)
 
-    def tuned(self, tiles: Mapping[sympy.Symbol, int], target: str | None = None) -> Kernel:
-        """A copy with these tile sizes, by axis or by tile symbol, on one target or on all."""
+    def tuned(
+        self,
+        tiles: Mapping[sympy.Symbol, int] | str | os.PathLike[str] | None = None,
+        target: str | None = None,
+        *,
+        stages: int | None = None,
+        waves: int | None = None,
+    ) -> Kernel:
+        """A copy with these tile sizes, by axis or by tile symbol, on one target or on all.
+
+        `stages` and `waves` are hints for a GPU. A tuning file may take the place of everything.
+        """
+        if isinstance(tiles, str | os.PathLike):
+            if (target, stages, waves) != (None, None, None):
+                raise DefinitionError("A tuning file comes alone. Call tuned again for the rest.")
+            return self._with([*self._tunings, *stored_for(self._definition, Path(tiles))])
+        for name, count in (("stages", stages), ("waves", waves)):
+            if count is not None and not is_count(count):
+                raise DefinitionError(f"{name} is {count!r}. Give a positive integer, or None.")
         asked = self._definition.division.tile_sizes
         chosen: dict[str, int] = {}
-        for symbol, size in tiles.items():
+        for symbol, size in (tiles or {}).items():
             axes = [axis for axis, tile in asked.items() if str(symbol) == axis or symbol == tile]
             if not axes or not is_count(size):
                 raise DefinitionError(
@@ -68,8 +94,13 @@ class Kernel:
                     f"for one of the constrained axes ({', '.join(asked)}) or their tile symbols."
                 )
             chosen |= dict.fromkeys(axes, size)
+        name, target = self._definition.name, target and targets.checked(target)
+        tuning = Tuning(name, target, tiles=chosen, stages=stages, waves=waves)
+        return self._with([*self._tunings, tuning])
+
+    def _with(self, tunings: Sequence[Tuning]) -> Kernel:
         other = copy.copy(self)
-        other._tunings += ((target and targets.named(target).name, chosen),)
+        other._tunings = tuple(tunings)
         other._forget()
         return other
 
@@ -78,10 +109,18 @@ class Kernel:
     ) -> None:
         """Calls that agree in `key` pass the same checks, and differ in addresses and scalars."""
         values = self._ordered(args, kwargs)
+        if (intercept := interceptor.get()) is not None:
+            return intercept(self, values)
         key: list[Any] = [emulation.target, pinned]
         try:
             for value, kind in zip(values, self._definition.kinds.values()):
-                if isinstance(value, Tensor) and kind is not Const:
+                if value is None:
+                    key.append(None)
+                elif type(value) is kind and (kind is float or kind is bool):
+                    key.append(kind if kind is float else value)
+                elif kind is int and type(value) is int and -SMALL < value < SMALL:
+                    key.append(int)
+                elif isinstance(value, Tensor) and kind is not Const:
                     key += (
                         value.dtype,
                         value.shape,
@@ -90,9 +129,7 @@ class Kernel:
                         value.data_ptr() & 15,
                         value.is_neg(),
                     )
-                elif kind is float or (
-                    kind is int and type(value) is int and -SMALL < value < SMALL
-                ):
+                elif kind is float:
                     key.append(type(value))
                 elif kind is int and type(value) is int:
                     key.append(-(1 << 63) <= value < 1 << 64)
@@ -145,9 +182,11 @@ class Kernel:
         compiled = self._variant(program, constants, call, target)
         launch = compiled._launcher(call).prepare(call)
 
+        tensors_of, scalars_of, written_of = map(_picker, (tensors, scalars, written))
+
         def run(values: Sequence[Any]) -> None:
-            launch([values[n] for n in tensors], [values[n] for n in scalars])
-            torch._C._increment_version([values[n] for n in written])
+            launch(tensors_of(values), scalars_of(values))
+            torch._C._increment_version(written_of(values))
             if emulated:
                 emulation.launched.append(compiled)
 
@@ -172,17 +211,22 @@ class Kernel:
         self, program: Program, constants: dict[str, Any], call: Call, target: str
     ) -> CompiledKernel:
         spec = specialize(call, program.held, alignment_matters=target in targets.GPUS)
+        tuned = self._with_tunings(program, target, call.sizes)
+        return _remember(
+            self._variants,
+            (program.graph, repr(spec), repr(tuned.division), target),
+            lambda: CompiledKernel(self, tuned, constants, spec, target),
+        )
 
-        def make() -> CompiledKernel:
-            sizes = dict(program.division.tile_sizes)
-            for where, tiles in self._tunings:
-                sizes |= tiles if where in (None, target) else {}
-            tuned = dataclasses.replace(
-                program, division=dataclasses.replace(program.division, tile_sizes=sizes)
-            )
-            return CompiledKernel(self, tuned, constants, spec, target)
+    def _with_tunings(self, program: Program, target: str, sizes: Mapping[str, int]) -> Program:
+        return applied(program, (x for x in self._tunings if x.fits(program, target, sizes)))
 
-        return _remember(self._variants, (program.graph, repr(spec), target), make)
+
+def _picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Any]:
+    """An `itemgetter` that gives a sequence even for one place, or for none."""
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
 def _constant(kernel: str, name: str, value: Any, kind: Any) -> Any:
@@ -221,5 +265,5 @@ def compile(
     if target is None:
         target = "cpu" if call.device.type == "meta" else target_of(call.device)
     return kernel._variant(
-        program, constants, call, target if target == INTERPRETER else targets.named(target).name
+        program, constants, call, target if target == INTERPRETER else targets.checked(target)
     )

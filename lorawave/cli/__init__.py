@@ -11,6 +11,7 @@ from lorawave.cli.cache import cache
 from lorawave.cli.check import check
 from lorawave.cli.compile import compile
 from lorawave.cli.simulate import simulate
+from lorawave.cli.tune import tune
 from lorawave.dsl.errors import KernelError
 
 app = typer.Typer(
@@ -19,7 +20,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (check, compile, simulate, cache):
+for command in (check, compile, tune, simulate, cache):
     app.command()(command)
 
 

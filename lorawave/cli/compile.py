@@ -8,7 +8,7 @@ import importlib.machinery
 import importlib.util
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -55,23 +55,12 @@ def compile(
 ) -> None:
     """Compile a kernel to a file, or print a stage of its compilation."""
     target = targets.checked(target or native_target())
-    file, _, name = kernel.rpartition(":")
-    if not file or not name.isidentifier():
-        raise ArgumentError(f"Expected FILE.py:KERNEL, such as gemm.py:gemm, but got {kernel!r}.")
     if output is not None and (output.is_dir() or not output.parent.is_dir()):
         raise ArgumentError(f"Cannot write {output}. Name a file in a folder that exists.")
-    scope = _execute(Path(file))
-    kernels = {key: value for key, value in scope.items() if isinstance(value, jit.Kernel)}
-    if name not in kernels:
-        known = f"Its kernels are {', '.join(kernels)}." if kernels else "It has none at top level."
-        raise ArgumentError(f"{file} has no kernel '{name}'. {known}")
-    arguments = parse_arguments(arg or [], scope)
-    try:
-        ordered = kernels[name]._ordered((), arguments)
-    except ArgumentError as error:
-        raise ArgumentError(f"{error.message} Give each as in --arg a=bf16[128,64].") from None
+    found, ordered = example_call(kernel, arg or [])
+    name = kernel.rpartition(":")[2]
     with progress():
-        compiled = jit.compile(kernels[name], *ordered, target=target)
+        compiled = jit.compile(found, *ordered, target=target)
         if stage is not None and stage not in compiled.stages:
             stages = ", ".join(compiled.stages)
             raise ArgumentError(f"There is no stage {stage!r}. The stages are {stages}.")
@@ -85,6 +74,23 @@ def compile(
         print(f"Wrote {output} for {target}", file=report)
     for resource, amount in compiled.resources.items():
         print(f"  {resource.replace('_', ' ')}: {amount}", file=report)
+
+
+def example_call(kernel: str, pairs: list[str]) -> tuple[jit.Kernel, Sequence[Any]]:
+    """The kernel that FILE.py:KERNEL names, and its arguments in order, with meta tensors."""
+    file, _, name = kernel.rpartition(":")
+    if not file or not name.isidentifier():
+        raise ArgumentError(f"Expected FILE.py:KERNEL, such as gemm.py:gemm, but got {kernel!r}.")
+    scope = _execute(Path(file))
+    kernels = {key: value for key, value in scope.items() if isinstance(value, jit.Kernel)}
+    if name not in kernels:
+        known = f"Its kernels are {', '.join(kernels)}." if kernels else "It has none at top level."
+        raise ArgumentError(f"{file} has no kernel '{name}'. {known}")
+    arguments = parse_arguments(pairs, scope)
+    try:
+        return kernels[name], kernels[name]._ordered((), arguments)
+    except ArgumentError as error:
+        raise ArgumentError(f"{error.message} Give each as in --arg a=bf16[128,64].") from None
 
 
 def _execute(file: Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -66,14 +67,18 @@ class WaveConstraint(AxisConstraint):
 
 @dataclass(frozen=True)
 class HardwareConstraint:
-    """A hint: how many waves a GPU workgroup should have. The target fixes a wave's width."""
+    """A hint: a GPU workgroup's waves, and how many steps' operands it holds at once.
+
+    The target fixes a wave's width.
+    """
 
     threads_per_wave: int | None = None
     waves_per_block: int | tuple[int, ...] | None = None
+    stages: int | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            counts = value if isinstance(value, tuple) else (value,)
+            counts = value if isinstance(value, tuple) and name != "stages" else (value,)
             if value is not None and not all(map(is_count, counts)):
                 raise DefinitionError(f"{name} is {value!r}. Give a positive integer, or None.")
 
@@ -89,6 +94,19 @@ class Division:
     tiled: tuple[str, ...]
     tile_sizes: dict[str, TileSize]
     hints: tuple[WaveConstraint | HardwareConstraint, ...]
+
+    @property
+    def stages(self) -> int | None:
+        """Of several hints the first counts, here and for `waves`."""
+        return next((hint.stages for hint in self._hardware() if hint.stages), None)
+
+    @property
+    def waves(self) -> int | None:
+        waves = next((x.waves_per_block for x in self._hardware() if x.waves_per_block), None)
+        return math.prod(waves) if isinstance(waves, tuple) else waves
+
+    def _hardware(self) -> list[HardwareConstraint]:
+        return [hint for hint in self.hints if isinstance(hint, HardwareConstraint)]
 
     @classmethod
     def of(cls, constraints: Sequence[Constraint]) -> Division:

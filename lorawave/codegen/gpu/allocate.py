@@ -149,16 +149,19 @@ class Allocation:
         )
         drafts = DESCRIPTOR_BYTES * (warps + 4)
         room = solution.target.shared_bytes - self.nbytes - self.alignment - drafts
+        hinted = solution.program.division.stages
         fitting = [
             (stages, blocks)
-            for stages in range(1, _MAX_STAGES + 1)
+            for stages in range(1, min(hinted or _MAX_STAGES, _MAX_STAGES) + 1)
             for blocks in range(min(whole, 1), whole + 1)
             if sum(slots(key, stages) * (n + 16) for key, n in slot.items())
             + blocks * warps * WARP_BYTES
             <= room
         ]
         self.stages, self.outbox_blocks = max(
-            fitting, key=lambda x: (min(x[0], _ENOUGH_STAGES), x[1], x[0]), default=(1, whole)
+            fitting,
+            key=lambda x: (min(x[0], hinted or _ENOUGH_STAGES), x[1], x[0]),
+            default=(1, whole),
         )
         self.outbox, offset = self.nbytes, self.nbytes + self.outbox_blocks * warps * WARP_BYTES
         self.drafts = offset + sum(slots(key, self.stages) * n for key, n in slot.items())

@@ -15,7 +15,7 @@ from lorawave.codegen.targets import GpuTarget
 from lorawave.codegen.tiling import fixed_tiles, round_up, with_tiles
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
-from lorawave.dsl.constraints import HardwareConstraint
+from lorawave.dsl.constraints import WaveConstraint
 
 _UNDECIDED = 128  # What a tile counts as while it is being chosen.
 _ELEMENTS = 4096  # In the tile of a kernel without products.
@@ -141,6 +141,8 @@ def _thread_counts(program: g.Program, matrices: list[Roles], target: GpuTarget)
     elif unit.b is None:
         tall = all(extents[r.row or ""] % (2 * unit.rows) == 0 for r in matrices)
         counts = [2 * unit.threads] if tall else [unit.threads, 2 * unit.threads]
+        if waves := program.division.waves:  # One warp group computes, or two.
+            counts = [unit.threads if waves * target.wave <= unit.threads else 2 * unit.threads]
     else:
         counts = [n for n in (4 * target.wave, 8 * target.wave) if n <= 256]
     if (hinted := _hinted_waves(program)) and not (matrices and unit.b is None):
@@ -149,14 +151,14 @@ def _thread_counts(program: g.Program, matrices: list[Roles], target: GpuTarget)
 
 
 def _hinted_waves(program: g.Program) -> int | None:
-    counts = []
-    for hint in program.division.hints:
-        if isinstance(hint, HardwareConstraint):
-            if waves := hint.waves_per_block:
-                return math.prod(waves) if isinstance(waves, tuple) else waves
-        elif isinstance(hint.tile_size, int) and hint.axis.name in program.tiles:
-            counts.append(-(-program.tiles[hint.axis.name] // hint.tile_size))
-    return math.prod(counts) if counts else None
+    counts = [
+        -(-program.tiles[hint.axis.name] // hint.tile_size)
+        for hint in program.division.hints
+        if isinstance(hint, WaveConstraint)
+        and isinstance(hint.tile_size, int)
+        and hint.axis.name in program.tiles
+    ]
+    return program.division.waves or (math.prod(counts) if counts else None)
 
 
 def _accumulators(program: g.Program, products: Mapping[fx.Node, Roles], threads: int) -> int:

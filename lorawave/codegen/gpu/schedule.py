@@ -24,15 +24,12 @@ def copy_async(frame: Any, read: Tensor, buffer: int, step: Tensor) -> Tensor:
     return read
 
 
-TURNS = True
-
-
 def passes(spec: Specialization, target: GpuTarget) -> list[Pass]:
     def overlap_products(program: g.Program) -> g.Program:
         return _Overlap(program, spec).run()
 
     def prefetch(program: g.Program) -> g.Program:
-        return _Prefetch(program, spec, target).run()
+        return program if program.division.stages == 1 else _Prefetch(program, spec, target).run()
 
     return [overlap_products if target.tma else prefetch]
 
@@ -190,11 +187,9 @@ class _Overlap(_StepShift):
         def step(number: fx.Node, state: list[fx.Node]) -> list[fx.Node]:
             self.new.update(zip(g.parameters(body), [number, *state]))
             self.visit_all(ready)
-            if TURNS:
-                self.b.emit(ops.turn, True)
+            self.b.emit(ops.turn, True)
             self.visit_all(early)
-            if TURNS:
-                self.b.emit(ops.turn, False)
+            self.b.emit(ops.turn, False)
             self.visit_all(x for x in nodes if x not in ready + early)
             return [self.new[x] for x in g.yields(body)]
 
