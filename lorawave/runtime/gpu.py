@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -38,19 +38,21 @@ def _driver(name: str) -> Driver:
     return HipDriver()
 
 
-def parameters(scratch: int, slots: bytes) -> bytes:
-    """A kernel's parameters: the pointer of its first binding, then its slots."""
-    return struct.pack("<Q", scratch) + slots
+def extra_packer(slot_bytes: int, end: int) -> Callable[[int, bytes], ctypes.Array[ctypes.c_char]]:
+    """Makes the `extra` list in which both drivers take packed parameters, and after it its data.
 
+    A kernel's parameters are the pointer of its first binding, which is scratch, then its slots.
+    """
+    layout = struct.Struct(f"<7Q{slot_bytes}s")
+    empty, size = ctypes.c_char * layout.size, 8 + slot_bytes
 
-def with_extra(packed: bytes, end: int) -> ctypes.Array[ctypes.c_char]:
-    """The `extra` list in which both drivers take packed parameters, and after it its data."""
-    buffer = ctypes.create_string_buffer(48 + len(packed))
-    base = ctypes.addressof(buffer)
-    struct.pack_into(
-        f"<6Q{len(packed)}s", buffer, 0, 1, base + 48, 2, base + 40, end, len(packed), packed
-    )
-    return buffer
+    def with_extra(scratch: int, slots: bytes) -> ctypes.Array[ctypes.c_char]:
+        buffer = empty()
+        base = ctypes.addressof(buffer)
+        layout.pack_into(buffer, 0, 1, base + 48, 2, base + 40, end, size, scratch, slots)
+        return buffer
+
+    return with_extra
 
 
 _END_OF_EXTRA = {"cuda": 0, "hip": 3}
@@ -74,13 +76,15 @@ class GpuLauncher:
             with torch.cuda.device(index):
                 self._functions[index] = driver.load(self.code, entry)
         function, room = self._functions[index], count * entry.scratch_bytes
+        slots = pack(list(call.tensors.values()), list(call.scalars.values()))
+        with_extra = extra_packer(len(slots), end)
 
         def launch(tensors: Sequence[torch.Tensor], scalars: Sequence[Any]) -> None:
             previous = torch.cuda._exchange_device(index)
             try:
                 scratch = torch.empty(room, dtype=torch.uint8, device=device) if room else None
                 address = 0 if scratch is None else scratch.data_ptr()
-                extra = with_extra(parameters(address, pack(tensors, scalars)), end)
+                extra = with_extra(address, pack(tensors, scalars))
                 stream = torch._C._cuda_getCurrentRawStream(index)
                 driver.launch(function, entry, count, stream, ctypes.addressof(extra))
             finally:

@@ -34,10 +34,15 @@ def packer(entry: Entry, call: Call) -> Callable[[Sequence[torch.Tensor], Sequen
     head = struct.Struct(f"<{len(call.tensors)}Q" + "".join("f4x" if f else "Q" for f in floats))
 
     def pack(tensors: Sequence[torch.Tensor], scalars: Sequence[Any]) -> bytes:
-        numbers = [
-            ctypes.c_float(x).value if f else int(x) % (1 << 64) for x, f in zip(scalars, floats)
-        ]
-        return head.pack(*[tensor.data_ptr() for tensor in tensors], *numbers) + tail
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        try:
+            return head.pack(*addresses, *scalars) + tail
+        except (struct.error, OverflowError):  # A negative integer, or too large a float.
+            numbers = [
+                ctypes.c_float(x).value if f else int(x) % (1 << 64)
+                for x, f in zip(scalars, floats)
+            ]
+            return head.pack(*addresses, *numbers) + tail
 
     return pack
 
