@@ -9,10 +9,12 @@ from typing import cast
 import lorawave as lw
 from lorawave.dsl.values import Value
 from lorawave.kernels.lora import K, N, P, R, T, dropped, up_product
+from lorawave.kernels.tuning import shipped
 
 J = lw.symbols("J")
 
 
+@shipped
 @lw.kernel([lw.WorkgroupConstraint(P), lw.WorkgroupConstraint(T), lw.TilingConstraint(K, 64)])
 def stacked_down(
     x: lw.Memory[T, K],
@@ -45,6 +47,7 @@ def stacked_down(
         lw.write(total * (scaling_0, scaling_1, scaling_2)[j], down, {J: j})
 
 
+@shipped
 @lw.kernel([lw.WorkgroupConstraint(N, 128), lw.WorkgroupConstraint(T), lw.TilingConstraint(P)])
 def stacked_up(
     down: lw.Memory[T, J, P],

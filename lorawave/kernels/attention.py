@@ -5,6 +5,7 @@ import math
 import lorawave as lw
 from lorawave.dsl.values import Value
 from lorawave.kernels.scores import B, D, E, G, H, M, N, Scores, shared_head, with_options
+from lorawave.kernels.tuning import shipped
 
 BY_QUERY = [
     lw.WorkgroupConstraint(M),
@@ -14,6 +15,7 @@ BY_QUERY = [
 ]
 
 
+@shipped
 @lw.kernel(BY_QUERY)
 @with_options
 def attention(

@@ -14,6 +14,7 @@ import sympy
 import lorawave as lw
 from lorawave.dsl.values import Value
 from lorawave.kernels.lora import K, N, P, R, S, T, adapted_product, dropped, slab, up_product
+from lorawave.kernels.tuning import shipped
 
 B, L, D = lw.symbols("B L D")  # sequences, their length, and the size of a head
 H, Q, G = lw.symbols("H Q G")  # all heads, query heads, and key or value heads
@@ -29,6 +30,7 @@ def _write_heads(value: Value, heads: lw.Memory, axis: sympy.Symbol, first: Any,
         lw.write(value, heads, {B: token // L, L: token % L, D: column})
 
 
+@shipped
 @lw.kernel(
     [
         lw.WorkgroupConstraint(N),
@@ -66,6 +68,7 @@ def _kept(heads: lw.Memory, seed: lw.Memory | None, threshold: Any, head_dim: An
     return dropped(lw.read(heads), token, feature, seed, threshold)
 
 
+@shipped
 @lw.kernel(
     [
         lw.WorkgroupConstraint(N),
@@ -103,6 +106,7 @@ def merge_heads(
     lw.write(total, y)
 
 
+@shipped
 @lw.kernel(
     [
         lw.WorkgroupConstraint(P),
@@ -130,6 +134,7 @@ def heads_down(
     lw.write(_over_features(lw.Register[B, L, P, lw.f32](0.0), step) * scaling, down)
 
 
+@shipped
 @lw.kernel(
     [
         lw.WorkgroupConstraint(P),

@@ -14,6 +14,7 @@ from typing import Any
 import lorawave as lw
 from lorawave.dsl.values import Value
 from lorawave.kernels.dropout import keeps
+from lorawave.kernels.tuning import shipped
 
 T, K, N = lw.symbols("T K N")  # tokens, features in, features out
 R, P = lw.symbols("R P")  # the rank, and the rank padded so that the activation's rows are aligned
@@ -68,6 +69,7 @@ def adapted_product(
     return total if bias is None else total + lw.read(bias)
 
 
+@shipped
 @lw.kernel([lw.WorkgroupConstraint(P), lw.WorkgroupConstraint(T), lw.TilingConstraint(K)])
 def lora_down(
     x: lw.Memory[T, K],
@@ -87,6 +89,7 @@ def lora_down(
     lw.write(total * scaling, down)
 
 
+@shipped
 @lw.kernel(
     [
         lw.WorkgroupConstraint(N),
@@ -109,6 +112,7 @@ def lora_up(
     lw.write(adapted_product(x, weight, down, b, bias, seed, threshold), y)
 
 
+@shipped
 @lw.kernel(
     [
         lw.WorkgroupConstraint(P),
@@ -135,6 +139,7 @@ def lora_gradient(
     lw.write(total, partial, {R: lw.self_index(P)})
 
 
+@shipped
 @lw.kernel([lw.WorkgroupConstraint(N), lw.WorkgroupConstraint(S, 1), lw.TilingConstraint(T)])
 def column_sums(grad: lw.Memory[T, N], partial: lw.Memory[S, N, lw.f32], slab_tokens: int) -> None:
     """The sum over each slab's tokens: a bias's gradient."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import lorawave as lw
 from lorawave.dsl.values import Value
+from lorawave.kernels.tuning import shipped
 
 N, S, G, C = lw.symbols("N S G C")
 R, P = lw.symbols("R P")  # the held ranks, and the others
@@ -98,6 +99,7 @@ def _adapted(
     return lw.cast(lw.cast(lw.read(weight) + lw.cast(update, a.dtype), weight.dtype), lw.f32)
 
 
+@shipped
 @lw.kernel(_CONSTRAINTS, exact=True)
 def quantize(
     weight: lw.Memory[N, S, G, C],
@@ -124,6 +126,7 @@ def quantize(
             lw.write(_rounded(x, grid, steps, out.dtype), out)
 
 
+@shipped
 @lw.kernel(_CONSTRAINTS, exact=True)
 def quantize_backward(
     weight: lw.Memory[N, S, G, C],

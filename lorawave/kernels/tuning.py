@@ -1,18 +1,11 @@
-"""The library's choices of tile size, as data. Every other tile is left to the target."""
+"""The library's tuning. Tile sizes are in `tuning.json`, or else left to the target."""
 
 import functools
 import math
-
-import sympy
+from pathlib import Path
 
 import lorawave as lw
-from lorawave.kernels.heads import D
-from lorawave.kernels.lora import P
-from lorawave.kernels.quantize import C
 from lorawave.kernels.scores import M
-
-RANK_TILES = (16, 32, 64)  # A rank takes the first that holds it, or several steps of the last.
-HEAD_TILES = (64, 128)  # The same for a head's size.
 
 # A sum over tokens is split into slabs until it has about this many workgroups.
 SLAB_WORKGROUPS = 128
@@ -24,34 +17,15 @@ SLAB_TOKENS = 256  # A slab is a multiple of this, and so of every target's tile
 SLAB_QUERIES = 16
 
 # The quantisers.
-GROUP_TILES = (16, 32, 64)  # A group takes the first that holds it, or several steps of the last.
 SHARE_GROUPS = 8  # The most groups of a row that one workgroup walks.
 ROW_PIECE = 128  # A row with one grid is cut into groups of at most this many columns.
+SHORTEST_PIECE = 64  # Rather than into shorter groups, it is not cut.
 HELD_RANK_BYTES = 512  # So much of a row of B stays in the workgroup.
 
 
-@functools.cache
-def for_rank(kernel: lw.Kernel, rank: int) -> lw.Kernel:
-    return _with_tile(kernel, P, _holding(rank, RANK_TILES))
-
-
-@functools.cache
-def for_head(kernel: lw.Kernel, size: int) -> lw.Kernel:
-    return _with_tile(kernel, D, _holding(size, HEAD_TILES))
-
-
-@functools.cache
-def for_group(kernel: lw.Kernel, size: int) -> lw.Kernel:
-    return _with_tile(kernel, C, _holding(size, GROUP_TILES))
-
-
-def _holding(size: int, tiles: tuple[int, ...]) -> int:
-    return next((n for n in tiles if size <= n), tiles[-1])
-
-
-@functools.cache
-def _with_tile(kernel: lw.Kernel, axis: sympy.Symbol, tile: int) -> lw.Kernel:
-    return kernel.tuned({axis: tile})
+def shipped(kernel: lw.Kernel) -> lw.Kernel:
+    """Decorates a library kernel with its entries in `tuning.json`."""
+    return kernel.tuned(Path(__file__).with_name("tuning.json"))
 
 
 @functools.cache
@@ -73,4 +47,4 @@ def groups_per_share(groups: int) -> int:
 
 def row_piece(columns: int) -> int:
     piece = math.gcd(columns, ROW_PIECE)
-    return piece if piece >= GROUP_TILES[-1] else columns
+    return piece if piece >= SHORTEST_PIECE else columns

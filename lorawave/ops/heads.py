@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from lorawave.kernels import heads as kernels
-from lorawave.kernels.tuning import for_head, for_rank
 from lorawave.ops.dropout import NO_DROP, Drop
 
 
@@ -45,7 +44,7 @@ def merge(
 ) -> None:
     """y = (one or three parts, side by side) weightᵀ + down bᵀ + bias + residual."""
     first = parts[0]
-    for_rank(kernels.merge_heads, down.shape[1])(
+    kernels.merge_heads(
         *(*parts, None, None)[:3],
         weight.unflatten(1, (sum(x.shape[1] for x in parts), first.shape[3])),
         _by_sequence(down, first),
@@ -60,20 +59,21 @@ def project_down(
     heads: Tensor, a: Tensor, down: Tensor, scaling: float, drop: Drop = NO_DROP
 ) -> None:
     """down = scaling drop(heads) aᵀ."""
-    kernel = for_head(for_rank(kernels.heads_down, down.shape[1]), heads.shape[3])
-    kernel(heads, _by_head(a, heads), _by_sequence(down, heads), scaling, *_dropping(heads, drop))
+    kernels.heads_down(
+        heads, _by_head(a, heads), _by_sequence(down, heads), scaling, *_dropping(heads, drop)
+    )
 
 
 def wide_gradient(heads: Tensor, other: Tensor, out: Tensor) -> None:
     """out = headsᵀ other."""
-    kernel = for_head(kernels.heads_gradient, heads.shape[3])
-    kernel(heads, _by_sequence(other, heads), _by_head(out[None], heads), None, None, None, 0)
+    kernels.heads_gradient(
+        heads, _by_sequence(other, heads), _by_head(out[None], heads), None, None, None, 0
+    )
 
 
 def thin_gradient(
     heads: Tensor, other: Tensor, partial: Tensor, slab_tokens: int, drop: Drop = NO_DROP
 ) -> None:
     """drop(heads)ᵀ other for each slab of tokens."""
-    kernel = for_head(for_rank(kernels.heads_gradient, other.shape[1]), heads.shape[3])
     other, partial = _by_sequence(other, heads), _by_head(partial, heads)
-    kernel(heads, other, partial, slab_tokens, *_dropping(heads, drop))
+    kernels.heads_gradient(heads, other, partial, slab_tokens, *_dropping(heads, drop))

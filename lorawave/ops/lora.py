@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from lorawave.kernels.lora import lora_down, lora_up
-from lorawave.kernels.tuning import for_rank
 from lorawave.ops import dropout, eager, sums
 from lorawave.ops.arguments import (
     FLOATS,
@@ -73,9 +72,9 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     """Also gives the scaled thin activation, which is all that the backward pass needs kept."""
     y, down = _empty_results(x, weight, a)
-    x, rank, drop = rows(x), a.shape[0], dropout.drop(seed, p)
-    for_rank(lora_down, rank)(x, a, down, scaling * dropout.keep_scale(p), *drop)
-    for_rank(lora_up, rank)(x, weight, down, b, bias, rows(y), None, None)
+    x, drop = rows(x), dropout.drop(seed, p)
+    lora_down(x, a, down, scaling * dropout.keep_scale(p), *drop)
+    lora_up(x, weight, down, b, bias, rows(y), None, None)
     return y, down
 
 
@@ -101,14 +100,14 @@ def _backward(
 ) -> list[Tensor]:
     """The gradients that `wanted` selects among those of x, weight, a, b and bias."""
     for_x, for_weight, for_a, for_b, for_bias = wanted
-    grad, rank = with_unit_stride(rows(grad)), a.shape[0]
+    grad = with_unit_stride(rows(grad))
     drop, found = dropout.drop(seed, p), []
     if for_x or for_a:
         ddown = torch.empty_like(down)
-        for_rank(lora_down, rank)(grad, b.T, ddown, scaling * dropout.keep_scale(p), None, None)
+        lora_down(grad, b.T, ddown, scaling * dropout.keep_scale(p), None, None)
     if for_x:
         found.append(x.new_empty(x.shape))
-        for_rank(lora_up, rank)(grad, weight.T, ddown, a.T, None, rows(found[-1]), *drop)
+        lora_up(grad, weight.T, ddown, a.T, None, rows(found[-1]), *drop)
     if for_weight or for_a:
         x = rows(x)
     if for_weight:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from lorawave.kernels.lora import lora_down, lora_up
-from lorawave.kernels.tuning import for_rank
 from lorawave.ops import dropout, heads, sums
 from lorawave.ops.adapter import Lora, checked
 from lorawave.ops.arguments import (
@@ -113,13 +112,13 @@ def _backward(
     """The gradients that `wanted` selects among those of x, weight, bias, a and b."""
     for_x, for_weight, for_bias, for_a, for_b = wanted
     grad, drop, found = with_unit_stride(rows(grad)).to(x.dtype), dropout.drop(seed, p), []
-    ddown, rank = torch.empty_like(down), down.shape[1]
+    ddown = torch.empty_like(down)
     if b is not None and (for_x or for_a):
-        for_rank(lora_down, rank)(grad, b.T, ddown, scaling * dropout.keep_scale(p), None, None)
+        lora_down(grad, b.T, ddown, scaling * dropout.keep_scale(p), None, None)
     if for_x:
         found.append(_empty_heads(x))
         dx = rows(found[-1].transpose(1, 2).flatten(2))
-        for_rank(lora_up, rank)(grad, weight.T, ddown, a if a is None else a.T, None, dx, *drop)
+        lora_up(grad, weight.T, ddown, a if a is None else a.T, None, dx, *drop)
     if for_weight:
         found.append(weight.new_empty(weight.shape))
         heads.wide_gradient(_joined(x), grad, found[-1].T)

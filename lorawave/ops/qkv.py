@@ -12,7 +12,6 @@ from torch import Tensor
 
 from lorawave.kernels.adapters import stacked_down, stacked_up
 from lorawave.kernels.heads import split_heads
-from lorawave.kernels.tuning import for_rank
 from lorawave.ops import dropout, heads, sums
 from lorawave.ops.adapter import Lora, checked
 from lorawave.ops.arguments import (
@@ -138,10 +137,10 @@ def _forward(
     if down.numel():
         settings = (value for each in adapters for value in (each.scaling, *each.drop))
         a = _stacked_a(adapters, down, x.shape[1])
-        for_rank(stacked_down, down.shape[2])(x, a, down, len(adapters), *settings)
+        stacked_down(x, a, down, len(adapters), *settings)
         b = _block_diagonal_b(adapters, down, _widths(sizes))
     thin = down.flatten(1)
-    for_rank(split_heads, thin.shape[1])(x, weight, thin, b, bias, q, k, v, sizes[2])
+    split_heads(x, weight, thin, b, bias, q, k, v, sizes[2])
     return q, k, v, down
 
 
@@ -160,7 +159,7 @@ def _input_gradient(
     a = _stacked_a(adapters, ddown, x.shape[2]).permute(2, 0, 1) if ddown.numel() else None
     if a is not None and any(adapter.drop[0] is not None for adapter in adapters):
         drops = (value for adapter in adapters for value in adapter.drop)
-        for_rank(stacked_up, ddown.shape[2])(ddown, a, rows(dx), len(adapters), *drops)
+        stacked_up(ddown, a, rows(dx), len(adapters), *drops)
         heads.merge(grads, weight.T, thin[:, :0], None, None, rows(dx), rows(dx))
     else:
         heads.merge(grads, weight.T, thin, a if a is None else a.flatten(1), None, None, rows(dx))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lorawave.kernels.quantize import quantize, quantize_backward
-from lorawave.kernels.tuning import HELD_RANK_BYTES, for_group
+from lorawave.kernels.tuning import HELD_RANK_BYTES
 from lorawave.ops.arguments import (
     FLOATS,
     autocast,
@@ -149,7 +149,7 @@ def _forward(
     if out.numel():
         groups = Groups.of(weight, shape, size)
         operands = _operands(groups, weight, a, b, start, size)
-        for_group(quantize, groups.size)(*operands, float(steps), eps, groups.split(out))
+        quantize(*operands, float(steps), eps, groups.split(out))
     return out
 
 
@@ -181,7 +181,7 @@ def _backward(
     dupdate = a.new_empty(weight.shape) if (for_a or for_b) and not shared else None
     dsize = size.new_empty((groups.rows, groups.shares, groups.walked), dtype=torch.float32)
     dstart = torch.empty_like(dsize) if for_start else None
-    for_group(quantize_backward, groups.size)(
+    quantize_backward(
         *_operands(groups, weight, a, b, start, size),
         float(steps),
         eps,

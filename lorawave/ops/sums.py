@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lorawave.kernels.lora import column_sums, lora_gradient
-from lorawave.kernels.tuning import for_rank, slabs
+from lorawave.kernels.tuning import slabs
 from lorawave.ops.dropout import NO_DROP, Drop
 
 
@@ -23,14 +23,14 @@ def total(partial: Tensor, like: Tensor) -> Tensor:
 def gradient_of_a(a: Tensor, x: Tensor, ddown: Tensor, drop: Drop = NO_DROP) -> Tensor:
     """ddownᵀ drop(x), shaped and typed as `a`."""
     partial, size = empty_slabs(a, *x.shape)
-    for_rank(lora_gradient, a.shape[0])(x, ddown, partial.mT, size, *drop)
+    lora_gradient(x, ddown, partial.mT, size, *drop)
     return total(partial, a)
 
 
 def gradient_of_b(b: Tensor, grad: Tensor, down: Tensor) -> Tensor:
     """gradᵀ down, shaped and typed as `b`."""
     partial, size = empty_slabs(b, *grad.shape)
-    for_rank(lora_gradient, b.shape[1])(grad, down, partial, size, None, None)
+    lora_gradient(grad, down, partial, size, None, None)
     return total(partial, b)
 
 

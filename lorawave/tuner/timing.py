@@ -29,7 +29,7 @@ class Timer:
         """Seconds for each. Every launch starts from the same data."""
         start = time.perf_counter()
         while time.perf_counter() - start < _WARM_UP:
-            self.sample(runs[:1] * 3)
+            self.sample([runs[0]] * 3)
         first = self.sample([*runs, *runs])
         seconds = list(map(min, first, first[len(runs) :]))
         best = max(min(seconds), 1e-9)
