@@ -39,6 +39,22 @@ class Specialization:
     contiguous: bool = False
 
 
+def saved_variants(program: Program, spec: Specialization) -> list[Specialization]:
+    """For contiguous tensors: a variant for calls like `spec`'s, then one for every size."""
+    last = {name: len(m.axes) - 1 if m.axes else None for name, m in program.memories.items()}
+    plain = {name: Storage(dim) for name, dim in last.items()}
+    usual = {
+        name: known if known.minor == last[name] else plain[name]
+        for name, known in spec.storage.items()
+    }
+    axes = {axis for memory in program.memories.values() for axis in memory.axes}
+    every = tuple(sorted({*axes, *program.scalars}))
+    return [
+        Specialization(spec.sizes, usual, spec.wide, contiguous=True),
+        Specialization(spec.sizes, plain, every, contiguous=True),
+    ]
+
+
 class Slot(NamedTuple):
     kind: str  # "address", "scalar", "size" or "stride"
     name: str
