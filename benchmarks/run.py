@@ -1,30 +1,37 @@
 """Measures lorawave beside its peers in one process, and prints a table of ratios.
 
-python benchmarks/run.py [--device cpu|cuda] [--kernels] [WORD ...]
+python benchmarks/run.py [--device cpu|cuda] [--kernels] [--jobs N] [--json FILE]
+                         [--sweep] [--charts DIR] [--no-table] [WORD ...]
 
-Words select the rows whose names contain one of them. Each result is checked before it is timed.
+Words select the rows of the table and the sweep whose names contain one of them. Each result and
+gradient is checked before it is timed. The exit status is 1 if a check, a row or a peer failed.
 """
 
 import argparse
-from collections.abc import Callable
+import dataclasses
+import importlib.util
+import json
+import multiprocessing
+import os
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from typing import NamedTuple
+from pathlib import Path
 
+import charts
+import sweep
 import torch
-from timing import compare
-from workloads import Workload, attention, gemm, lora
+from layers import int4, output, qkv
+from measure import BRIEF_TIME, COMPILE, HOST, MEMORY, Result, Row, measure
+from overheads import attention_launch, cold_compile
+from workloads import attention, decoding, dense_attention, gemm, lora
 
 LONG, SHORT, LARGE = (4, 16, 4096, 128), (16, 12, 1024, 64), (8192, 4096, 4096)
 SMALL, CPU_HEADS, CPU_LINEAR = (16384, 1024, 1024), (1, 8, 2048, 64), (1024, 1024, 1024)
-
-
-class Row(NamedTuple):
-    """`goal` is the most that lorawave's time should be, over the yardstick's."""
-
-    device: str
-    name: str
-    goal: float
-    make: Callable[[str], Workload]
+TINY, CACHE = (128, 512, 512), (8, 8, 8192, 128)  # The cache is 256 MiB, five times an H100's L2.
+QKV, MERGED = (4, 2048, 4096, 32, 8, 128), (4, 32, 2048, 128)
+FLEX_LENGTHS = (512, 4096, 16384)  # FlexAttention compiles anew for each.
 
 
 def _name(work: str, shape: tuple[int, ...], backward: bool, note: str = "") -> str:
@@ -48,6 +55,41 @@ def lora_row(device: str, shape: tuple[int, ...], backward: bool, goal: float) -
     return Row(device, _name("LoRA", shape, backward, ", dropout 0.1" * backward), goal, make)
 
 
+def int4_row(shape: tuple[int, ...], backward: bool, goal: float, symmetric: bool = False) -> Row:
+    name = _name("int4", shape, backward, ", symmetric" if symmetric else ", asymmetric")
+    make = partial(int4, shape=shape, backward=backward, symmetric=symmetric)
+    return Row("cuda", name, goal, make)
+
+
+def projection_row(work: str, backward: bool, adapted: bool, goal: float | None) -> Row:
+    workload, shape = {"QKV": (qkv, QKV), "output": (output, MERGED)}[work]
+    name = _name(f"{work} projection", shape, backward, ", adapters" * adapted)
+    make = partial(workload, shape=shape, backward=backward, adapted=adapted)
+    return Row("cuda", name, goal, make)
+
+
+def memory_row(row: Row) -> Row:
+    return row._replace(name=f"peak memory: {row.name}", meter=MEMORY)
+
+
+def small_lora_row(backward: bool) -> Row:
+    row = lora_row("cuda", TINY, backward, 1.0)
+    make = partial(row.make, beside_peft=True)
+    return row._replace(name=f"host time: {row.name}", make=make, meter=HOST)
+
+
+def compile_row(work: str, target: str) -> Row:
+    name = f"cold compile: {work} forward for {target}, slowest kernel"
+    return Row("any", name, 5, partial(cold_compile, work=work, target=target), COMPILE)
+
+
+def chart_row(length: int) -> Row:
+    shape = 16384 // length, 16, length, 128
+    make = partial(attention, shape=shape, backward=True, dense=True, flex=length in FLEX_LENGTHS)
+    name = _name("chart: attention", shape, True)
+    return Row("cuda", name, None, make, BRIEF_TIME, charts.SERIES, length)
+
+
 ROWS = [
     attention_row("cuda", LONG, False, 1.0),
     attention_row("cuda", LONG, True, 1.1),
@@ -59,53 +101,141 @@ ROWS = [
     lora_row("cuda", LARGE, False, 1.3),
     lora_row("cuda", LARGE, True, 1.2),
     lora_row("cuda", SMALL, True, 1.8),
+    int4_row((4096, 4096, 32), True, 1 / 3),
+    int4_row((4096, 4096, 32), True, 1 / 3, symmetric=True),
+    int4_row((14336, 4096, 256), True, 1 / 3),
+    projection_row("QKV", False, False, 1.1),
+    projection_row("QKV", True, False, 1.1),
+    projection_row("QKV", True, True, 0.5),
+    projection_row("output", True, False, None),
+    projection_row("output", True, True, None),
     Row("cuda", "GEMM 8192x8192x8192", 1.05, partial(gemm, size=8192)),
+    Row(
+        "cuda",
+        _name("attention", LONG, True, ", dense 1hss bias"),
+        0.25,
+        partial(dense_attention, shape=LONG),
+    ),
+    Row(
+        "cuda",
+        "decoding 8192 keys, batch 8, 32 and 8 heads of 128, T5 bias",
+        1 / 0.7,
+        partial(decoding, shape=CACHE, heads=32),
+    ),
+    memory_row(attention_row("cuda", LONG, True, 1.1)),
+    memory_row(lora_row("cuda", LARGE, True, 1.1)),
+    memory_row(int4_row((4096, 4096, 32), True, 0.5)),
+    memory_row(int4_row((14336, 4096, 256), True, 0.5)),
+    Row("cuda", "host time: one GEMM launch", 15, partial(gemm, size=128, alone=True), HOST),
+    Row("cuda", "host time: one attention launch", 15, attention_launch, HOST),
+    small_lora_row(False),
+    small_lora_row(True),
     attention_row("cpu", CPU_HEADS, False, 1.0),
     attention_row("cpu", CPU_HEADS, True, 0.5),
     lora_row("cpu", CPU_LINEAR, False, 1.3),
     lora_row("cpu", CPU_LINEAR, True, 1.0),
+    *(compile_row(work, target) for target in ("cpu", "sm_90a") for work in ("attention", "LoRA")),
 ]
 
 
-def measure(row: Row, kernels: bool) -> None:
-    torch.manual_seed(0)
-    workload = row.make(row.device)
-    with torch.no_grad():
-        found, expected = (x.float() for x in workload.check())
-    error = ((found - expected).norm() / expected.norm()).item()
-    if not error < (1e-2 if row.device == "cuda" else 1e-5):
-        raise SystemExit(f"{row.name}: the result is wrong, with a relative error of {error:.1e}")
-    timings = compare(workload.calls, row.device)
-    ours, yardstick, *_ = (timing.total for timing in timings.values())
-    peers = "; ".join(f"{name} {timing.total:.3f}" for name, timing in list(timings.items())[1:])
-    print(
-        f"| {row.name} | {ours:.3f} | {peers} | {ours / yardstick:.2f} | {row.goal} |", flush=True
-    )
-    if kernels:
-        print(
-            "   ",
-            "; ".join(f"{name[:28]} {ms:.3f}" for name, ms in timings["lorawave"].kernels.items()),
-        )
+def selected(options: argparse.Namespace) -> list[Row]:
+    """Host times come first, before the profiler has hooked the launches."""
+    rows = [
+        row
+        for row in ROWS * options.table + sweep.ROWS * options.sweep
+        if row.device in (options.device, "any")
+        and any(word in row.name for word in options.words or [""])
+    ]
+    rows += [chart_row(512 << n) for n in range(6) if options.charts]
+    return sorted(rows, key=lambda row: row.meter is not HOST)
+
+
+def _warm(options: argparse.Namespace, number: int) -> None:
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # Or each job starts a pool of its own.
+    measure(selected(options)[number], options.device, timed=False)
+
+
+def compile_ahead(options: argparse.Namespace) -> None:
+    """Fills the disk caches. Whatever fails here fails again when it is measured, and is shown."""
+    numbers = [n for n, row in enumerate(selected(options)) if row.meter is not COMPILE]
+    start = time.perf_counter()
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        for number in reversed(numbers):  # The charts' peers take the longest.
+            pool.submit(_warm, options, number)
+    print(f"Compiled in {time.perf_counter() - start:.0f} s", flush=True)
+
+
+def show(result: Result, kernels: bool) -> None:
+    digits = {"ms": 3, "MiB": 0}.get(result.unit, 1)
+    figures = {name: f"{x:.{digits}f} {result.unit}" for name, x in result.figures.items()}
+    ours = figures.pop("lorawave", "failed")
+    peers = "; ".join(f"{name} {figure}" for name, figure in figures.items()) or "-"
+    ratio = f"{result.ratio:.2f}" if result.ratio else "-"
+    goal = f"{result.goal:.3g}" if result.goal else "-"
+    if result.goal and not figures and not result.failures:
+        goal += f" {result.unit}"
+    if result.goal and result.ratio and result.name.startswith("decoding"):
+        ratio += f" ({1 / result.ratio:.0%} of its bandwidth)"
+        goal += f" ({1 / result.goal:.0%})"
+    print(f"| {result.name} | {ours} | {peers} | {ratio} | {goal} |", flush=True)
+    if kernels and result.kernels:
+        print("   ", "; ".join(f"{name[:28]} {x:.3f}" for name, x in result.kernels.items()))
+    for failure in result.failures:
+        print(f"    FAILED: {failure}", flush=True)
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add, found = parser.add_argument, "cuda" if torch.cuda.is_available() else "cpu"
+    add("words", nargs="*")
+    add("--device", choices=["cpu", "cuda"], default=found)
+    add("--kernels", action="store_true", help="show each kernel's time")
+    add("--jobs", type=int, default=0, metavar="N", help="first compile in N processes")
+    add("--json", type=Path, metavar="FILE", help="write every figure there")
+    add("--sweep", action="store_true", help="add ratios over lengths and widths, and flag cliffs")
+    add("--charts", type=Path, metavar="DIR", help="measure and draw time and memory by length")
+    add("--no-table", dest="table", action="store_false", help="leave the table's rows out")
+    options = parser.parse_args()
+    if options.device == "cuda" and found != "cuda":
+        parser.error("torch finds no GPU")
+    if options.device == "cpu" and (options.sweep or options.charts):
+        parser.error("--sweep and --charts need a GPU")
+    if not selected(options):
+        parser.error("no row is selected")
+    return options
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*")
-    parser.add_argument(
-        "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
-    )
-    parser.add_argument("--kernels", action="store_true", help="show each GPU kernel's time")
-    options = parser.parse_args()
-    machine = (
-        torch.cuda.get_device_name()
-        if options.device == "cuda"
-        else f"{torch.get_num_threads()} CPU threads"
-    )
-    print(f"{machine}, torch {torch.__version__}\n")
-    print("| Work | lorawave, ms | Peers, ms | Ratio to the first | Goal |\n|---|---|---|---|---|")
-    for row in ROWS:
-        if row.device == options.device and any(word in row.name for word in options.words or [""]):
-            measure(row, options.kernels)
+    options = parse()
+    if options.jobs > 0:
+        compile_ahead(options)
+    on_gpu = options.device == "cuda"
+    machine = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
+    report = {"machine": f"{machine}, torch {torch.__version__}", "rows": []}
+    files = [
+        path for path in (options.json, options.charts and options.charts / "data.json") if path
+    ]
+    print(f"{report['machine']}\n")
+    print("| Work | lorawave | Peers | Ratio to the first | At most |\n|---|---|---|---|---|")
+    results = []
+    for row in selected(options):
+        results.append(measure(row, options.device))
+        show(results[-1], options.kernels)
+        report["rows"].append(dataclasses.asdict(results[-1]))
+        for path in files:  # After each row, so that an interrupted run keeps what it has.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(report, indent=1) + "\n")
+    if options.sweep:
+        flagged = "\n".join(f"CLIFF {cliff}" for cliff in sweep.cliffs(results))
+        print(f"\n{flagged or 'No point is more than 25% worse than its neighbours.'}")
+    if options.charts and importlib.util.find_spec("matplotlib"):
+        charts.draw(report, options.charts)
+    elif options.charts:
+        print(
+            f"\nDraw where matplotlib is: python benchmarks/charts.py {files[-1]} {options.charts}"
+        )
+    if failed := [result.name for result in results if result.failures]:
+        sys.exit("\nFailed: " + "; ".join(failed))
 
 
 if __name__ == "__main__":

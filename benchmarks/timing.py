@@ -4,6 +4,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,9 +12,11 @@ from torch.profiler import ProfilerActivity, profile
 
 ROUNDS = 5
 
+Candidates = Mapping[str, Callable[[], object]]
+
 
 class Timing(NamedTuple):
-    """Milliseconds for one call: the median over blocks, and on a GPU each kernel's share."""
+    """The figure for one call: the median over blocks, and on a GPU each kernel's share."""
 
     total: float
     kernels: dict[str, float]
@@ -39,14 +42,49 @@ def _cpu_block(call: Callable[[], object], calls: int = 5) -> dict[str, float]:
     return {"wall": 1e3 * min(times)}
 
 
-def compare(candidates: Mapping[str, Callable[[], object]], device: str) -> dict[str, Timing]:
+def _host_block(call: Callable[[], object], calls: int = 30) -> dict[str, float]:
+    """Microseconds to enqueue a call. So few calls never fill the GPU's queue."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    return {"host": 1e6 * (time.perf_counter() - start) / calls}
+
+
+def compare(
+    candidates: Candidates, device: str, rounds: int | None = None, calls: int = 20
+) -> dict[str, Timing]:
     """Summed kernel time on a GPU, and wall time on the CPU."""
+    block = partial(_gpu_block, calls=calls) if device == "cuda" else _cpu_block
+    return _alternate(candidates, block, rounds or ROUNDS)
+
+
+def compare_host(candidates: Candidates, device: str) -> dict[str, Timing]:
+    """Use it before `compare`: once the profiler has run, its hooks can slow every launch."""
+    return _alternate(candidates, _host_block, 25)
+
+
+def peak(call: Callable[[], object]) -> float:
+    """The most MiB that a call holds on the GPU, beyond what was allocated before it."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
+def slowest(kernels: dict[str, float]) -> Timing:
+    return Timing(max(kernels.values()), kernels)
+
+
+def _alternate(
+    candidates: Candidates, block: Callable[..., dict[str, float]], rounds: int
+) -> dict[str, Timing]:
     blocks = defaultdict(list)
     for call in candidates.values():
         call()
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, call in candidates.items():
-            blocks[name].append(_gpu_block(call) if device == "cuda" else _cpu_block(call))
+            blocks[name].append(block(call))
     return {
         name: Timing(
             statistics.median(sum(block.values()) for block in found),

@@ -1,9 +1,12 @@
 """What is measured. A workload gives lorawave's call, its yardstick, and other peers."""
 
-import math
+import runpy
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
+import checks
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -12,12 +15,17 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 import lorawave as lw
 from lorawave import ops, reference
 
+PLAYGROUND = Path(__file__).resolve().parent.parent / "playground"
+DENSE = "memory-efficient SDPA, dense bias"
+DENSE_ENTRIES = 1 << 31  # A bias with more entries than this is left out. It is over 4 GiB.
+
 
 class Workload(NamedTuple):
     """`calls` starts with lorawave's and then the yardstick. `check` gives (found, expected)."""
 
     calls: dict[str, Callable[[], object]]
-    check: Callable[[], tuple[Tensor, Tensor]]
+    check: Callable[[], tuple[Tensor, Tensor]] | None
+    gradients: Callable[[], checks.Pairs] | None = None
 
 
 def _dtype(device: str) -> torch.dtype:
@@ -29,8 +37,50 @@ def _step(
 ) -> Callable[[], object]:
     if not backward:
         return torch.no_grad()(forward)
-    grad = torch.randn_like(forward())
-    return lambda: torch.autograd.grad(forward(), leaves, grad)
+    grad: list[Tensor] = []  # Made by the first call, so that a peer that fails does so there.
+
+    def both() -> object:
+        out = forward()
+        if not grad:
+            grad.append(torch.randn_like(out))
+        return torch.autograd.grad(out, leaves, grad[0])
+
+    return both
+
+
+def _heads(device: str, shape: tuple[int, ...]) -> list[Tensor]:
+    return [
+        torch.randn(shape, device=device, dtype=_dtype(device), requires_grad=True) for _ in "qkv"
+    ]
+
+
+def _dense_sdpa(qkv: list[Tensor], dense: Tensor, backward: bool) -> Callable[[], object]:
+    """The bias is ready, and holds the mask."""
+    forward = partial(sdpa, *qkv, dense)
+    chosen = sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION)(forward) if dense.is_cuda else forward
+    return _step(chosen, [*qkv, dense], backward)
+
+
+def _flex(qkv: list[Tensor], table: Tensor) -> Callable[[], object]:
+    """Its best set-up for a learned table: static shapes, an entry for each distance, small tiles.
+
+    A clamped index is a hundred times slower, and the default tiles exceed shared memory.
+    """
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    length = qkv[0].shape[2]
+    entries = torch.nn.functional.pad(checks.t5_by_distance(table.detach(), length), (length, 0))
+    entries = entries.contiguous().requires_grad_()
+    visible = create_block_mask(lambda b, h, i, j: j <= i, None, None, length, length, table.device)
+    tiles = {f"BLOCK_{side}": 64 for side in ("N", "M1", "N1", "M2", "N2")}
+    forward = partial(
+        torch.compile(flex_attention, dynamic=False),
+        *qkv,
+        lambda score, b, h, i, j: score + entries[h, i - j + length],
+        visible,
+        kernel_options=tiles | {"BLOCK_M": 128, "num_stages": 2},
+    )
+    return _step(forward, [*qkv, entries], True)
 
 
 def attention(
@@ -39,11 +89,14 @@ def attention(
     backward: bool,
     target: str | None = None,
     dropout: float = 0.0,
+    dense: bool = False,
+    flex: bool = False,
 ) -> Workload:
-    """Causal, with a learned T5 table. With `target`, that target's code beside FlashAttention 2."""
-    q, k, v = (
-        torch.randn(shape, device=device, dtype=_dtype(device), requires_grad=True) for _ in "qkv"
-    )
+    """Causal, with a learned T5 table. With `target`, that target's code beside FlashAttention 2.
+
+    `dense` and `flex` add the peers that can learn the bias too.
+    """
+    q, k, v = qkv = _heads(device, shape)
     table = torch.randn(32, shape[1], device=device, requires_grad=True)
 
     def ours(p: float = dropout) -> Tensor:
@@ -63,26 +116,62 @@ def attention(
         )
 
     step = _step(ours, [q, k, v, table], backward)
+    gradients = partial(checks.attention, *qkv, table, dropout) if backward else None
     if target:
         calls = {
             "lorawave": lw.emulate(target)(step),
             "FlashAttention 2, no bias": through(SDPBackend.FLASH_ATTENTION),
         }
-        return Workload(calls, lw.emulate(target)(check))
+        emulated = gradients and lw.emulate(target)(gradients)
+        return Workload(calls, lw.emulate(target)(check), emulated)
+    calls = {"lorawave": step}
     if device == "cuda":
-        return Workload(
-            {"lorawave": step, "cuDNN, no bias": through(SDPBackend.CUDNN_ATTENTION)}, check
-        )
-    hidden = torch.full((shape[2],) * 2, -math.inf).triu(1)
-    dense = (torch.randn(1, shape[1], *hidden.shape) + hidden).requires_grad_(backward)
-    peer = _step(lambda: sdpa(q, k, v, dense), [q, k, v, dense], backward)
-    return Workload({"lorawave": step, "SDPA, ready dense bias": peer}, check)
+        calls["cuDNN, no bias"] = through(SDPBackend.CUDNN_ATTENTION)
+    if flex:
+        calls["FlexAttention, learned table"] = _flex(qkv, table)
+    if device == "cpu" or (dense and shape[1] * shape[2] ** 2 <= DENSE_ENTRIES):
+        ready = checks.t5_dense(table.detach().to(q.dtype), shape[2]).requires_grad_(backward)
+        name = DENSE if device == "cuda" else "SDPA, ready dense bias"
+        calls[name] = _dense_sdpa(qkv, ready, backward)
+    return Workload(calls, check, gradients)
+
+
+def dense_attention(device: str, shape: tuple[int, ...]) -> Workload:
+    """Causal and with backward. The batch shares a learned [1, H, S, S] bias."""
+    qkv, (_, heads, length, _) = _heads(device, shape), shape
+    hidden = qkv[0].new_full((length, length), -torch.inf).triu(1)
+    bias = hidden.new_empty(1, heads, length, length).normal_().add_(hidden).requires_grad_()
+    ours = partial(ops.attention, *qkv, bias, causal=True)
+
+    def check() -> tuple[Tensor, Tensor]:
+        last = [x[-1:, -1:].float() for x in (*qkv, bias)]
+        return ours()[-1:, -1:], reference.attention(*last, causal=True)
+
+    calls = {"lorawave": _step(ours, [*qkv, bias], True), DENSE: _dense_sdpa(qkv, bias, True)}
+    return Workload(calls, check, partial(checks.attention, *qkv, bias))
+
+
+def decoding(device: str, shape: tuple[int, int, int, int], heads: int) -> Workload:
+    """One query on a cache of `shape`. A copy of K moves as many bytes as reading K and V does."""
+    k, v, spare = (x.detach() for x in _heads(device, shape))
+    q = k.new_empty(shape[0], heads, 1, shape[3]).normal_()
+    bias = ops.T5Bias(torch.randn(32, heads, device=device))
+    options = {"bias": bias, "causal": True, "query_offset": shape[2] - 1}
+    ours = partial(ops.attention, q, k, v, **options)
+    return Workload(
+        {"lorawave": ours, "a copy of as many bytes": lambda: spare.copy_(k)},
+        lambda: (ours()[-1:], reference.attention(*(x[-1:].float() for x in (q, k, v)), **options)),
+    )
 
 
 def lora(
-    device: str, shape: tuple[int, int, int], backward: bool, dropout: float = 0.0
+    device: str,
+    shape: tuple[int, int, int],
+    backward: bool,
+    dropout: float = 0.0,
+    beside_peft: bool = False,
 ) -> Workload:
-    """Rank 16 with float32 adapters. The yardstick is the frozen linear on a GPU, and else PEFT."""
+    """Rank 16, float32 adapters. The yardstick is PEFT on a CPU or if asked, else the linear."""
     from peft import LoraConfig, get_peft_model
 
     tokens, features, outputs = shape
@@ -91,40 +180,35 @@ def lora(
         r=16, lora_alpha=16, lora_dropout=dropout, target_modules=["0"], init_lora_weights=False
     )
     model = get_peft_model(torch.nn.Sequential(base), config).train()
+    layer = model.base_model.model[0]  # Without the wrappers that a model pays for only once.
     a, b = (p for p in model.parameters() if p.requires_grad)
     x = torch.randn(tokens, features, device=device, dtype=_dtype(device), requires_grad=True)
     arguments = x, base.weight, a, b
     peers = {
         "frozen linear": _step(lambda: x @ base.weight.T, [x], backward),
-        "PEFT": _step(lambda: model(x), [x, a, b], backward),
+        "PEFT": _step(lambda: layer(x), [x, a, b], backward),
     }
     ours = _step(lambda: ops.lora_linear(*arguments, dropout_p=dropout), [x, a, b], backward)
+    if beside_peft or device == "cpu":
+        peers = dict(reversed(peers.items()))
     return Workload(
-        {"lorawave": ours, **dict(peers.items() if device == "cuda" else reversed(peers.items()))},
+        {"lorawave": ours, **peers},
         lambda: (
             ops.lora_linear(*arguments),
             reference.lora_linear(*(t.float() for t in arguments)),
         ),
+        partial(checks.lora, *arguments, dropout) if backward else None,
     )
 
 
-M, N, K = lw.symbols("M N K")
-
-
-@lw.kernel([lw.WorkgroupConstraint(M), lw.WorkgroupConstraint(N), lw.TilingConstraint(K)])
-def _gemm(a: lw.Memory[M, K], b: lw.Memory[N, K], c: lw.Memory[M, N]) -> None:
-    @lw.iterate(K, init_args=[lw.Register[M, N, lw.f32](0.0)])
-    def total(acc):
-        return lw.mma(lw.read(a), lw.read(b), acc)
-
-    lw.write(total, c)
-
-
-def gemm(device: str, size: int) -> Workload:
+def gemm(device: str, size: int, alone: bool = False) -> Workload:
+    """The playground's kernel, as a user would write it."""
+    kernel = runpy.run_path(str(PLAYGROUND / "gemm.py"))["gemm"]
     a, b, c = (torch.randn(size, size, device=device, dtype=_dtype(device)) for _ in "abc")
 
     def ours() -> Tensor:
-        _gemm(a, b, c)
+        kernel(a, b, c, 1.0)
         return c
 
-    return Workload({"lorawave": ours, "torch": lambda: a @ b.T}, lambda: (ours(), a @ b.T))
+    peers = {} if alone else {"torch": lambda: a @ b.T}
+    return Workload({"lorawave": ours, **peers}, lambda: (ours(), a @ b.T))
