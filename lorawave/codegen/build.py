@@ -25,9 +25,11 @@ class Binary(NamedTuple):
     stages: dict[str, str]
 
 
-def build(program: Program, variants: Sequence[abi.Specialization], target: Target) -> Binary:
-    stages = {"graph": str(program)}
-    functions = []
+def generate(
+    program: Program, variants: Sequence[abi.Specialization], target: Target, stages: dict[str, str]
+) -> list[abi.Function]:
+    """Runs the back end on each variant, and adds the first one's graphs to `stages`."""
+    functions: list[abi.Function] = []
     for number, spec in enumerate(variants):
         symbol = f"lw_{re.sub('[^A-Za-z0-9]+', '_', program.name)[:64]}_v{number}"
         graphs = {} if functions else stages
@@ -35,6 +37,12 @@ def build(program: Program, variants: Sequence[abi.Specialization], target: Targ
             functions.append(cpu.generate(specialized(program, spec), spec, target, symbol, graphs))
         else:
             functions.append(gpu.generate(specialized(program, spec), spec, target, symbol, graphs))
+    return functions
+
+
+def build(program: Program, variants: Sequence[abi.Specialization], target: Target) -> Binary:
+    stages = {"graph": str(program)}
+    functions = generate(program, variants, target, stages)
     stages["emitted"] = module(program, functions, target)
     stages["mlir"] = toolchain.clean(stages["emitted"], program.location)
     symbols = [function.entry.symbol for function in functions]

@@ -1,0 +1,156 @@
+"""Traces a module down to torch's own ops and kernel launches. It knows no operator by name.
+
+A custom operator is replaced by its Python body. Where that body, or the module itself, launches a
+kernel, the graph gets a node that returns new tensors, and copies into the ones that it writes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from iree.turbine import aot
+from torch import Tensor
+from torch._library.custom_ops import OPDEFS
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+from lorawave import jit
+from lorawave.codegen import abi
+from lorawave.codegen.targets import GpuTarget, Target
+from lorawave.dsl.graph import Program
+from lorawave.kernels.identity import set_apart
+from lorawave.runtime.binding import specialize
+
+NAMESPACE = "lorawave_export"
+
+_LIBRARY = torch.library.Library(NAMESPACE, "DEF")
+_ALLOCATORS = torch.empty, torch.empty_like, torch.empty_permuted, Tensor.new_empty
+_TYPES = {"r": "Tensor", "w": "Tensor", "i": "SymInt", "f": "float"}  # "w" is written.
+
+
+class Callee(NamedTuple):
+    """A kernel as the graph calls it. `program` has a name of its own within the module."""
+
+    kernel: str
+    program: Program
+    variants: list[abi.Specialization]
+
+
+def trace(
+    module: torch.nn.Module, examples: tuple[Any, ...], dynamic_shapes: Any, target: Target
+) -> tuple[torch.export.ExportedProgram, list[Callee]]:
+    recorder = _Recorder(target)
+    token = jit.interceptor.set(recorder.launch)
+    try:
+        with torch.no_grad(), recorder:
+            program = torch.export.export(
+                module, examples, dynamic_shapes=dynamic_shapes, strict=False
+            )
+    finally:
+        jit.interceptor.reset(token)
+    # IREE knows neither of these two ops.
+    with aot.extend_aot_decompositions(add_ops=[torch.ops.aten.logspace]) as table:
+        table[torch.ops.aten.empty_permuted.default] = _empty_permuted
+        return program.run_decompositions(table), list(recorder.callees.values())
+
+
+def _empty_permuted(shape: Sequence[int], order: Sequence[int], **options: Any) -> Tensor:
+    stored = torch.empty([shape[dim] for dim in order], **options)
+    return stored.permute([order.index(dim) for dim in range(len(shape))])
+
+
+@functools.cache
+def _launch_op(kinds: str) -> Callable[..., Any]:
+    """The operator for kernels with these kinds of arguments. It is never run, only traced."""
+    name = f"launch_{kinds}"
+    arguments = ", ".join(f"{_TYPES[kind]} x{n}" for n, kind in enumerate(kinds))
+    results = ", ".join(["Tensor"] * kinds.count("w"))
+    _LIBRARY.define(f"{name}(str callee, {arguments}) -> ({results})")
+
+    @torch.library.register_fake(f"{NAMESPACE}::{name}", lib=_LIBRARY)
+    def _(callee: str, *values: Any) -> Any:
+        found = tuple(x.new_empty(x.shape) for x, kind in zip(values, kinds) if kind == "w")
+        return found if len(found) > 1 else found[0]
+
+    return getattr(getattr(torch.ops, NAMESPACE), name).default
+
+
+def _example(value: Any) -> Any:
+    """A traced value as one that a kernel can be bound to. Asking fixes no symbolic size."""
+    if isinstance(value, Tensor):
+        return torch.empty([_example(n) for n in value.shape], dtype=value.dtype, device="meta")
+    return value.node.hint if isinstance(value, torch.SymInt | torch.SymFloat) else value
+
+
+def _may_equal(a: Tensor, b: Tensor) -> bool:
+    """IREE merges equal tensors, such as two of zeros, and then binds one buffer for both."""
+    sizes_differ = statically_known_true(a.numel() != b.numel())
+    return a.dtype == b.dtype and not sizes_differ and _example(a.numel()) > 0
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.callees: dict[Any, Callee] = {}
+        self._allocated: dict[int, Tensor] = {}  # By identity.
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(func, torch._ops.OpOverload) and func.name() in OPDEFS:
+            with self:
+                return OPDEFS[func.name()]._init_fn(*args, **kwargs or {})
+        result = func(*args, **kwargs or {})
+        if func in _ALLOCATORS:
+            self._allocated[id(result)] = result
+        return result
+
+    def _uninitialized(self, tensor: Tensor) -> bool:
+        base = tensor if tensor._base is None else tensor._base
+        return id(base) in self._allocated and not base.is_inference() and base._version == 0
+
+    def launch(self, kernel: jit.Kernel, values: Sequence[Any]) -> None:
+        named = dict(zip(kernel._definition.kinds, values))
+        for name, result in self._results(kernel, named).items():
+            named[name].copy_(result)
+
+    def _results(self, kernel: jit.Kernel, given: dict[str, Any]) -> dict[str, Tensor]:
+        """Adds a launch to the graph, and gives the new value of each tensor that it writes."""
+        with _disable_current_modes():
+            program, _, call = kernel._bind([_example(value) for value in given.values()])
+        written = [name for name in call.tensors if name in program.written]
+        if not any(call.tensors[name].numel() for name in written):
+            return {}
+        values = {name: x for name, x in given.items() if name in call.tensors | call.scalars}
+        values |= {k: x for k, x in call.scalars.items() if not isinstance(given[k], torch.SymInt)}
+        dynamic = any(isinstance(x, torch.SymInt) for x in values.values())
+        for name, memory in program.memories.items():
+            for axis, size in zip(memory.axes, given[name].shape):
+                if axis in program.held:
+                    torch._check(size == call.sizes[axis])
+                else:
+                    dynamic |= isinstance(size, torch.SymInt)
+        for number, name in enumerate(written):
+            rivals = written if self._uninitialized(given[name]) else call.tensors
+            if any(_may_equal(given[name], given[x]) for x in rivals if x != name):
+                flat = {"x": given[name].reshape(-1), "place": -1 - number}
+                values[name] = self._results(set_apart, flat)["x"].view(given[name].shape)
+
+        spec = specialize(call, program.held, isinstance(self.target, GpuTarget))
+        tuned = kernel._with_tunings(program, self.target.name, call.sizes)
+        callee = self._callee(tuned, abi.saved_variants(program, spec)[: 1 + dynamic])
+        kinds = {name: "w" if name in written else "r" for name in call.tensors}
+        kinds |= {name: "f" if isinstance(x, float) else "i" for name, x in call.scalars.items()}
+        op = _launch_op("".join(kinds[name] for name in values))
+        results = op(callee.program.name, *values.values())
+        return dict(zip(written, results if len(written) > 1 else [results]))
+
+    def _callee(self, program: Program, variants: list[abi.Specialization]) -> Callee:
+        key = program.graph, repr((variants, program.division))
+        if key not in self.callees:
+            renamed = dataclasses.replace(program, name=f"k{len(self.callees)}_{program.name}")
+            self.callees[key] = Callee(program.name, renamed, variants)
+        return self.callees[key]
