@@ -12,7 +12,7 @@ import lorawave as lw
 from lorawave.dsl.values import Value
 from lorawave.kernels.attention import BY_QUERY
 from lorawave.kernels.scores import B, D, E, G, H, M, N, R, Rows, Scores, shared_head, with_options
-from lorawave.kernels.tuning import SLAB_QUERIES
+from lorawave.kernels.tuning import SLAB_QUERIES, shipped
 
 S = lw.symbols("S")  # slabs of partial sums
 DB, DH, DM, DN = lw.symbols("DB DH DM DN")  # a dense bias's own axes: the scores' size, or 1
@@ -40,6 +40,7 @@ def _read_rows(shift: lw.Memory, lse_error: lw.Memory | None, delta: lw.Memory) 
     return Rows(lw.read(shift), None if lse_error is None else lw.read(lse_error), lw.read(delta))
 
 
+@shipped
 @lw.kernel(BY_QUERY)
 @with_options
 def attention_dq(
@@ -114,6 +115,7 @@ def attention_dq(
         lw.atomic_add(sums["slope"], dslopes, slab)
 
 
+@shipped
 @lw.kernel(
     [
         lw.WorkgroupConstraint(N),
@@ -197,10 +199,8 @@ def attention_dbias(by_query: bool, by_key: bool) -> lw.Kernel:
             first = _scalar_index(bias_axis)
             loops.append((axis, {"start": first, "stop": first + 1 + axis - bias_axis}))
         loops += [(axis, {}) for axis in summed]
-        if summed:
-            loops[-1][1]["where"] = scores.window
-        elif scores.window is not None:  # A hidden tile loops over nothing, and writes zeros.
-            loops[0][1]["stop"] *= lw.max(lw.cast(scores.window, lw.i32), M, N)
+        # If the whole tile is hidden, the outermost loop does not run, and zeros are written.
+        loops[-1 if summed else 0][1]["where"] = scores.window
 
         def step(sums: Sums, depth: int = 0) -> Sums:
             if depth < len(loops):

@@ -51,6 +51,7 @@ class Options(NamedTuple):
     seed: lw.Memory[lw.i64] | None = None
     threshold: int | None = None
     keep_scale: float | None = None
+    one_position: bool = False  # Whether the rows of q are not positions, but heads of one query.
     # Where the tensors lie in a larger problem, and that problem's size. All or none are given.
     first_head: int | None = None
     first_query: int | None = None
@@ -102,7 +103,7 @@ class Scores:
             self.row += o.first_query
             self.key += o.first_key
             self.heads, self.rows = o.all_heads, o.all_queries
-        self.position = self.row + o.query_offset
+        self.position = o.query_offset if o.one_position else self.row + o.query_offset
         if o.stored_offset is not None:
             offset = lw.cast(lw.read(o.stored_offset), lw.i64)
             self.position += lw.clamp(offset, -_OFFSET_LIMIT, _OFFSET_LIMIT)

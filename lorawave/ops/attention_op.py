@@ -12,8 +12,8 @@ from lorawave.kernels.attention import attention
 from lorawave.kernels.attention_backward import attention_dbias, attention_dkv, attention_dq
 from lorawave.kernels.buckets import expand_buckets, fold_buckets
 from lorawave.kernels.scores import Options
-from lorawave.kernels.tuning import SLAB_QUERIES
-from lorawave.ops import dropout
+from lorawave.kernels.tuning import SLAB_QUERIES, for_decoding
+from lorawave.ops import dropout, eager
 from lorawave.ops.arguments import scattered, with_unit_stride
 from lorawave.ops.bias import Buckets, t5_buckets
 
@@ -110,8 +110,37 @@ def forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     """The output, the lse, and the lse's rounding error, which is empty unless it is kept."""
     x = Inputs(*arguments)
     out, lse, error = _empty_results(*arguments)
-    attention(x.q, x.k, x.v, out, lse, error if x.keeps_lse_error else None, *x.options())
+    rows, options = [x.q, out, lse, error if x.keeps_lse_error else None], x.options()
+    kernel = attention
+    if x.q.shape[2] == 1 and x.shard is None and x.score_mod is None and options.slopes is None:
+        kernel, (rows, options) = (
+            for_decoding(attention),
+            _heads_as_rows(rows, options, x.k.shape[1]),
+        )
+    kernel(rows[0], x.k, x.v, *rows[1:], *options)
     return out, lse, error
+
+
+def _heads_as_rows(rows: list[Any], options: Any, groups: int) -> tuple[list[Any], Any]:
+    """With one query, the heads that share keys become a tile's rows, and read those keys once."""
+    batch, heads = rows[0].shape[:2]
+
+    def folded(tensor: Tensor | None) -> Tensor | None:
+        return None if tensor is None else tensor.squeeze(2).unflatten(1, (groups, heads // groups))
+
+    table = (
+        options.query_table
+        if options.table is None
+        else options.table[:, None].expand(batch, -1, -1, -1)
+    )
+    segments = options.query_segments
+    return list(map(folded, rows)), options._replace(
+        one_position=True,
+        table=None,
+        query_table=folded(table),
+        dense=folded(options.dense),
+        query_segments=None if segments is None else segments.expand(-1, heads // groups),
+    )
 
 
 @forward.register_fake
@@ -215,8 +244,10 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) 
     out, lse, error, *tensors = ctx.saved_tensors
     dout = torch.zeros_like(out) if dout is None else dout
     wanted = ctx.needs_input_grad[:4]
-    found = backward(dout, dlse, out, lse, error, wanted, *tensors, *ctx.settings)
+    found = call_backward(dout, dlse, out, lse, error, wanted, *tensors, *ctx.settings)
     return (*scattered(found, wanted), *[None] * (len(ctx.needs_input_grad) - 4))
 
 
 forward.register_autograd(_differentiate, setup_context=_save)
+call_forward = eager.shortcut(forward, _save, _differentiate)
+call_backward = eager.shortcut(backward)

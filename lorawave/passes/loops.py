@@ -38,24 +38,28 @@ def _counter(body: fx.Graph) -> fx.Node:
     return g.parameters(body)[0]
 
 
-def _is_solvable(form: Linear, body: fx.Graph) -> bool:
-    """Whether the form depends on the step, and otherwise on iotas and scalars known before it."""
-    return _counter(body) in form.terms and all(
+def _is_foreseen(form: Linear, body: fx.Graph) -> bool:
+    """Whether the form depends only on the step, on iotas, and on scalars known before the loop."""
+    return all(
         x is _counter(body) or x.target is ops.iota or not (ops.axes(x) or x.graph is body)
         for x in form.terms
     )
 
 
+def _is_solvable(form: Linear, body: fx.Graph) -> bool:
+    return _counter(body) in form.terms and _is_foreseen(form, body)
+
+
 def _hinted(ranges: Ranges, body: fx.Graph) -> Iterator[Linear]:
     for node in g.statements(body):
         if node.target is ops.matters:
-            yield from (f for f in ranges.requirements(g.args(node)[0]) if _is_solvable(f, body))
+            yield from (f for f in ranges.requirements(g.args(node)[0]) if _is_foreseen(f, body))
 
 
 class _LoopPass(Simplifier):
     def narrowed(self, span: Span, form: Linear, body: fx.Graph, throughout: bool) -> Span:
         """The part of `span` in which `form >= 0` holds throughout the tile, or somewhere in it."""
-        b, (first, last), slope = self.b, span, form.terms[_counter(body)]
+        b, (first, last), slope = self.b, span, form.terms.get(_counter(body), 0)
         within = Linear({x: n for x, n in form.terms.items() if x.target is ops.iota})
         rest = form - within - Linear({_counter(body): slope})
         rest += self.ranges.bounds(within)[0 if throughout else 1]
@@ -66,6 +70,8 @@ class _LoopPass(Simplifier):
             value = self.new[atom]
             value = value if ops.dtype(value) == i64 else b.emit(ops.cast, value, i64)
             total = b.emit(ops.add, total, b.apply(ops.mul, value, factor))
+        if slope == 0:
+            return first, b.emit(ops.select, b.apply(ops.le, 0, total), last, first)
         steps = b.apply(ops.floordiv, total, abs(slope))
         edge = b.emit(ops.neg, steps) if slope > 0 else b.apply(ops.add, steps, 1)
         edge = b.emit(ops.maximum, b.emit(ops.minimum, edge, last), first)
@@ -145,7 +151,7 @@ class _Split(_LoopPass):
         """The early regime and the late one, as far as each exists and saves work."""
         if any(node.target is ops.loop for node in body.nodes):
             return []  # Copies of a nest would multiply. Its innermost loop is the one to split.
-        hints = list(_hinted(self.ranges, body))
+        hints = [form for form in _hinted(self.ranges, body) if _is_solvable(form, body)]
         found: list[Ranges] = []
         for side in (-1, 1):
             regime = self.regime(body, hints, side)

@@ -18,7 +18,7 @@ from torch import fx
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.dependence import dependence
-from lorawave.dsl.types import i1, i64, union
+from lorawave.dsl.types import f32, i1, i64, union
 from lorawave.passes.rewrite import Rewriter
 
 
@@ -42,8 +42,23 @@ class _Masks(Rewriter):
             self.looped[body] = axis
         elif node.target is ops.reduce:
             value, combine, over = g.args(node)
+            if (
+                value.target is ops.self_index
+                and combine is not ops.add
+                and over[0] in self.program.division.workgroup
+            ):
+                return self.tile_end(over[0], combine)
             fill = ops.identity(combine, ops.dtype(value))
-            return b.emit(ops.reduce, self.filled(value, over, fill), combine, over)
+            masked = self.filled(value, over, fill)
+            if (
+                value.graph is node.graph
+                and ops.dtype(value) == f32
+                and not any(self.is_zero_padded(value, axis) for axis in ops.axes(value))
+            ):
+                self.new[value] = (
+                    masked  # Later users do not mind, and only one of the two is kept.
+                )
+            return b.emit(ops.reduce, masked, combine, over)
         elif node.target is ops.mma:
             left, right, acc = g.args(node)
             over = ops.contracted(left, right, acc)
@@ -71,6 +86,14 @@ class _Masks(Rewriter):
             if own_tile and self.overlaps_next_tile(axis):
                 tests.append(b.apply(ops.lt, b.emit(ops.iota, axis, i64), self.program.tiles[axis]))
         return self.every(tests)
+
+    def tile_end(self, axis: str, combine: ops.Op) -> fx.Node:
+        """The first or last position of the workgroup's tile, as a scalar that bounds can use."""
+        b, tile = self.b, self.program.tiles[axis]
+        first, size = b.apply(ops.mul, b.emit(ops.workgroup, axis), tile), b.emit(ops.size, axis)
+        if combine is ops.minimum:
+            return first
+        return b.apply(ops.sub, b.emit(ops.minimum, b.apply(ops.add, first, tile), size), 1)
 
     def every(self, tests: list[fx.Node]) -> fx.Node:
         return functools.reduce(

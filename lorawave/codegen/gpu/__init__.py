@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
-
 from lorawave.codegen import abi
 from lorawave.codegen.gpu import schedule
 from lorawave.codegen.gpu.allocate import Allocation
 from lorawave.codegen.gpu.configure import configurations
 from lorawave.codegen.gpu.function import emit_function
-from lorawave.codegen.gpu.solve import Solution
+from lorawave.codegen.gpu.solve import Copies, Solution
 from lorawave.codegen.targets import GpuTarget
 from lorawave.dsl.errors import TargetError
 from lorawave.dsl.graph import Program
 from lorawave.passes import lower
-
-_MAX_ATTEMPTS = 24
 
 
 def generate(
@@ -34,33 +30,29 @@ def _first_that_fits(
     program: Program, spec: abi.Specialization, target: GpuTarget
 ) -> tuple[Allocation, dict[str, str]]:
     """Prefers a configuration with room to copy one step ahead."""
-    fallback, error = None, None
-    candidates = list(configurations(program, spec, target))
-    smallest = min(candidates, key=lambda candidate: sum(candidate.program.tiles.values()))
-    for tiled, threads, spare in itertools.chain(candidates[:_MAX_ATTEMPTS], [smallest]):
-        for passes in (schedule.passes(spec, target), []):
-            graphs: dict[str, str] = {}
-            lowered = lower(tiled, graphs, passes)
-            for thrifty in (False, True)[: 1 + target.tma]:
-                try:
-                    allocation = Allocation(
-                        Solution(lowered, spec, target, threads, spare, thrifty)
-                    )
-                except TargetError as too_large:
-                    error = too_large
-                    break
-                if allocation.nbytes > target.shared_bytes:
-                    error = _no_room(lowered, target, allocation.nbytes)
-                elif allocation.stages != 1:
-                    return allocation, graphs
-                else:
-                    fallback = fallback or (allocation, graphs)
-            if tiled is not smallest.program:
+    cramped, errors = [], []
+    for configuration in configurations(program, spec, target):
+        graphs: dict[str, str] = {}
+        lowered = lower(configuration.program, graphs, schedule.passes(configuration, spec, target))
+        for copies in Copies if target.tma else [Copies.OPERANDS]:
+            try:
+                allocation = Allocation(
+                    Solution(configuration._replace(program=lowered), spec, target, copies)
+                )
+            except TargetError as too_large:
+                errors.append(too_large)
                 break
-    if fallback is None:
-        assert error is not None
-        raise error
-    return fallback
+            if allocation.nbytes > target.shared_bytes:
+                errors.append(_no_room(lowered, target, allocation.nbytes))
+            elif allocation.stages == 1 and (configuration.program.division.stages != 1):
+                cramped.append((allocation, graphs))
+            else:
+                return allocation, graphs
+        if cramped and not configuration.pipelined:
+            break
+    if not cramped:
+        raise errors[-1]
+    return cramped[0]
 
 
 def _no_room(program: Program, target: GpuTarget, nbytes: int) -> TargetError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -35,18 +36,27 @@ class _Run(NamedTuple):
 
 
 class Access:
-    """One read or store, in one layout. `indices` has a fragment for each dimension."""
+    """One read or store, in one layout. `indices` has a fragment for each dimension.
+
+    With `only`, just those elements are accessed, and their indices may lie outside the tile.
+    """
 
     def __init__(
-        self, group: Workgroup, node: fx.Node, layout: Layout, indices: Sequence[Fragment]
+        self,
+        group: Workgroup,
+        node: fx.Node,
+        layout: Layout,
+        indices: Sequence[Fragment],
+        only: Sequence[Offsets] = (),
     ) -> None:
         memory = g.args(node)[0]
         self.group, self.layout, self.indices, self.axes = group, layout, indices, spanned(node)
         self.name, self.dims, self.dtype = g.name(memory), ops.axes(memory), ops.dtype(memory)
-        self.checked = [index.checked for index in g.args(node)[1]]
+        self.checked = [index.checked or bool(only) for index in g.args(node)[1]]
         self.storage = group.arguments.spec.storage[self.name]
         self.positions = {
-            key: dict(zip(self.axes, key)) for key in layout.registers(self.axes, group.extents)
+            key: dict(zip(self.axes, key))
+            for key in only or layout.registers(self.axes, group.extents)
         }
 
     def read(self) -> Fragment:
@@ -152,14 +162,13 @@ class Access:
     def _address(self, row: list[Shifted]) -> Value:
         """Adds the bases first and the offsets last, so that rows share most of the work."""
         ir, arguments = self.group.ir, self.group.arguments
+        strides = [arguments.stride(self.name, dim) for dim in range(len(row))]
+        parts = [ir.mul(ir.resize(x.base, "i64"), n) for x, n in zip(row, strides) if x.base]
         address = arguments.address(self.name)
-        steps = [
-            ir.mul(ir.value(arguments.stride(self.name, d), "i64"), self.dtype.itemsize)
-            for d in range(len(row))
-        ]
-        for index, step in zip(row, steps):
-            if index.base is not None:
-                address = ir.add(address, ir.mul(ir.resize(index.base, "i64"), step))
-        for index, step in zip(row, steps):
-            address = ir.add(address, ir.mul(step, index.offset)) if index.offset else address
+        if parts:
+            address = ir.add(address, ir.mul(functools.reduce(ir.add, parts), self.dtype.itemsize))
+        for index, stride in zip(row, strides):
+            if index.offset:
+                step = ir.mul(ir.value(stride, "i64"), index.offset * self.dtype.itemsize)
+                address = ir.add(address, step)
         return address

@@ -17,6 +17,8 @@ from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.constraints import WaveConstraint
 
+MARGIN = 24  # Registers that masks, biases and overlapped work need beside the accumulators.
+_MAX_ATTEMPTS = 16
 _UNDECIDED = 128  # What a tile counts as while it is being chosen.
 _ELEMENTS = 4096  # In the tile of a kernel without products.
 
@@ -25,10 +27,20 @@ class Configuration(NamedTuple):
     program: g.Program
     threads: int  # Those that compute. A producer's come on top.
     spare: int  # Registers that the accumulators leave for operands.
+    pipelined: bool = True
+
+    @property
+    def crowded(self) -> bool:
+        return self.spare < MARGIN
 
 
 def _power_of_two(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
+
+
+def _even(axis: str, tile: int) -> int:
+    """Extents are powers of two or multiples of 32, so that threads divide them evenly."""
+    return _power_of_two(tile) if tile <= 32 else round_up(tile, max(32, _power_of_two(tile) // 8))
 
 
 def configurations(
@@ -42,15 +54,10 @@ def configurations(
     matrices = [found for found in products.values() if found.suits_instruction]
 
     def pad(axis: str, tile: int) -> int:
-        """Extents are powers of two or multiples of 32, so threads divide them evenly."""
-        units = [unit.rows for r in matrices if r.row == axis] + [
-            unit.depth for r in matrices if r.k == axis
-        ]
+        units = [unit.rows for r in matrices if r.row == axis]
+        units += [unit.depth for r in matrices if r.k == axis]
         units += [16 for r in matrices if r.column == axis]
-        extent = (
-            _power_of_two(tile) if tile <= 32 else round_up(tile, max(32, _power_of_two(tile) // 8))
-        )
-        return round_up(extent, max(units, default=1)) if tile > 1 else 1
+        return round_up(_even(axis, tile), max(units, default=1)) if tile > 1 else 1
 
     options = (
         _product_options(program, products, target) if products else _plain_options(program, spec)
@@ -71,7 +78,14 @@ def configurations(
                     Configuration(tiled, threads, spare),
                 )
             )
-    return (configuration for _, configuration in sorted(ranked, key=lambda pair: pair[0]))
+    best = [configuration for _, configuration in sorted(ranked, key=lambda pair: pair[0])]
+    yield from best[:_MAX_ATTEMPTS]
+    # Last, the smallest tiles with no prefetching, and then with no padding for the instruction.
+    least = min(best, key=lambda x: (sum(x.program.tiles.values()), -x.threads))._replace(
+        pipelined=False
+    )
+    yield least
+    yield least._replace(program=with_tiles(program, least.program.tiles, _even))
 
 
 def _product_options(

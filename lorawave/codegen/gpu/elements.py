@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from lorawave.codegen.gpu.nvidia import ptx
 from lorawave.codegen.gpu.vendor import Vendor
 from lorawave.codegen.mlir.ir import Value, register_type
 from lorawave.dsl import ops
@@ -50,10 +51,11 @@ class Rounded:
 
 @dataclass(frozen=True)
 class Borrowed:
-    """What another lane holds in `value`."""
+    """What another lane holds in `value`. Its number has this lane's bits in `own`, else `lane`'s."""
 
     value: Value
-    lane: Value
+    lane: Value | int
+    own: int = 0
 
 
 Element = Value | Shifted | Half | Rounded | Borrowed
@@ -94,8 +96,9 @@ class Elements:
                 return ir.add(base, offset)
             case Half(word, high):
                 return ir.resize(ir.op("arith.shrui", word, 16) if high else word, "i16")
-            case Borrowed(value, lane):
-                return self.vendor.borrow(value, lane)
+            case Borrowed(value, lane, own):
+                text = "shfl.sync.idx.b32 %out, %0, %1, %2, -1;"
+                return ptx(ir, text, value, lane, own << 8 | 31, results=[value.type], pure=True)[0]
             case Rounded(value, dtype):
                 return self.vendor.round(value, dtype)
         assert isinstance(element, Value)

@@ -13,7 +13,7 @@ from torch import fx
 from lorawave.codegen.gpu import multiply, reductions
 from lorawave.codegen.gpu.access import Access
 from lorawave.codegen.gpu.allocate import Allocation, Ring, partial_tile
-from lorawave.codegen.gpu.elements import Element, Shifted
+from lorawave.codegen.gpu.elements import Borrowed, Element, Shifted
 from lorawave.codegen.gpu.layout import Layout, Tile
 from lorawave.codegen.gpu.nvidia import ptx, uniform
 from lorawave.codegen.gpu.outflow import store_by_warps
@@ -21,18 +21,25 @@ from lorawave.codegen.gpu.schedule import copy_async
 from lorawave.codegen.gpu.shared import SharedTile
 from lorawave.codegen.gpu.solve import Form
 from lorawave.codegen.gpu.tma import Descriptors, Slot
+from lorawave.codegen.gpu.toeplitz import read_by_diagonal
 from lorawave.codegen.gpu.wgmma import Products
 from lorawave.codegen.gpu.workgroup import Fragment, Workgroup
 from lorawave.codegen.mlir.ir import Value, register_type
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
-from lorawave.dsl.types import i32, i64
+from lorawave.dsl.types import f32, i32, i64
 from lorawave.passes.ranges import Linear
 
 Held = Fragment | SharedTile
 
 _FAR = 1 << 30  # An index beyond this is as much out of range as any.
 _WORTH_A_BRANCH = 16  # Elements in a thread.
+
+
+def _lent(values: Sequence[Element], operands: Sequence[Fragment]) -> Borrowed | None:
+    """Work on one borrowed float and on scalars is better done once, by the lane that lends it."""
+    first, *others = (x for x, operand in zip(values, operands) if operand.axes)
+    return first if isinstance(first, Borrowed) and not others else None
 
 
 class Emitter(abc.ABC):
@@ -120,6 +127,11 @@ class Emitter(abc.ABC):
                 found[key] = values[0]
             elif node.target is ops.cast:
                 found[key] = elements.cast(values[0], operands[0].dtype, ops.dtype(node), small)
+            elif axes and ops.dtype(node) == f32 and (lent := _lent(values, operands)):
+                ours = [x.value if isinstance(x, Borrowed) else x for x in values]
+                found[key] = dataclasses.replace(
+                    lent, value=elements.value(elements.apply(g.op(node), ours, small))
+                )
             else:
                 found[key] = elements.apply(g.op(node), values, small)
         return Fragment(axes, ops.dtype(node), layout, found)
@@ -228,9 +240,17 @@ class Consumer(Emitter):
                     axis,
                     form,
                 )
+            case ops.read if solution.is_by_diagonal(node, form):
+                return read_by_diagonal(
+                    self.group, node, form, lambda x: self.fragment(x, form).at({})
+                )
             case ops.select if ops.axes(operands[1]) == ops.axes(node):
                 large = form.count(ops.axes(node), self.group.extents) >= _WORTH_A_BRANCH
-                if large and (forms := solution.boxes.ranges.throughout(operands[0])):
+                if (
+                    large
+                    and not solution.crowded
+                    and (forms := solution.boxes.ranges.throughout(operands[0]))
+                ):
                     return self.mask(node, form, forms)
         return self.compute(node, form)
 

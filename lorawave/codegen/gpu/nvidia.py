@@ -46,8 +46,9 @@ def ptx(
         inputs += values
     text = re.sub(r"%(out|\d+)", lambda match: names[match[1]], text)
     kind = kinds[0] if len(kinds) == 1 else f"!llvm.struct<({', '.join(kinds)})>" if kinds else "()"
+    fixed = not pure or ".sync" in text  # What a whole warp does together must not be moved.
     call = (
-        f'llvm.inline_asm {"" if pure else "has_side_effects "}"{text}", '
+        f'llvm.inline_asm {"has_side_effects " * fixed}"{text}", '
         f'"{",".join(rules if pure else [*rules, "~{memory}"])}" {", ".join(x.name for x in inputs)}'
         f" : ({', '.join(x.type for x in inputs)}) -> {kind}"
     )

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from lorawave.codegen.abi import Specialization
 from lorawave.codegen.gpu.boxes import Boxes
+from lorawave.codegen.gpu.configure import Configuration
 from lorawave.codegen.gpu.products import follows_product
 from lorawave.codegen.targets import GpuTarget
 from lorawave.dsl import graph as g
@@ -24,14 +25,14 @@ def copy_async(frame: Any, read: Tensor, buffer: int, step: Tensor) -> Tensor:
     return read
 
 
-def passes(spec: Specialization, target: GpuTarget) -> list[Pass]:
+def passes(configuration: Configuration, spec: Specialization, target: GpuTarget) -> list[Pass]:
     def overlap_products(program: g.Program) -> g.Program:
-        return _Overlap(program, spec).run()
+        return _Overlap(program, spec, configuration.crowded).run()
 
     def prefetch(program: g.Program) -> g.Program:
         return program if program.division.stages == 1 else _Prefetch(program, spec, target).run()
 
-    return [overlap_products if target.tma else prefetch]
+    return [overlap_products if target.tma else prefetch] if configuration.pipelined else []
 
 
 def _after(body: fx.Graph, roots: Iterable[fx.Node]) -> set[fx.Node]:
@@ -41,6 +42,15 @@ def _after(body: fx.Graph, roots: Iterable[fx.Node]) -> set[fx.Node]:
         if not found.isdisjoint(node.all_input_nodes):
             found.add(node)
     return found
+
+
+def _needed_first(
+    nodes: list[fx.Node], later: set[fx.Node], products: list[fx.Node]
+) -> list[fx.Node]:
+    """The operands of `products`, and every read that can be under way while they run."""
+    reads = [x for x in nodes if x.target is ops.read and x not in later]
+    needed = g.ancestors(*products, *reads) - later
+    return [x for x in nodes if x in needed]
 
 
 class _StepShift(Rewriter):
@@ -120,6 +130,10 @@ class _Overlap(_StepShift):
     The first and the last line are loops of at most one step. The two products of a step are then issued together, and the warp groups take turns at that.
     """
 
+    def __init__(self, program: g.Program, spec: Specialization, crowded: bool) -> None:
+        super().__init__(program, spec)
+        self.crowded = crowded
+
     def visit(self, node: fx.Node) -> Any:
         if node.target is not ops.loop:
             return self.clone(node)
@@ -133,6 +147,8 @@ class _Overlap(_StepShift):
         early = [x for x in rest if x.target is ops.mma]
         waits, waits_longer = _after(body, early), _after(body, [carried[position], computed])
 
+        ready = _needed_first(rest, waits | waits_longer, early)
+
         def pending() -> list[fx.Node]:
             return [self.new[addend if x is late else x] for x in (*g.yields(body), computed)]
 
@@ -145,12 +161,12 @@ class _Overlap(_StepShift):
 
         def steady(step: fx.Node, state: list[fx.Node]) -> list[fx.Node]:
             self.new.update(zip([counter, *carried], [step, *state]))
-            self.visit_all(x for x in rest if x not in waits | waits_longer)
+            self.visit_all(ready)
             b.emit(ops.turn, True)
             self.visit_all(early)
             self.new.update(zip(carried, finish(state, step)))
             b.emit(ops.turn, False)
-            self.visit_all(x for x in rest if x in waits - waits_longer and x not in early)
+            self.visit_all(x for x in rest if x not in waits_longer and x not in ready + early)
             self.visit_all(
                 x for x in rest if x in waits_longer and x not in _after(body, [computed])
             )
@@ -172,7 +188,10 @@ class _Overlap(_StepShift):
         return b.loop(final, last, state, closing)[:-1]
 
     def issued_together(self, loop: fx.Node) -> Any:
-        """Where none can be delayed, the products that wait for no other at least start at once."""
+        """Where none can be delayed, the products that wait for no other at least start at once.
+
+        If registers are short, the first alone takes a turn.
+        """
         first, last, inits, body = self.operands(loop)
         nodes = g.statements(body)
         waits = _after(body, [x for x in nodes if x.target is ops.mma])
@@ -182,7 +201,8 @@ class _Overlap(_StepShift):
         )
         if len(early) < 2 or stored or any(g.body(x) is not None for x in nodes):
             return self.clone(loop)
-        ready = [x for x in nodes if x not in waits and x.target not in ops.STORES]
+        early = early[:1] if self.crowded else early
+        ready = _needed_first(nodes, waits, early)
 
         def step(number: fx.Node, state: list[fx.Node]) -> list[fx.Node]:
             self.new.update(zip(g.parameters(body), [number, *state]))

@@ -9,6 +9,7 @@ simply computed in each layout that is asked for.
 from __future__ import annotations
 
 import dataclasses
+import enum
 from collections import defaultdict
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch import fx
 
 from lorawave.codegen.abi import ALIGNMENT, Specialization
 from lorawave.codegen.gpu.boxes import Box, Boxes
+from lorawave.codegen.gpu.configure import MARGIN, Configuration
 from lorawave.codegen.gpu.layout import Layout, Tile, blocked, deal, filled
 from lorawave.codegen.gpu.products import Product, follows_product, product, sources
 from lorawave.codegen.gpu.schedule import copy_async
@@ -24,10 +26,10 @@ from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.errors import TargetError
 from lorawave.dsl.types import Axes, show_axes, union
+from lorawave.passes.diagonals import follows_difference
 
 Form = Layout | Tile
 
-_MARGIN = 24  # Registers that resident operands leave for masks and biases.
 _LONG_ROW = 16
 MAX_ELEMENTS = 512  # Of one value in one thread.
 _LARGEST_SIDE_STREAM = (
@@ -35,23 +37,30 @@ _LARGEST_SIDE_STREAM = (
 )
 
 
+class Copies(enum.Enum):
+    """How much goes through TMA. Each needs less shared memory than the one before."""
+
+    ALL = enum.auto()
+    READS = enum.auto()
+    OPERANDS = enum.auto()
+
+
 class Solution:
     """`made[node]` are the forms a node is computed in, and `wanted[node]` those its users take.
 
     `at[node]` is the layout in which a store, a reduction or a copy takes its operands. `streams`
-    are the reads that TMA copies, and `outflows` the stores. Up to `spare` registers hold operands
-    through a loop. If `thrifty`, shared memory is spent on operands alone.
+    are the reads that TMA copies, and `outflows` the stores.
     """
 
     def __init__(
         self,
-        program: g.Program,
+        configuration: Configuration,
         spec: Specialization,
         target: GpuTarget,
-        threads: int,
-        spare: int,
-        thrifty: bool,
+        copies: Copies,
     ) -> None:
+        program, threads, spare, _ = configuration
+        self.crowded, self.copies = configuration.crowded, copies
         self.program, self.spec, self.target, self.threads = program, spec, target, threads
         self.extents, self.nodes = program.extents, list(g.walk(program.graph))
         self.scalar, self.boxes = filled([], threads), Boxes(program, spec)
@@ -66,8 +75,8 @@ class Solution:
         self.products = {
             node: product(node, program, target.matrix, threads, chained) for node in mmas
         }
-        self.streams, self.outflows = self._streams(thrifty), dict[fx.Node, Box]()
-        self.thrifty, self.resident = thrifty, self._resident(spare)
+        self.streams, self.outflows = self._streams(), dict[fx.Node, Box]()
+        self.resident = self._resident(spare)
         accessed = [
             ops.dtype(g.args(n)[0]).itemsize
             for n in self.nodes
@@ -77,14 +86,14 @@ class Solution:
         self._settle()
         self._request(program.graph)
 
-    def _streams(self, thrifty: bool) -> dict[fx.Node, Box]:
+    def _streams(self) -> dict[fx.Node, Box]:
         if not self.target.tma or not any(p.instruction for p in self.products.values()):
             return {}
         boxes, found = self.boxes, {}
         for node in self.nodes:
             if box := boxes.stream(node):
                 beside = node.graph in boxes.loops and box.tile.nbytes <= _LARGEST_SIDE_STREAM
-                if node in boxes.operands or (beside and not thrifty):
+                if node in boxes.operands or (beside and self.copies is not Copies.OPERANDS):
                     found[node] = box
         return found
 
@@ -98,7 +107,7 @@ class Solution:
                 each.instruction
                 and a.graph is not node.graph
                 and a not in found
-                and cost + _MARGIN <= spare
+                and cost + MARGIN <= spare
             ):
                 found.add(a)
                 spare -= cost
@@ -224,7 +233,7 @@ class Solution:
                 self._want_inputs(node, self.at[node])
                 if (
                     self.streams
-                    and not self.thrifty
+                    and self.copies is Copies.ALL
                     and (box := self.boxes.outflow(node))
                     and is_by_warp(box, self.at[node])
                 ):
@@ -285,8 +294,33 @@ class Solution:
             self._want(operands[2], self.scalar)
         elif node.target is not ops.result:
             for form in self.made[node]:
-                if isinstance(form, Layout):
+                if isinstance(form, Layout) and self.is_by_diagonal(node, form):
+                    for x in g.ancestors(*node.all_input_nodes):
+                        if g.is_tile(x) and not ops.axes(x):
+                            self._want(x, self.scalar)
+                elif isinstance(form, Layout):
                     self._want_inputs(node, form)
+
+    def is_by_diagonal(self, node: fx.Node, layout: Layout) -> bool:
+        """Whether this is a Toeplitz read whose diagonals a warp's lanes can share."""
+        if (
+            node.target is not ops.read
+            or len(axes := ops.axes(node)) != 2
+            or ops.dtype(node).itemsize != 4
+        ):
+            return False
+        places, lanes = [index.at for index in g.args(node)[1]], Layout(layout.bits[:5])
+        computed = all(
+            g.is_elementwise(x) or x.target is ops.iota
+            for x in g.ancestors(*places)
+            if g.is_tile(x) and ops.axes(x)
+        )
+        near = self.target.matrix_loads and sum(map(lanes.mask, axes)) < 16
+        return (
+            near
+            and computed
+            and all(follows_difference(self.boxes.ranges, x, (axes[0], axes[1])) for x in places)
+        )
 
     def _operand(self, node: fx.Node, found: Product, first: bool) -> Form:
         roles, unit = found.roles, found.instruction

@@ -184,11 +184,11 @@ class Slot:
         self._wait(self._full, self.parity)
 
     def release(self) -> None:
-        """One lane arrives for each consumer warp."""
-        first = self.ir.compare("eq", self.ir.op("arith.andi", self.group.thread, 31), 0)
+        """One lane arrives for each consumer warp, once the election has gathered all of them."""
+        (first,) = ptx(self.ir, "elect.sync _|%out, -1;", results=["i1"])
         ptx(
             self.ir,
-            "bar.warp.sync -1; @%0 mbarrier.arrive.shared::cta.b64 _, [%1];",
+            "@%0 mbarrier.arrive.shared::cta.b64 _, [%1];",
             first,
             self._free,
         )

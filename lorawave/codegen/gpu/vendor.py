@@ -95,14 +95,6 @@ class Vendor(Arithmetic, abc.ABC):
         )
         return result
 
-    def borrow(self, value: Value, lane: Value) -> Value:
-        """The 32-bit `value` of one of 32 lanes."""
-        ir, result = self.ir, self.ir.fresh(value.type)
-        ir.statement(
-            f"{result}, {ir.fresh('i1')} = gpu.shuffle idx {value}, {lane}, {ir.constant(32, 'i32')} : {value.type}"
-        )
-        return result
-
     def barrier(self, memory_too: bool) -> None:
         """Joins the threads that compute. It orders shared memory, and global memory if asked."""
         self.ir.statement(

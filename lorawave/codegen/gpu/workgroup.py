@@ -94,16 +94,15 @@ class Workgroup:
 
     def borrow(self, source: Fragment, layout: Layout) -> Fragment:
         """A row in `layout`, from the lanes that hold it in the layout without copies."""
-        ir, found = self.ir, dict[Offsets, Element]()
+        found = dict[Offsets, Element]()
         moved = {
             1 << n: bit[1] for n, bit in enumerate(source.layout.bits) if bit and not layout.bits[n]
         }
-        own = ir.op("arith.andi", self.thread, self.target.wave - 1 - sum(moved))
+        own = self.target.wave - 1 - sum(moved)
         for (offset,) in layout.registers(source.axes, self.extents):
-            lane = ir.add(own, sum(bit for bit, stride in moved.items() if offset & stride))
-            found[offset,] = Borrowed(
-                self.elements.value(source.elements[offset & ~sum(moved.values()),]), lane
-            )
+            lane = sum(bit for bit, stride in moved.items() if offset & stride)
+            held = source.at({source.axes[0]: offset & ~sum(moved.values())})
+            found[(offset,)] = Borrowed(self.elements.value(held), lane, own)
         return Fragment(source.axes, source.dtype, layout, found)
 
     def registers(self, fragment: Fragment) -> list[Value]:
