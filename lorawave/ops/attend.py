@@ -90,7 +90,7 @@ def attention(
 
 def attend(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
     """`attention`'s output and lse, for a whole problem or for a shard of one."""
-    out, lse, _ = attention_op.forward(*checked(*arguments, **options))
+    out, lse, _ = attention_op.call_forward(*checked(*arguments, **options))
     return out, lse
 
 
