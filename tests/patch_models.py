@@ -29,8 +29,8 @@ _SPECIAL = {
 
 def base_model(kind, implementation=None, **settings):
     sizes = _T5 if kind in T5_FAMILY else _DECODER
-    if kind == "falcon":
-        sizes = {name: size for name, size in sizes.items() if name != "head_dim"}
+    if kind == "umt5":  # With SDPA, its decoder sees the future in transformers 5.17.
+        implementation = "eager"
     tokens = dict(vocab_size=VOCABULARY, pad_token_id=0, bos_token_id=1, eos_token_id=1)
     settings = sizes | tokens | dict(decoder_start_token_id=0) | _SPECIAL.get(kind, {}) | settings
     config = transformers.AutoConfig.for_model(kind, **settings)

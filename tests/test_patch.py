@@ -86,7 +86,7 @@ def test_patch_is_repeatable_and_undone(kind, launched):
     lw.unpatch(model)
     launched.clear()
     assert state() == before
-    assert model.config._attn_implementation == "sdpa"
+    assert model.config._attn_implementation == ("eager" if kind == "umt5" else "sdpa")
     assert model(**inputs).loss == loss
     assert not launched
 

@@ -176,7 +176,7 @@ def test_output_attentions(kind):
     [
         ("bloom", None, "does not use transformers' AttentionInterface"),
         ("llama", "flex_attention", "attn_implementation='flex_attention'"),
-        pytest.param("gpt_oss", None, "needs more than SDPA offers", marks=full),
+        pytest.param("gpt_oss", None, "only in place of SDPA", marks=full),
     ],
 )
 def test_attention_that_is_left_alone(kind, implementation, reason):

@@ -75,11 +75,12 @@ def test_generate_compiles_nothing_per_token(place, kind, cache):
 @full
 @pytest.mark.parametrize("kind", ["t5", "llama", "mistral"])
 def test_torch_compile(place, kind):
-    window = {"sliding_window": 4} if kind == "mistral" else {}
-    model = with_lora(base_model(kind, **window), target_modules=["q", "q_proj"])
+    settings = {"sliding_window": 4} if kind == "mistral" else {}
+    settings |= {} if kind == "t5" else {"num_hidden_layers": 1}
+    model = with_lora(base_model(kind, **settings), target_modules=["q", "q_proj"])
     plain, patched, _ = pair(model.to(place.device))
     torch.compiler.reset()
-    patched.compile(backend="aot_eager", fullgraph=not window)
+    patched.compile(backend="aot_eager", fullgraph=True)
     inputs = batch(plain) | {"use_cache": False}
     assert_same_step(plain, patched, inputs)
     with torch.compiler.set_stance("fail_on_recompile"):

@@ -83,6 +83,8 @@ def _absorb(mask: Visibility, rule: Any) -> bool:
     if rule is masks.causal_mask_function:
         mask.right = 0
         return True
+    if torch.compiler.is_compiling():  # It cannot look into a closure.
+        return False
     code = getattr(rule, "__code__", None)
     if code is _AND:
         return all(_absorb(mask, part) for part in _captured(rule, "mask_functions"))

@@ -26,14 +26,14 @@ AttentionMaskInterface.register(IMPLEMENTATION, masks.build)  # Without it, padd
 
 
 def candidates(model: nn.Module) -> Iterator[Candidate]:
-    owners = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
-    counts = _is_attention if owners else _uses_interface
+    whole = any(isinstance(module, PreTrainedModel) for module in model.modules())
+    counts = _is_attention if whole else _uses_interface
     found = {name: module for name, module in model.named_modules() if counts(module)}
     # A config serves all its modules and their masks, so it changes for all of them or for none.
     reasons: dict[int, str | None] = {}
     for module in filter(_uses_interface, found.values()):
         key = id(getattr(module, "config", None))
-        reasons[key] = reasons.get(key) or _obstacle(module, owners)
+        reasons[key] = reasons.get(key) or _obstacle(module, whole)
     switch = _Switch(model)
     for name, module in found.items():
         kind = "attention with T5's table" if t5.is_member(module) else "attention"
@@ -72,8 +72,8 @@ def _own(module: Any) -> str:
     return vars(module).get(OWN, "sdpa") if current == IMPLEMENTATION else current
 
 
-def _obstacle(module: Any, owners: list[PreTrainedModel]) -> str | None:
-    if not owners:
+def _obstacle(module: Any, whole: bool) -> str | None:
+    if not whole:
         return "attention shares masks with the rest of its model, so patch the whole model"
     config = getattr(module, "config", None)
     if not isinstance(config, PreTrainedConfig):
@@ -84,10 +84,8 @@ def _obstacle(module: Any, owners: list[PreTrainedModel]) -> str | None:
         return f"{type(module).__name__} has an eager attention of its own"
     if config.output_attentions:
         return "output_attentions needs the attention weights"
-    # Other architectures get the masks that SDPA would get.
-    users = [owner for owner in owners if owner.config is config] or owners
-    if config.model_type not in masks.OPAQUE_MASKS and not all(u._supports_sdpa for u in users):
-        return f"the architecture {config.model_type} needs more than SDPA offers"
+    if config.model_type not in masks.OPAQUE_MASKS and _own(module) == "eager":
+        return f"{config.model_type} is fused only in place of SDPA, and this model is eager"
     return None
 
 
