@@ -1,7 +1,6 @@
 """The NKI back end: its numbers in the simulator, its source, its costs, and its files."""
 
 import ast
-import dataclasses
 import importlib.util
 import inspect
 import json
@@ -136,7 +135,7 @@ def test_lora_does_little_more_than_it_must(counts):
 # Generated kernels
 
 
-@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(n, marks=full) for n in range(8, 120))])
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(n, marks=full) for n in range(6, 120))])
 def test_generated_kernels_agree_with_the_interpreter(launched, seed):
     assert generate(seed).check() is None
     for kernel in launched:
@@ -282,7 +281,7 @@ def test_an_edited_or_newer_module_is_refused(saved, tmp_path, monkeypatch):
     module = nki.NkiModule.from_bytes(saved.read_bytes(), "")
     with monkeypatch.context() as patch:
         patch.setattr(nki, "FORMAT_VERSION", nki.FORMAT_VERSION + 1)
-        path.write_bytes(dataclasses.replace(module).to_bytes())
+        path.write_bytes(module.to_bytes())
     with pytest.raises(ArtifactError, match="format version"):
         lw.load(path)
 

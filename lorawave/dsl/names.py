@@ -41,9 +41,13 @@ class Namer:
         if frame is None:
             return
         self._frames[frame] = None
+        parameters = frame.f_code.co_varnames[: frame.f_code.co_argcount]
         for name, value in frame.f_locals.items():
             traced = vars(value).get("_traced") if type(value).__name__ == "Value" else None
-            if traced is not None and traced.meta.get("location") and not names(traced):
+            if traced is None or names(traced) or not traced.meta.get("location"):
+                continue
+            # A read's memory says more about it than the parameter that it was passed to.
+            if name not in parameters or getattr(traced, "target", None) is not ops.read:
                 traced.meta["location"] = named(traced.meta["location"], name)
 
     def finish(self, graph: fx.Graph) -> None:

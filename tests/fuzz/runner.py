@@ -107,8 +107,8 @@ def main():
     parser.add_argument(
         "--places",
         default="cpu,rotate",
-        help="cpu, cuda, cuda:sm_80, a target to emulate, rotate (one GPU target for each seed), "
-        "or lowered (the interpreter after the passes)",
+        help="cpu, cuda, cuda:sm_80, a target to emulate such as trn2, "
+        "rotate (one GPU target for each seed), or lowered (the interpreter after the passes)",
     )
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--timeout", type=float, default=180, help="seconds for one kernel")

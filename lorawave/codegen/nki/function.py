@@ -25,6 +25,7 @@ from lorawave.dsl.names import names
 from lorawave.dsl.types import i1, i32, show_axes
 
 _FREE_DIMENSIONS = 4
+_LONGEST_HINT = 16
 _SCRATCH = {i1: "test", i32: "ints"}
 
 
@@ -84,7 +85,8 @@ class Function:
         if not hint and node.target is ops.read:
             hint = f"{g.name(node.args[0])}_tile"
         elif not hint and p.is_immediate(node) and not ops.axes(node):
-            hint = "number"
+            text = self.text(node).replace("-", "minus_")
+            hint = f"const_{text}" if len(text) <= _LONGEST_HINT else "const"
         if hint and self.tiles[node]:
             hint += f"_by_{partition.lower()}" if partition else "_everywhere"
         self.tiles[node][partition] = self.reserve(layout, dtype, hint)

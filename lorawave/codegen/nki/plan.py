@@ -100,7 +100,8 @@ class Plan:
         if vector.target is ops.reduce:
             return self.home(vector) is None
         sources = {g.bare(x) for x in vector.all_input_nodes} & self._anchored
-        return g.is_elementwise(vector) and bool(sources) and sources <= self._rows
+        pointwise = g.is_elementwise(vector) or vector.target is p.keep_where
+        return pointwise and bool(sources) and sources <= self._rows
 
     def _place(self, node: fx.Node, weight: int) -> None:
         wanted = self.wanted[node]
