@@ -186,7 +186,7 @@ def test_attention_that_is_left_alone(kind, implementation, reason):
     assert patched.config._attn_implementation == plain.config._attn_implementation
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=full)])
 def test_checkpointing_replays_dropout(reentrant):
     model = with_lora(base_model("t5", dropout_rate=0.2), lora_dropout=0.2, target_modules=["q"])
     lw.patch(model.train(), strict=True)

@@ -84,6 +84,7 @@ def test_quantizers(mode, form):
     assert vars(quantizers(patched)[0]).keys() == vars(quantizers(plain)[0]).keys()
 
 
+@pytest.mark.full
 def test_language_model():
     model = base_model("llama")
     inputs = batch(model) | {"use_cache": False}
