@@ -14,20 +14,34 @@ import sympy
 import lorawave as lw
 from lorawave.dsl.values import Value
 from lorawave.kernels.lora import K, N, P, R, S, T, adapted_product, dropped, slab, up_product
-from lorawave.kernels.tuning import shipped
+from lorawave.kernels.tuning import LONG_SEQUENCE, shipped
 
 B, L, D = lw.symbols("B L D")  # sequences, their length, and the size of a head
 H, Q, G = lw.symbols("H Q G")  # all heads, query heads, and key or value heads
 
 
-def _write_heads(value: Value, heads: lw.Memory, axis: sympy.Symbol, first: Any, size: Any) -> None:
-    """Stores the tile once for each head that it touches. The other heads' columns are dropped."""
+def _write_heads(
+    value: Value, heads: lw.Memory, axis: sympy.Symbol, first: Any, size: Any, long: bool
+) -> None:
+    """Stores the tile once for each head that it touches. The other heads' columns are dropped.
+
+    If sequences are `long`, it is stored once for each of those too. Every store is then a
+    rectangle, and the compiler sees that it starts on a multiple of `LONG_SEQUENCE` rows.
+    """
     token = lw.self_index(T)
     column = lw.self_index(N) - (lw.self_index(axis) + first) * size
 
     @lw.iterate(axis, where=(column >= 0) & (column < size))
     def each() -> None:
-        lw.write(value, heads, {B: token // L, L: token % L, D: column})
+        if not long:
+            return lw.write(value, heads, {B: token // L, L: token % L, D: column})
+        row = (
+            token
+            - lw.minimum(lw.self_index(B) * (L // LONG_SEQUENCE), T // LONG_SEQUENCE)
+            * LONG_SEQUENCE
+        )
+        touched = lw.iterate(B, start=lw.min(token, T) // L, stop=lw.max(token, T) // L + 1)
+        touched(lambda: lw.write(value, heads, {L: row, D: column}))
 
 
 @shipped
@@ -39,6 +53,7 @@ def _write_heads(value: Value, heads: lw.Memory, axis: sympy.Symbol, first: Any,
         lw.TilingConstraint(P),
         lw.TilingConstraint(Q, 1),
         lw.TilingConstraint(G, 1),
+        lw.TilingConstraint(B, 1),
     ]
 )
 def split_heads(
@@ -51,11 +66,12 @@ def split_heads(
     k: lw.Memory[B, G, L, D],
     v: lw.Memory[B, G, L, D],
     head_dim: lw.Const,
+    long: bool,
 ) -> None:
     """q, k and v side by side = down bᵀ + x weightᵀ + bias."""
     y = lw.cast(adapted_product(x, weight, down, b, bias, None, None), q.dtype)
     for heads, axis, first in ((q, Q, 0), (k, G, Q), (v, G, Q + G)):
-        _write_heads(y, heads, axis, first, head_dim)
+        _write_heads(y, heads, axis, first, head_dim, long)
 
 
 def _over_features(total: Value, step: Callable[[Value], Value], **heads: Any) -> Value:

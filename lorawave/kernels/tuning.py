@@ -16,6 +16,8 @@ SLAB_TOKENS = 256  # A slab is a multiple of this, and so of every target's tile
 # tile of queries may be smaller, or two workgroups would share a sum.
 SLAB_QUERIES = 16
 
+LONG_SEQUENCE = 64  # Heads are stored as rectangles if the length is a multiple of this.
+
 # The quantisers.
 SHARE_GROUPS = 8  # The most groups of a row that one workgroup walks.
 ROW_PIECE = 128  # A row with one grid is cut into groups of at most this many columns.

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lorawave.kernels.adapters import stacked_down, stacked_up
 from lorawave.kernels.heads import split_heads
+from lorawave.kernels.tuning import LONG_SEQUENCE
 from lorawave.ops import dropout, heads, sums
 from lorawave.ops.adapter import Lora, checked
 from lorawave.ops.arguments import (
@@ -140,7 +141,7 @@ def _forward(
         stacked_down(x, a, down, len(adapters), *settings)
         b = _block_diagonal_b(adapters, down, _widths(sizes))
     thin = down.flatten(1)
-    split_heads(x, weight, thin, b, bias, q, k, v, sizes[2])
+    split_heads(x, weight, thin, b, bias, q, k, v, sizes[2], q.shape[2] % LONG_SEQUENCE == 0)
     return q, k, v, down
 
 

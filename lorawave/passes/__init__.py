@@ -18,10 +18,16 @@ from lorawave.passes.tiles import lower_tiles
 Pass = Callable[[Program], Program]
 
 
-def lower(program: Program, stages: dict[str, str], schedule: Sequence[Pass] = ()) -> Program:
+def lower(
+    program: Program,
+    stages: dict[str, str],
+    schedule: Sequence[Pass] = (),
+    finish: Sequence[Pass] = (),
+) -> Program:
     """Lowers a traced program whose tiles are chosen, and adds each pass's result to `stages`.
 
-    `schedule` holds a back end's own passes, which reorder whole loops before they are split.
+    `schedule` holds a back end's own passes, which reorder whole loops before they are split,
+    and `finish` those that come last.
     """
     pipeline = (
         mask_edges,
@@ -35,6 +41,7 @@ def lower(program: Program, stages: dict[str, str], schedule: Sequence[Pass] = (
         sum_diagonals,
         narrow_indices,
         contract,
+        *finish,
     )
     for step in pipeline:
         name = step.__name__ + ("_again" if step.__name__ in stages else "")

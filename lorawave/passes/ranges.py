@@ -44,6 +44,9 @@ class Linear:
     def __sub__(self, other: Linear | int) -> Linear:
         return self + other * -1
 
+    def is_multiple(self, of: int) -> bool:
+        return all(n % of == 0 for n in (self.constant, *self.terms.values()))
+
     def negation(self) -> Linear:
         """The form that is >= 0 exactly where this one is not."""
         return self * -1 - 1

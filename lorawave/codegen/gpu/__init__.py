@@ -33,7 +33,9 @@ def _first_that_fits(
     cramped, errors = [], []
     for configuration in configurations(program, spec, target):
         graphs: dict[str, str] = {}
-        lowered = lower(configuration.program, graphs, schedule.passes(configuration, spec, target))
+        lowered = lower(
+            configuration.program, graphs, *schedule.passes(configuration, spec, target)
+        )
         for copies in Copies if target.tma else [Copies.OPERANDS]:
             try:
                 allocation = Allocation(

@@ -18,7 +18,7 @@ from lorawave.dsl import ops
 
 WAVES = "#waves"  # The axis along which a reduction's waves leave their partial results.
 DESCRIPTOR_BYTES = 128
-WARP_ROWS, WARP_BYTES = 16, 16 * 128  # A block that one warp hands to TMA to store.
+WARP_BYTES = 16 * 128  # The largest `Tile.warp_block`.
 _ENOUGH_STAGES, _MAX_STAGES = 3, 8
 
 

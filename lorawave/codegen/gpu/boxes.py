@@ -57,8 +57,8 @@ class Boxes:
         minor = storage.minor
         (major,) = set(dims) - {minor}
         tile = Tile.of((dims[major], dims[minor]), self.program.extents, itemsize)
-        amounts = [origin[minor].constant, *origin[minor].terms.values(), tile.shape[1]]
-        if any(n * itemsize % ALIGNMENT for n in amounts) or tile.rows % 8:
+        run = ALIGNMENT // itemsize
+        if not origin[minor].is_multiple(run) or tile.shape[1] % run or tile.rows % 8:
             return None
         return Box(g.name(memory), tuple(origin), (major, minor), tile)
 
@@ -72,10 +72,10 @@ class Boxes:
         return box if all(self.is_foreseeable(x) for x in self.controls(node, box)) else None
 
     def outflow(self, node: fx.Node) -> Box | None:
-        """The box of a whole tile's store that TMA can do, with no other access to keep order with."""
-        if node.target not in ops.STORES or ops.axes(g.args(node)[3]):
+        """The box of a store that TMA can do in the tiles that its mask leaves whole."""
+        memory, _, _, mask = g.args(node)
+        if ops.axes(mask) and not self.ranges.throughout(mask):
             return None
-        memory = g.args(node)[0]
         if len(memory.users) > 1 and any(
             user.target is not ops.atomic_add for user in memory.users
         ):
@@ -83,7 +83,13 @@ class Boxes:
         if (box := self.box(node)) is None or not self.fits_descriptor(node, box):
             return None
         floats = node.target is ops.write or ops.dtype(memory) == f32
-        return box if floats and all(self.ranges.holds(form) for form in box.origin) else None
+        origins = zip((box.origin[dim] for dim in box.dims), box.tile.warp_block().shape)
+        # No block may lie partly before the memory.
+        return (
+            box
+            if floats and all(self.ranges.holds(x) or x.is_multiple(n) for x, n in origins)
+            else None
+        )
 
     def fits_descriptor(self, node: fx.Node, box: Box) -> bool:
         return len(box.origin) <= _MAX_RANK and self.program.wide.isdisjoint(

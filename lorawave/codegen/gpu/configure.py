@@ -17,7 +17,8 @@ from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.constraints import WaveConstraint
 
-MARGIN = 24  # Registers that masks, biases and overlapped work need beside the accumulators.
+MARGIN = 24  # Registers that resident operands leave for masks and biases.
+_CROWDED = 16
 _MAX_ATTEMPTS = 16
 _UNDECIDED = 128  # What a tile counts as while it is being chosen.
 _ELEMENTS = 4096  # In the tile of a kernel without products.
@@ -31,7 +32,7 @@ class Configuration(NamedTuple):
 
     @property
     def crowded(self) -> bool:
-        return self.spare < MARGIN
+        return self.spare < _CROWDED
 
 
 def _power_of_two(n: int) -> int:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import abc
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from torch import fx
 
 from lorawave.codegen.gpu import multiply, reductions
 from lorawave.codegen.gpu.access import Access
-from lorawave.codegen.gpu.allocate import Allocation, Ring, partial_tile
+from lorawave.codegen.gpu.allocate import Allocation, partial_tile
 from lorawave.codegen.gpu.elements import Borrowed, Element, Shifted
 from lorawave.codegen.gpu.layout import Layout, Tile
 from lorawave.codegen.gpu.nvidia import ptx, uniform
@@ -52,15 +52,21 @@ class Emitter(abc.ABC):
             allocation,
             allocation.solution,
         )
-        self.rings = list(dict.fromkeys(allocation.rings.values()))
+        # Rings that the same regions use, with as many slots, keep time together.
+        rings = {node: allocation.rings[node] for node in self.solution.streams}
+        self.clocks: dict[fx.Node, Hashable] = {
+            node: (ring.slots, frozenset(x.graph for x in rings if rings[x] == ring))
+            for node, ring in rings.items()
+        }
+        self.distinct_clocks = list(dict.fromkeys(self.clocks.values()))
         self.descriptors = Descriptors(group, self.solution)
-        self.counts: dict[Ring, Value] = {}
+        self.counts: dict[Hashable, Value] = {}
         self.tile_numbers: dict[str, Value] = {}
         self.held: dict[tuple[fx.Node, Form], Any] = {}
 
     def work(self, numbers: dict[str, Value], counts: list[Value]) -> list[Value]:
-        """One tile of the grid. `counts` has each ring's count."""
-        self.tile_numbers, self.counts = numbers, dict(zip(self.rings, counts))
+        """One tile of the grid. `counts` has each clock's count."""
+        self.tile_numbers, self.counts = numbers, dict(zip(self.distinct_clocks, counts))
         self.region(self.solution.program.graph)
         return list(self.counts.values())
 
@@ -68,9 +74,13 @@ class Emitter(abc.ABC):
     def region(self, region: fx.Graph) -> None: ...
 
     def next_slot(self, node: fx.Node) -> Slot:
-        ring = self.allocation.rings[node]
-        slot = Slot(self.group, ring, self.counts[ring])
-        self.counts[ring] = slot.following
+        ring, clock = self.allocation.rings[node], self.clocks[node]
+        slot = Slot(self.group, ring, self.counts[clock])
+        if (
+            node
+            is [x for x in self.clocks if self.clocks[x] == clock and x.graph is node.graph][-1]
+        ):
+            self.counts[clock] = slot.following
         return slot
 
     def fragment(self, node: fx.Node, layout: Layout) -> Fragment:
@@ -183,29 +193,47 @@ class Consumer(Emitter):
                 self.products.after_reading(self.arrived(stream), self.slots.pop(stream).release)
 
     def store(self, node: fx.Node) -> None:
-        layout, box = self.solution.at[node], self.solution.outflows.get(node)
+        layout, box, condition = (
+            self.solution.at[node],
+            self.solution.outflows.get(node),
+            g.args(node)[3],
+        )
         value, mask = (self.fragment(x, layout) for x in g.args(node)[2:])
-        if box is None:
-            return getattr(self.access(node, layout), g.op(node).name)(value, mask)
-        descriptor, adds = self.descriptors.of[node], node.target is ops.atomic_add
-        origin = [self.coordinate(box.origin[dim]) for dim in descriptor.dims]
-        address = self.descriptors.address(descriptor)
-        with self.ir.when(
-            None if g.literal(g.args(node)[3]) else self.group.elements.value(mask.at({}))
-        ):
+
+        def by_threads() -> None:
+            getattr(self.access(node, layout), g.op(node).name)(value, mask)
+
+        def by_warps() -> None:
+            assert box is not None
+            descriptor, adds = self.descriptors.of[node], node.target is ops.atomic_add
+            origin = [self.coordinate(box.origin[dim]) for dim in descriptor.dims]
+            address = self.descriptors.address(descriptor)
             store_by_warps(
                 self.group, self.allocation, value, layout, box.tile, address, origin, adds
             )
 
-    def mask(self, node: fx.Node, layout: Layout, forms: list[Linear]) -> Fragment:
-        """A `select` that most tiles pass through unchanged, because all `forms` are >= 0."""
-        kept, ir = self.fragment(g.args(node)[1], layout), self.ir
-        for operand in g.args(node):
-            self.fragment(operand, layout)
-        cuts = functools.reduce(functools.partial(ir.op, "arith.ori"), map(self.coordinate, forms))
+        if box is None:
+            by_threads()
+        elif mask.axes:
+            self.ir.branch(self.cuts(condition), by_threads, by_warps)
+        else:
+            with self.ir.when(None if g.literal(condition) else self.scalar(condition)):
+                by_warps()
+
+    def cuts(self, condition: fx.Node) -> Value:
+        """A scalar that is false only if `condition` is true throughout the tile."""
+        forms = self.solution.boxes.ranges.throughout(condition)
+        signs = functools.reduce(
+            functools.partial(self.ir.op, "arith.ori"), map(self.coordinate, forms)
+        )
+        return self.ir.compare("slt", signs, 0)
+
+    def mask(self, node: fx.Node, layout: Layout) -> Fragment:
+        """A `select` that most tiles pass through unchanged."""
+        _, kept, _ = (self.fragment(operand, layout) for operand in g.args(node))
         whole = self.group.registers(kept)
-        found = ir.branch(
-            ir.compare("slt", cuts, 0),
+        found = self.ir.branch(
+            self.cuts(g.args(node)[0]),
             lambda: self.group.registers(self.compute(node, layout)),
             lambda: whole,
         )
@@ -246,12 +274,8 @@ class Consumer(Emitter):
                 )
             case ops.select if ops.axes(operands[1]) == ops.axes(node):
                 large = form.count(ops.axes(node), self.group.extents) >= _WORTH_A_BRANCH
-                if (
-                    large
-                    and not solution.crowded
-                    and (forms := solution.boxes.ranges.throughout(operands[0]))
-                ):
-                    return self.mask(node, form, forms)
+                if large and not solution.crowded and solution.boxes.ranges.throughout(operands[0]):
+                    return self.mask(node, form)
         return self.compute(node, form)
 
     def buffer(self, node: fx.Node, tile: Tile) -> SharedTile:
@@ -350,7 +374,7 @@ class Consumer(Emitter):
 
         def restored(values: list[Value]) -> list[Held]:
             rest = iter(values)
-            self.counts = dict(zip(self.rings, rest))
+            self.counts = dict(zip(self.distinct_clocks, rest))
             return [
                 self.group.from_registers(x, [next(rest) for _ in part])
                 if isinstance(x, Fragment)

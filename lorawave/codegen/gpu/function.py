@@ -88,12 +88,15 @@ def _ordered_memories(program: g.Program) -> frozenset[str]:
 def _specialize(producer: Producer, consumer: Consumer, grid: Grid) -> None:
     """The last warp group feeds the others, and gives them its registers. All of them persist."""
     group, ir, products = consumer.group, consumer.ir, consumer.products
-    threads, counts = consumer.solution.threads, [ir.constant(0, "i32")] * len(consumer.rings)
+    threads, counts = (
+        consumer.solution.threads,
+        [ir.constant(0, "i32")] * len(consumer.distinct_clocks),
+    )
     solution, descriptors, wave = consumer.solution, consumer.descriptors, group.target.wave
     warp = uniform(ir, ir.div(group.thread, wave))
     descriptors.build(consumer.allocation.drafts, warp, (threads + WARP_GROUP) // wave)
     with ir.when(ir.compare("eq", group.thread, threads)):
-        tma.init_barriers(group, consumer.rings, threads // wave)
+        tma.init_barriers(group, dict.fromkeys(consumer.allocation.rings.values()), threads // wave)
     group.barrier()
     assert isinstance(group.vendor, Nvidia)
     group.vendor.consumers = threads

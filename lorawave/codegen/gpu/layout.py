@@ -123,6 +123,10 @@ class Tile:
         """The address bits that are flipped by the bits three places above them."""
         return self.width - 16 if self.rows >= 8 and self.width > 16 and not self.padding else 0
 
+    def warp_block(self) -> Tile:
+        """Of a tile with two axes, the part that a warp hands to TMA at once."""
+        return Tile(self.order, (16, self.width // self.itemsize), self.itemsize)
+
     def row_bytes(self, axis: str) -> int:
         return math.prod(self.shape[self.order.index(axis) + 1 : -1]) * self.width
 

@@ -39,11 +39,11 @@ class Producer(Emitter):
 
         def step(number: Value, counts: list[Value]) -> list[Value]:
             self.define(g.parameters(body)[0], number)
-            self.counts = dict(zip(self.rings, counts))
+            self.counts = dict(zip(self.distinct_clocks, counts))
             self.region(body)
             return list(self.counts.values())
 
         counts = self.ir.loop(
             self.scalar(first), self.scalar(last), 1, list(self.counts.values()), step
         )
-        self.counts = dict(zip(self.rings, counts))
+        self.counts = dict(zip(self.distinct_clocks, counts))

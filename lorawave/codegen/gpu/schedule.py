@@ -25,14 +25,23 @@ def copy_async(frame: Any, read: Tensor, buffer: int, step: Tensor) -> Tensor:
     return read
 
 
-def passes(configuration: Configuration, spec: Specialization, target: GpuTarget) -> list[Pass]:
-    def overlap_products(program: g.Program) -> g.Program:
-        return _Overlap(program, spec, configuration.crowded).run()
+def passes(
+    configuration: Configuration, spec: Specialization, target: GpuTarget
+) -> tuple[list[Pass], list[Pass]]:
+    """Those that run before loops are split, and those that run last."""
 
     def prefetch(program: g.Program) -> g.Program:
         return program if program.division.stages == 1 else _Prefetch(program, spec, target).run()
 
-    return [overlap_products if target.tma else prefetch] if configuration.pipelined else []
+    def overlap_products(program: g.Program) -> g.Program:
+        return _Overlap(program, spec).run()
+
+    def issue_products(program: g.Program) -> g.Program:
+        return _Issue(program, configuration.crowded).run()
+
+    if not configuration.pipelined:
+        return [], []
+    return ([prefetch, overlap_products], [issue_products]) if target.tma else ([prefetch], [])
 
 
 def _after(body: fx.Graph, roots: Iterable[fx.Node]) -> set[fx.Node]:
@@ -81,20 +90,13 @@ class _Prefetch(_StepShift):
 
     def visit(self, node: fx.Node) -> Any:
         body = g.body(node)
-        if body is None or any(g.body(x) is not None for x in body.nodes):
+        if body is None:
             return self.clone(node)
         counter, *carried = g.parameters(body)
         moving = _after(body, [counter]) - _after(
             body, [*carried, *(x for x in body.nodes if self.is_late(x))]
         )
-        reads = [
-            x
-            for x in body.nodes
-            if x in moving
-            and x in self.boxes.feeding
-            and x.target is ops.read
-            and self.boxes.box(x)
-        ]
+        reads = [x for x in body.nodes if x in moving and x.target is ops.read and self.pays(x)]
         first, last, inits, _ = self.operands(node)
 
         def step(number: fx.Node, state: list[fx.Node]) -> list[fx.Node]:
@@ -105,14 +107,22 @@ class _Prefetch(_StepShift):
 
         return self.b.loop(first, last, [*inits, *(self.early(x, first) for x in reads)], step)
 
+    def pays(self, read: fx.Node) -> bool:
+        """An innermost loop's operands, unless TMA fetches them; an outer loop's single rows."""
+        if any(g.body(x) is not None for x in read.graph.nodes):
+            return len(ops.axes(read)) == 1 and ops.axes(read)[0] in self.program.division.workgroup
+        return not self.target.tma and read in self.boxes.feeding and bool(self.boxes.box(read))
+
     def is_late(self, node: fx.Node) -> bool:
-        return node.target is ops.mma or (
+        return node.target in (ops.mma, ops.loop) or (
             node.target is ops.read and g.name(node.args[0]) in self.boxes.written
         )
 
     def early(self, read: fx.Node, step: fx.Node) -> fx.Node:
         value = self.at_step(read, step)
-        if not self.target.async_copy or ops.dtype(read).itemsize not in (2, 4):
+        if not (
+            self.target.async_copy and ops.dtype(read).itemsize in (2, 4) and self.boxes.box(read)
+        ):
             return value
         return self.b.emit(
             copy_async, value, self.buffers.setdefault(read, len(self.buffers)), step
@@ -127,18 +137,13 @@ class _Overlap(_StepShift):
               loop from first + 1: s = mma(q, k); o = mma(p, v[step - 1], o); p = f(s)
               o = mma(p, v[last - 1], o)
 
-    The first and the last line are loops of at most one step. The two products of a step are then issued together, and the warp groups take turns at that.
+    The first and the last line are loops of at most one step. The two products of a step are then
+    issued together, and the warp groups take turns at that.
     """
 
-    def __init__(self, program: g.Program, spec: Specialization, crowded: bool) -> None:
-        super().__init__(program, spec)
-        self.crowded = crowded
-
     def visit(self, node: fx.Node) -> Any:
-        if node.target is not ops.loop:
+        if node.target is not ops.loop or (late := self.late_product(node)) is None:
             return self.clone(node)
-        if (late := self.late_product(node)) is None:
-            return self.issued_together(node)
         b, (first, last, inits, body) = self.b, self.operands(node)
         counter, *carried = g.parameters(body)
         position, (*factors, addend) = g.yields(body).index(late), g.args(late)
@@ -187,34 +192,6 @@ class _Overlap(_StepShift):
         final = b.emit(ops.maximum, b.apply(ops.sub, last, 1), first)
         return b.loop(final, last, state, closing)[:-1]
 
-    def issued_together(self, loop: fx.Node) -> Any:
-        """Where none can be delayed, the products that wait for no other at least start at once.
-
-        If registers are short, the first alone takes a turn.
-        """
-        first, last, inits, body = self.operands(loop)
-        nodes = g.statements(body)
-        waits = _after(body, [x for x in nodes if x.target is ops.mma])
-        early = [x for x in nodes if x.target is ops.mma and waits.isdisjoint(x.all_input_nodes)]
-        stored = any(
-            x.target is ops.read and g.name(x.args[0]) in self.boxes.written for x in nodes
-        )
-        if len(early) < 2 or stored or any(g.body(x) is not None for x in nodes):
-            return self.clone(loop)
-        early = early[:1] if self.crowded else early
-        ready = _needed_first(nodes, waits, early)
-
-        def step(number: fx.Node, state: list[fx.Node]) -> list[fx.Node]:
-            self.new.update(zip(g.parameters(body), [number, *state]))
-            self.visit_all(ready)
-            self.b.emit(ops.turn, True)
-            self.visit_all(early)
-            self.b.emit(ops.turn, False)
-            self.visit_all(x for x in nodes if x not in ready + early)
-            return [self.new[x] for x in g.yields(body)]
-
-        return self.b.loop(first, last, inits, step)
-
     def late_product(self, loop: fx.Node) -> fx.Node | None:
         """A final product that only accumulates, of an earlier one's result and a read of its own."""
         body = g.args(loop)[-1]
@@ -236,3 +213,44 @@ class _Overlap(_StepShift):
             if independent and private and computed.graph is body and follows_product(computed)
             else None
         )
+
+
+class _Issue(Rewriter):
+    """Starts at once, in one turn, the products of a step that wait for no other.
+
+    s = mma(q, k); p = f(s); t = mma(g, v)    ->    s = mma(q, k); t = mma(g, v); p = f(s)
+
+    In a `crowded` kernel, steps that mask their tiles have no registers for that.
+    """
+
+    def __init__(self, program: g.Program, crowded: bool) -> None:
+        super().__init__(program)
+        self.crowded, self.written = crowded, program.written
+
+    def visit(self, node: fx.Node) -> Any:
+        if node.target is not ops.loop:
+            return self.clone(node)
+        first, last, inits, body = self.operands(node)
+        nodes = g.statements(body)
+        waits = _after(body, [x for x in nodes if x.target is ops.mma])
+        early = [x for x in nodes if x.target is ops.mma and waits.isdisjoint(x.all_input_nodes)]
+        if len(early) < 2 or any(map(self.forbids, nodes)):
+            return self.clone(node)
+        ready = _needed_first(nodes, waits, early)
+
+        def step(number: fx.Node, state: list[fx.Node]) -> list[fx.Node]:
+            self.new.update(zip(g.parameters(body), [number, *state]))
+            self.visit_all(ready)
+            self.b.emit(ops.turn, True)
+            self.visit_all(early)
+            self.b.emit(ops.turn, False)
+            self.visit_all(x for x in nodes if x not in ready + early)
+            return [self.new[x] for x in g.yields(body)]
+
+        return self.b.loop(first, last, inits, step)
+
+    def forbids(self, node: fx.Node) -> bool:
+        if node.target is ops.read:
+            return g.name(node.args[0]) in self.written
+        masks = node.target is ops.select and len(ops.axes(node)) > 1
+        return node.target in (ops.loop, ops.turn) or (masks and self.crowded)

@@ -191,6 +191,10 @@ class Solution:
         return self._order(accesses[0], axes) if accesses else list(axes)
 
     def plain(self, node: fx.Node) -> Layout:
+        """For a value that nothing decides: as a product has its rows, or else coalesced."""
+        for found in self.products.values():
+            if ops.axes(node) == (found.roles.row,):
+                return found.c.only(ops.axes(node))
         return blocked(self.order(node), self.extents, self.threads, self.run)
 
     def tile(self, node: fx.Node, last: tuple[str | None, ...] = ()) -> Tile:

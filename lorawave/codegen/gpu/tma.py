@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from torch import fx
 
-from lorawave.codegen.gpu.allocate import DESCRIPTOR_BYTES, WARP_ROWS, Ring
+from lorawave.codegen.gpu.allocate import DESCRIPTOR_BYTES, Ring
 from lorawave.codegen.gpu.boxes import Box
 from lorawave.codegen.gpu.nvidia import Operand, ptx
 from lorawave.codegen.gpu.solve import Solution
@@ -56,7 +56,10 @@ class Descriptors:
         self.of = {
             node: Descriptor.of(box, box.tile.rows) for node, box in solution.streams.items()
         }
-        self.of |= {node: Descriptor.of(box, WARP_ROWS) for node, box in solution.outflows.items()}
+        self.of |= {
+            node: Descriptor.of(box, box.tile.warp_block().rows)
+            for node, box in solution.outflows.items()
+        }
         self.distinct = list(dict.fromkeys(self.of.values()))
         self.nbytes = len(self.distinct) * DESCRIPTOR_BYTES
 
@@ -152,6 +155,7 @@ class Slot:
         self.group, self.ir = group, group.ir
         ir, second = group.ir, group.ir.compare("uge", count, ring.slots)
         number, step = ir.select(second, ir.add(count, -ring.slots), count), ir.add(count, 1)
+        number = number if ring.slots > 1 else ir.constant(0, "i32")
         self.parity = ir.resize(second, "i32", signed=False)
         self.following = ir.select(ir.compare("eq", step, 2 * ring.slots), 0, step)
         self.address = ir.add(ir.add(group.shared, ir.mul(number, ring.slot_bytes)), ring.offset)
