@@ -2,7 +2,18 @@
 
 import pytest
 import torch
-from operator_cases import BF16, F16, F32, assert_matches, broadly, full, heads, interpreted, leaves
+from operator_cases import (
+    BF16,
+    F16,
+    F32,
+    assert_matches,
+    broadly,
+    full,
+    heads,
+    interpreted,
+    leaves,
+    soft_cap,
+)
 
 import lorawave as lw
 from lorawave import ops, reference
@@ -87,13 +98,16 @@ def test_forty_lengths_take_few_compiles(place):
 
 @broadly
 @pytest.mark.parametrize(
-    "shape",
-    [(2, 3, 50, 1), (3, 1, 1), (), (61,), (50, 61), (2, 1, 1, 61), (1, 3, 50, 61)],
-    ids=str,
+    ("shape", "score_mod"),
+    [
+        *((shape, None) for shape in [(), (50, 1), (61,), (50, 61), (2, 1, 1, 61), (1, 3, 50, 61)]),
+        *((shape, soft_cap) for shape in [(2, 3, 50, 1), (2, 3, 1, 1)]),
+    ],
 )
-def test_dense_bias_of_any_shape_that_broadcasts(place, shape):
-    def call(library, **x):  # A bias that is the same for all keys only moves the lse.
-        return library.attention(**x, window=(20, 5), query_offset=4, return_lse=True)
+def test_dense_bias_of_any_shape_that_broadcasts(place, shape, score_mod):
+    def call(library, **x):  # Without the cap, a bias that is the same for all keys moves the lse.
+        options = {"window": (20, 5), "query_offset": -9, "score_mod": score_mod}
+        return library.attention(**x, **options, return_lse=True)
 
     assert_matches(call, heads(2, 3, 50, 61, 16) | {"bias": torch.randn(shape)}, place)
 
@@ -110,6 +124,18 @@ def test_tables_shorter_and_longer_than_the_distances(place, leading, entries, f
 
     inputs = heads(2, 2, 100, 100, 16) | {"table": torch.randn(*leading, entries)}
     assert_matches(call, inputs, place, deterministic=False)
+
+
+@broadly
+@pytest.mark.parametrize("first", [-1, -900, 900])
+def test_the_rounded_output_does_not_spoil_a_tables_ends(place, first):
+    """They take nearly all the weight, and their gradients nearly cancel."""
+
+    def call(library, table, **x):
+        return library.attention(**x, bias=ops.RelativeBias(table, first))
+
+    inputs = heads(1, 1, 400, 400, 64, BF16) | {"table": torch.randn(3)}
+    assert_matches(call, inputs, place, frozen=("q", "k", "v"))
 
 
 @broadly

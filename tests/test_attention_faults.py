@@ -143,14 +143,14 @@ def test_a_learned_scale(place):
     assert_matches(plain, heads(1, 1, 128, 128, 64, F16) | {"scale": torch.tensor(0.1)}, place)
 
 
-def test_windows_and_decoding_take_one_variant():
+def test_windows_and_decoding_take_one_variant_each():
     k = torch.randn(1, 1, 300, 8)
     with lw.emulate("interpreter") as launched:
         for n in range(100, 141, 8):
             ops.attention(*[k[:, :, :n]] * 3, causal=True, window=(64, 0))
         for n in range(1, 301, 23):
             ops.attention(k[:, :, :1], *[k[:, :, :n]] * 2, window=(64, 0), query_offset=n - 1)
-    assert len(set(launched)) == 1
+    assert len(set(launched)) == 2
 
 
 @needs_gpu

@@ -40,6 +40,26 @@ def _read_rows(shift: lw.Memory, lse_error: lw.Memory | None, delta: lw.Memory) 
     return Rows(lw.read(shift), None if lse_error is None else lw.read(lse_error), lw.read(delta))
 
 
+def _is_high(entry: Value) -> Value:
+    """In a table of one entry, the low end has the tie."""
+    return (entry > 0) & (entry >= R - 1)
+
+
+def _balanced(sums: Sums, dlse: Any) -> Sums:
+    """Takes the error of `delta`, which came from the rounded output, out of a table's ends.
+
+    A row's gradients add up to `dlse`, so any excess is that error, and each score holds its
+    weight's share of it. An end can have nearly all the weight and nearly no gradient. The high
+    end's weight is what remains, which keeps the tiles of the far past free of another sum.
+    """
+    excess = sums["all"] - dlse
+    high_weight = lw.select(sums["high"] == 0, 0, 1 - sums["not_high_weight"])
+    return {
+        "low": sums["low"] - excess * sums["low_weight"],
+        "high": sums["high"] - excess * high_weight,
+    }
+
+
 @shipped
 @lw.kernel(BY_QUERY)
 @with_options
@@ -83,13 +103,20 @@ def attention_dq(
         first = lw.min(lw.self_index(M), M) // SLAB_QUERIES
         slab = {S: (lw.self_index(B) * ((M + SLAB_QUERIES - 1) // SLAB_QUERIES) + first) % S}
     ends = entries is not None and scores.options.clamp
+    # Under a causal mask the short first rows outweigh the error that `_balanced` removes.
+    balance = ends and scores.options.right is None and scores.options.score_mod is None
     start = {"dq": lw.Register[B, H, M, D](0)} if dq else {}
-    for name in ["low", "high"] if ends else ["slope"] if dslopes else []:
+    names = ["low", "high"] if ends else ["slope"] if dslopes else []
+    for name in [*names, "all", "low_weight", "not_high_weight"] if balance else names:
         start[name] = lw.Register[B, H, M](0)
 
     def step(sums: Sums) -> Sums:
         key = lw.read(k, head)
-        _, dscore = scores.backward(query, key, lw.read(v, head), grad, rows)
+        weight, _, dscore = scores.backward(query, key, lw.read(v, head), grad, rows)
+        if balance:  # First, so that the weights' registers are free for what follows.
+            sums["low_weight"] += lw.sum(lw.select(entry <= 0, weight, 0), N)
+            sums["not_high_weight"] += lw.sum(lw.select(_is_high(entry), 0, weight), N)
+            sums["all"] += lw.sum(dscore, N)
         if dq:
             sums["dq"] = lw.mma(lw.cast(dscore, k.dtype), key, sums["dq"])
         if entries:
@@ -100,7 +127,7 @@ def attention_dq(
                 lw.write(dscore, dquery_table, {R: lw.select(inside, entry, -1)})
         if ends:
             sums["low"] += lw.sum(lw.select(entry <= 0, dscore, 0), N)
-            sums["high"] += lw.sum(lw.select((entry > 0) & (entry >= R - 1), dscore, 0), N)
+            sums["high"] += lw.sum(lw.select(_is_high(entry), dscore, 0), N)
         if dslopes:
             sums["slope"] -= lw.sum(dscore * abs(scores.distance), N)
         return sums
@@ -109,6 +136,8 @@ def attention_dq(
     if dq:
         lw.write(sums["dq"] * scores.scale, dq)
     if entries and ends:
+        if balance:
+            sums = _balanced(sums, lw.read(dlse) if dlse else 0)
         lw.atomic_add(sums["low"], entries, slab | {R: 0})
         lw.atomic_add(sums["high"], entries, slab | {R: R - 1})
     if dslopes:
@@ -147,7 +176,7 @@ def attention_dkv(
     def step(sums: Sums) -> Sums:
         query, grad = lw.read(q), lw.read(dout)
         rows = _read_rows(shift, lse_error, delta)
-        kept, dscore = scores.backward(query, key, value, grad, rows)
+        _, kept, dscore = scores.backward(query, key, value, grad, rows)
         if dv:
             sums["dv"] = lw.mma(lw.cast(kept, dout.dtype), grad, sums["dv"])
         if dk:
@@ -208,7 +237,7 @@ def attention_dbias(by_query: bool, by_key: bool) -> lw.Kernel:
                 return _accumulate(axis, sums, functools.partial(step, depth=depth + 1), **limits)
             key, value = lw.read(k, shared_head()), lw.read(v, shared_head())
             rows = _read_rows(shift, lse_error, delta)
-            _, dscore = scores.backward(lw.read(q), key, value, lw.read(dout), rows)
+            *_, dscore = scores.backward(lw.read(q), key, value, lw.read(dout), rows)
             return {"dbias": sums["dbias"] + lw.sum(dscore, B, H, *summed)}
 
         total = step({"dbias": lw.Register[(DB, DH, *own)](0)})["dbias"]

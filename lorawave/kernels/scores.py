@@ -158,8 +158,8 @@ class Scores:
 
     def backward(
         self, query: Value, key: Value, value: Value, grad: Value, rows: Rows
-    ) -> tuple[Value, Value]:
-        """The weights after dropout, not yet `rescaled`, and the biased scores' gradient."""
+    ) -> tuple[Value, Value, Value]:
+        """The weights, the kept ones before `rescaled`, and the biased scores' gradient."""
         biased = self.biased(query, key)
         score = self.modified(biased)
         exponent = score - rows.shift if rows.error is None else score - rows.shift - rows.error
@@ -168,4 +168,4 @@ class Scores:
         dscore = weight * (self.rescaled(dweight) - rows.delta)
         if self.options.score_mod is not None:  # A hidden score's slope may be anything.
             dscore = lw.select(weight == 0, 0, dscore * derivative(score, biased))
-        return kept, dscore
+        return weight, kept, dscore

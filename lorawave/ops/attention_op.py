@@ -54,6 +54,12 @@ class Inputs(NamedTuple):
         return self.bias_kind == "dense" or self.score_mod is not None
 
     @property
+    def bias_shifts_rows(self) -> bool:
+        """Whether the bias is the same for all keys, and so moves nothing but the lse."""
+        dense = self.bias_kind == "dense" and self.score_mod is None
+        return dense and (self.bias.dim() == 0 or self.bias.shape[-1] == 1)
+
+    @property
     def buckets(self) -> Buckets | None:
         if not self.bias_kind.startswith("t5"):
             return None
@@ -180,7 +186,10 @@ def backward(
     if dk is not None or dv is not None:
         attention_dkv(*shared, dk, dv, *options)
     found = [gradient for gradient in (dq, dk, dv) if gradient is not None]
-    if wanted[3] and options.dense is not None:
+    if wanted[3] and x.bias_shifts_rows:
+        by_row = torch.zeros_like(lse) if dlse is None else dlse.masked_fill(lse.isneginf(), 0)
+        found.append(_reduced(by_row[..., None].contiguous(), x.bias))
+    elif wanted[3] and options.dense is not None:
         found.append(_dense_gradient(x.bias, shared, options))
     elif wanted[3]:
         found.append(_folded(x, next(partial for partial in sums if partial is not None)))
