@@ -103,9 +103,8 @@ class Entry:
         spec = data["specialization"]
         storage = {name: Storage(*known) for name, known in spec["storage"].items()}
         spec = Specialization(spec["sizes"], storage, tuple(spec["wide"]), spec["contiguous"])
-        return cls(
-            **data | {"specialization": spec, "slots": tuple(Slot(*s) for s in data["slots"])}
-        )
+        data = data | {"specialization": spec, "slots": tuple(Slot(*s) for s in data["slots"])}
+        return cls(**data)
 
 
 class Function(NamedTuple):

@@ -130,7 +130,7 @@ class Ranges:
                 yield from (room - signed, room + signed)
 
     def throughout(self, condition: fx.Node) -> list[Linear]:
-        """Forms over scalars whose being >= 0 makes `condition` true in the whole tile, if any do."""
+        """Forms over scalars that, if all are >= 0, make `condition` true in the whole tile."""
         if condition.target is ops.and_:
             sides = [self.throughout(side) for side in g.args(condition)]
             return [*sides[0], *sides[1]] if all(sides) else []

@@ -21,9 +21,7 @@ from lorawave.dsl import ops
 from lorawave.dsl.types import i1, i32
 
 _TRUE = Shifted(None, 1, i1)
-_LARGEST_OFFSET = (
-    1 << 27
-)  # Such an offset cannot wrap an index that is in range, and is an immediate.
+_LARGEST_OFFSET = 1 << 27  # It cannot wrap an index that is in range, and is an immediate.
 
 
 class _Run(NamedTuple):

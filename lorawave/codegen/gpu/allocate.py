@@ -1,4 +1,4 @@
-"""Lays out shared memory: rings for TMA's copies, then buffers that are reused once they are dead."""
+"""Lays out shared memory: rings for TMA's copies, then buffers that are reused once dead."""
 
 from __future__ import annotations
 

@@ -40,21 +40,18 @@ class Boxes:
     def box(self, access: fx.Node) -> Box | None:
         memory, indices = g.args(access)[:2]
         storage, itemsize = self.spec.storage[g.name(memory)], ops.dtype(memory).itemsize
-        origin, dims = [], {}
+        origin, dims = [], dict[int, str]()
         for dim, index in enumerate(indices):
             form = self.ranges.form(index.at)
             steps = {x: n for x, n in form.terms.items() if ops.axes(x)}
             if any(x.target is not ops.iota or n != 1 for x, n in steps.items()) or len(steps) > 1:
                 return None
-            dims |= {dim: ops.axes(x)[0] for x in steps}
+            for step in steps:
+                dims[dim] = ops.axes(step)[0]
             origin.append(form - Linear(steps))
-        if (
-            not storage.aligned
-            or storage.minor not in dims
-            or not len(dims) == len(set(dims.values())) == 2
-        ):
+        minor, planar = storage.minor, len(dims) == len(set(dims.values())) == 2
+        if minor is None or minor not in dims or not (storage.aligned and planar):
             return None
-        minor = storage.minor
         (major,) = set(dims) - {minor}
         tile = Tile.of((dims[major], dims[minor]), self.program.extents, itemsize)
         run = ALIGNMENT // itemsize

@@ -51,7 +51,7 @@ class Rounded:
 
 @dataclass(frozen=True)
 class Borrowed:
-    """What another lane holds in `value`. Its number has this lane's bits in `own`, else `lane`'s."""
+    """What another lane holds in `value`. Its number is `lane`, with our bits in `own`."""
 
     value: Value
     lane: Value | int
@@ -129,11 +129,11 @@ class Elements:
             integers = (
                 first.dtype != i1 if isinstance(first, Shifted) else first.type in ("i32", "i64")
             )
-            if integers and (found := self._symbolic(op, *map(shifted, operands), small=small)):
+            if integers and (found := self._symbolic(op, small, *map(shifted, operands))):
                 return found
         return self.vendor.apply(op, *map(self.value, operands))
 
-    def _symbolic(self, op: ops.Op, a: Shifted, b: Shifted, small: bool) -> Element | None:
+    def _symbolic(self, op: ops.Op, small: bool, a: Shifted, b: Shifted) -> Element | None:
         ir, dtype = self.ir, a.dtype
         if op in (ops.add, ops.sub):
             base = a.base if b.base is None else b.base
@@ -178,7 +178,8 @@ class Elements:
             )
             return ir.convert("arith.bitcast", bits, "f32")
         if isinstance(element, Shifted) and {source, to} == {i32, i64}:
-            if to == i32 or element.base is None or (small and abs(element.offset) < 1 << 28):
+            near = element.base is None or (small and abs(element.offset) < 1 << 28)
+            if to == i32 or near:
                 base: Any = element.base and ir.resize(element.base, register_type(to))
                 return Shifted(base, wrap(element.offset, to), to, wrap(element.bits, to))
         return self.vendor.cast(self.value(element), source, to)

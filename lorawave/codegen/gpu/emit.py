@@ -288,8 +288,8 @@ class Consumer(Emitter):
     def convert(self, node: fx.Node) -> None:
         """Gives a value the forms that it was not computed in, by shuffles or shared memory."""
         solution = self.solution
-        for form, compact in solution.compact.get(node, {}).items():
-            self.held[node, form] = self.group.borrow(self.fragment(node, compact), form)
+        for layout, compact in solution.compact.get(node, {}).items():
+            self.held[node, layout] = self.group.borrow(self.fragment(node, compact), layout)
         for form in solution.conversions(node):
             tile, source = (
                 form if isinstance(form, Tile) else solution.tile(node),
@@ -335,23 +335,22 @@ class Consumer(Emitter):
         ptx(self.ir, "cp.async.commit_group; cp.async.wait_group 0;")
         self.group.barrier()
 
+    def operand(self, node: fx.Node, source: fx.Node, form: Form) -> Any:
+        if isinstance(form, Layout):
+            return self.fragment(source, form)
+        tile, unit = self.held[source, form], self.solution.products[node].instruction
+        if unit is None or unit.b is not None or source.graph is node.graph:
+            return tile
+        # Otherwise each of an unchanging operand's descriptors would be kept in a register.
+        return dataclasses.replace(tile, address=uniform(self.ir, tile.address))
+
     def product(self, node: fx.Node) -> Fragment:
         found, (left, right) = self.solution.products[node], self.solution.operands[node]
-        a, b = (
-            self.fragment(x, form) if isinstance(form, Layout) else self.held[x, form]
-            for x, form in ((found.roles.a, left), (found.roles.b, right))
-        )
+        a, b = self.operand(node, found.roles.a, left), self.operand(node, found.roles.b, right)
         acc = self.fragment(g.args(node)[2], found.c)
         if found.instruction is None:
             return multiply.by_threads(self.group, found, a, b, acc)
         if found.instruction.b is None:
-            # Otherwise each of an unchanging operand's descriptors would be kept in a register.
-            a, b = (
-                dataclasses.replace(x, address=uniform(self.ir, x.address))
-                if isinstance(x, SharedTile) and source.graph is not node.graph
-                else x
-                for x, source in ((a, found.roles.a), (b, found.roles.b))
-            )
             return self.products.start(found, a, b, acc, g.literal(g.args(node)[2]) == 0)
         return multiply.by_waves(self.group, found, a, b, acc)
 

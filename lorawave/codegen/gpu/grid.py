@@ -78,7 +78,7 @@ class Grid:
         self.group.loop(self.number, total, self.size, state, item)
 
     def _counts(self, step: Value | None = None) -> dict[str, Value]:
-        """With `step` they seem to change with it, so that dividing by them is not prepared ahead."""
+        """With `step` they seem to depend on it, so that no division is prepared ahead."""
         ir, arguments = self.ir, self.group.arguments
         counts = {a: ir.resize(arguments.tile_count(a, n), "i32") for a, n in self.tiles.items()}
         if step is None:

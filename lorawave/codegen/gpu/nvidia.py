@@ -47,10 +47,10 @@ def ptx(
     text = re.sub(r"%(out|\d+)", lambda match: names[match[1]], text)
     kind = kinds[0] if len(kinds) == 1 else f"!llvm.struct<({', '.join(kinds)})>" if kinds else "()"
     fixed = not pure or ".sync" in text  # What a whole warp does together must not be moved.
+    constraints = ",".join(rules if pure else [*rules, "~{memory}"])
     call = (
-        f'llvm.inline_asm {"has_side_effects " * fixed}"{text}", '
-        f'"{",".join(rules if pure else [*rules, "~{memory}"])}" {", ".join(x.name for x in inputs)}'
-        f" : ({', '.join(x.type for x in inputs)}) -> {kind}"
+        f'llvm.inline_asm {"has_side_effects " * fixed}"{text}", "{constraints}" '
+        f"{', '.join(x.name for x in inputs)} : ({', '.join(x.type for x in inputs)}) -> {kind}"
     )
     if not kinds:
         ir.statement(call)
@@ -79,9 +79,8 @@ class Nvidia(Vendor):
 
     def _function(self, instruction: str, *operands: Value, kind: str = "f32") -> Value:
         listed = ", ".join(f"%{n}" for n in range(len(operands)))
-        return ptx(self.ir, f"{instruction} %out, {listed};", *operands, results=[kind], pure=True)[
-            0
-        ]
+        text = f"{instruction} %out, {listed};"
+        return ptx(self.ir, text, *operands, results=[kind], pure=True)[0]
 
     def exp2(self, x: Value) -> Value:
         return self._function("ex2.approx.ftz.f32", x)
@@ -128,14 +127,8 @@ class Nvidia(Vendor):
         if guard is None:
             return super().load(address, offset, kind, count, guard, space)
         zeros = [self.ir.constant(0, "i16" if kind == "i8" else kind)] * count
-        found = ptx(
-            self.ir,
-            f"@%0 ld.{'global' if space == GLOBAL else 'shared'}{_shape(kind, count)} %out, [%1+%2];",
-            guard,
-            address,
-            offset,
-            results=zeros,
-        )
+        opcode = f"ld.{'global' if space == GLOBAL else 'shared'}{_shape(kind, count)}"
+        found = ptx(self.ir, f"@%0 {opcode} %out, [%1+%2];", guard, address, offset, results=zeros)
         return [self.ir.resize(found[0], kind)] if kind == "i8" else found
 
     def store(

@@ -1,4 +1,4 @@
-"""The producer: one thread that runs the graph's loops ahead of the others and starts TMA's copies."""
+"""The producer: one thread that runs the loops ahead of the others and starts TMA's copies."""
 
 from __future__ import annotations
 

@@ -193,7 +193,7 @@ class _Overlap(_StepShift):
         return b.loop(final, last, state, closing)[:-1]
 
     def late_product(self, loop: fx.Node) -> fx.Node | None:
-        """A final product that only accumulates, of an earlier one's result and a read of its own."""
+        """A last product that only accumulates, of an earlier one's result and its own read."""
         body = g.args(loop)[-1]
         products = [x for x in body.nodes if x.target is ops.mma]
         if len(products) < 2 or any(

@@ -17,7 +17,7 @@ from lorawave.codegen.mlir.ir import Value, memory_type
 from lorawave.dsl.types import i1
 
 Window = Mapping[str, tuple[Value | int, int]]
-"""For some axes, a start and a length. Offsets count from a start that is only known at run time."""
+"""For some axes, a start and a length. Offsets count from a start given at run time."""
 
 
 _Matrices = tuple[str, tuple[Value, int], list[Offsets]]  # An opcode's end, an address, elements.
@@ -170,7 +170,7 @@ class SharedTile:
         return Fragment(tuple(ranges), self.dtype, layout, ordered)
 
     def _matrices(self, layout: Layout, window: Window) -> list[_Matrices]:
-        """The `ldmatrix` or `stmatrix` steps, of two or four 8 x 8 blocks, if the layout is `mma`'s."""
+        """The `ldmatrix` or `stmatrix` steps, of 2 or 4 blocks of 8 x 8, for `mma`'s layout."""
         across, down = ((bit or ("", 0))[0] for bit in (layout.bits[0], layout.bits[2]))
         minor, ranges = self.tile.order[-1], self._ranges(layout, window)
         suits = layout.bits[:5] == ((across, 2), (across, 4), (down, 1), (down, 2), (down, 4))
@@ -197,7 +197,8 @@ class SharedTile:
         )
         for axis, stride in moves:
             ranges[axis] = [offset for offset in ranges[axis] if not offset & stride]
-        suffix = f".sync.aligned.m8n8.x{1 << len(blocks)}{'' if minor == across else '.trans'}.shared.b16"
+        transposed = "" if minor == across else ".trans"
+        suffix = f".sync.aligned.m8n8.x{1 << len(blocks)}{transposed}.shared.b16"
 
         def key(first: dict[str, int], n: int) -> Offsets:
             steps = [(axis, stride) for bit, (axis, stride) in enumerate(moves) if n >> bit & 1]

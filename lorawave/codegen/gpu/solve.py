@@ -32,9 +32,7 @@ Form = Layout | Tile
 
 _LONG_ROW = 16
 MAX_ELEMENTS = 512  # Of one value in one thread.
-_LARGEST_SIDE_STREAM = (
-    32768  # Bytes. A larger tile that no product reads directly is loaded plainly.
-)
+_LARGEST_SIDE_STREAM = 32768  # Bytes. A larger tile that is no operand is loaded plainly.
 
 
 class Copies(enum.Enum):
@@ -127,7 +125,7 @@ class Solution:
                 return
             known = {x: self.home[update] for _, x, update in open_ if self._can_carry(update)}
             known = known or {x: self.home[init] for init, x, _ in open_ if self._can_carry(init)}
-            init, x, update = open_[0]
+            _, x, update = open_[0]
             self.home |= known or {x: self.plain(update)}
 
     def _can_carry(self, node: fx.Node) -> bool:
@@ -346,9 +344,9 @@ class Solution:
         if layout.count(axes, self.extents) > MAX_ELEMENTS:
             shape = " x ".join(str(self.extents[axis]) for axis in axes)
             raise TargetError(
-                f"This tile over {show_axes(axes)} has {shape} elements, but {self.threads} threads of "
-                f"{self.target.name} hold at most {self.threads * MAX_ELEMENTS}. Use smaller tiles, "
-                "or give a large axis a WorkgroupConstraint or a TilingConstraint.",
+                f"This tile over {show_axes(axes)} has {shape} elements, but {self.threads} "
+                f"threads of {self.target.name} hold at most {self.threads * MAX_ELEMENTS}. Use "
+                "smaller tiles, or give a large axis a WorkgroupConstraint or a TilingConstraint.",
                 g.location(node),
             )
 

@@ -18,12 +18,8 @@ from lorawave.codegen.gpu.solve import Solution
 from lorawave.codegen.gpu.workgroup import Workgroup
 from lorawave.codegen.mlir.ir import Value
 
-_ELEMENT_TYPES = {
-    1: 0,
-    2: 1,
-    4: 7,
-    8: 4,
-}  # By size, as a copy only moves bits. 7 is f32, for adding.
+# By size, as a copy only moves bits. 7 is f32, for adding.
+_ELEMENT_TYPES = {1: 0, 2: 1, 4: 7, 8: 4}
 _SWIZZLE_MODES = {0: 0, 16: 1, 48: 2, 112: 3}
 
 
@@ -176,8 +172,8 @@ class Slot:
         for column in range(0, tile.shape[1], tile.width // tile.itemsize):
             ptx(
                 ir,
-                f"cp.async.bulk.tensor.{len(origin)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                " [%0], [%1, %2], [%3];",
+                f"cp.async.bulk.tensor.{len(origin)}d.shared::cluster.global"
+                ".mbarrier::complete_tx::bytes [%0], [%1, %2], [%3];",
                 ir.add(self.address, column * tile.itemsize * tile.rows),
                 descriptor,
                 [ir.add(origin[0], column), *origin[1:]],

@@ -82,17 +82,14 @@ class Vendor(Arithmetic, abc.ABC):
         ir, name = self.ir, "fadd" if value.type == "f32" else "add"
         with ir.when(guard):
             at = ir.pointer(address, GLOBAL, offset)
-            ir.effect(
-                f'llvm.atomicrmw {name} {at}, {value} syncscope("{self.scope}") monotonic : {at.type}, {value.type}',
-                value.type,
-            )
+            text = f'llvm.atomicrmw {name} {at}, {value} syncscope("{self.scope}") monotonic'
+            ir.effect(f"{text} : {at.type}, {value.type}", value.type)
 
     def exchange(self, value: Value, lanes: int, wave: int) -> Value:
         """The 32-bit `value` of the lane whose number differs in the bits `lanes`."""
         ir, result = self.ir, self.ir.fresh(value.type)
-        ir.statement(
-            f"{result}, {ir.fresh('i1')} = gpu.shuffle xor {value}, {ir.constant(lanes, 'i32')}, {ir.constant(wave, 'i32')} : {value.type}"
-        )
+        operands = f"{value}, {ir.constant(lanes, 'i32')}, {ir.constant(wave, 'i32')}"
+        ir.statement(f"{result}, {ir.fresh('i1')} = gpu.shuffle xor {operands} : {value.type}")
         return result
 
     def barrier(self, memory_too: bool) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from lorawave.codegen.gpu.layout import Layout
+from lorawave.codegen.gpu.layout import Layout, Offsets
 from lorawave.codegen.gpu.multiply import Operand, corners, moved, summed
 from lorawave.codegen.gpu.nvidia import Operand as PtxOperand
 from lorawave.codegen.gpu.nvidia import ptx
@@ -54,9 +54,9 @@ class Products:
         depths = list(
             corners(Layout(()), summed(product, acc), group.extents, {roles.k: unit.depth})
         )
-        name = DTYPE_NAMES[b.dtype]
+        name, shape = DTYPE_NAMES[b.dtype], f"m{unit.rows}n{width}k{unit.depth}"
         flags = ", ".join(str(int(tile.tile.order[-1] != roles.k)) for tile in tiles)
-        found = {}
+        found: dict[Offsets, Value] = {}
         self._take_turn()
         for block in corners(
             product.c, acc.axes, group.extents, {roles.row: unit.rows, roles.column: width}
@@ -64,7 +64,7 @@ class Products:
             text, operands = "wgmma.fence.sync.aligned;", list[PtxOperand]()
             for n, depth in enumerate(depths):
                 text += (
-                    f" wgmma.mma_async.sync.aligned.m{unit.rows}n{width}k{unit.depth}.f32.{name}.{name}"
+                    f" wgmma.mma_async.sync.aligned.{shape}.f32.{name}.{name}"
                     f" %out, %{2 * n}, %{2 * n + 1}, {int(n > 0 or not from_zero)}, 1, 1, {flags};"
                 )
                 operands += (self._operand(product, x, block | depth) for x in (a, b))

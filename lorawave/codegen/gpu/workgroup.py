@@ -162,7 +162,7 @@ class Workgroup:
         inits: Sequence[Value],
         body: Callable[[Value, list[Value]], Sequence[Value]],
     ) -> list[Value]:
-        """A step starts, and the loop ends, with all stores visible and anything perhaps being read."""
+        """Steps start, and the loop ends, with all stores visible but any read unfinished."""
 
         def settled(counter: Value, carried: list[Value]) -> Sequence[Value]:
             updates = body(counter, carried)

@@ -9,7 +9,7 @@ from lorawave.dsl.types import f32
 
 
 def pipeline_layout(slots: tuple[abi.Slot, ...], contiguous: bool, block: bool) -> str:
-    """Binding 0 is a GPU's scratch, or with `block` holds the slots: a CPU has too few constants."""
+    """Binding 0 is a GPU's scratch, or with `block` holds the slots: a CPU has few constants."""
     bound = sum(slot.kind == "address" for slot in slots) if contiguous else 0
     constants = 0 if block else 2 * (len(slots) - bound)
     bindings = ", ".join(["#hal.pipeline.binding<storage_buffer>"] * (1 + bound))

@@ -120,7 +120,7 @@ class Ir:
         return operand if isinstance(operand, Value) else self.constant(operand, kind)
 
     def op(self, name: str, *operands: Value | float) -> Value:
-        """An op whose operands and result have one type. Numbers take it from the other operands."""
+        """An op whose operands and result have one type. Numbers take it from the others."""
         kind = next(x.type for x in operands if isinstance(x, Value))
         return self.pure(
             f"{name} {', '.join(self.value(x, kind).name for x in operands)} : {kind}", kind
@@ -231,7 +231,8 @@ class Ir:
         head = f"scf.for {counter} = {first} to {last} step {step}"
         if inits:
             pairs = ", ".join(f"{inner} = {init}" for inner, init in zip(carried, inits))
-            head = f"{name}:{len(inits)} = {head} iter_args({pairs}) -> ({', '.join(x.type for x in inits)})"
+            kinds = ", ".join(x.type for x in inits)
+            head = f"{name}:{len(inits)} = {head} iter_args({pairs}) -> ({kinds})"
         with self.block(head if kind == "index" else f"{head} : {kind}"):
             self._yield(body(counter, carried) or ())
         return [Value(f"{name}#{n}", init.type) for n, init in enumerate(inits)]
@@ -260,9 +261,8 @@ class Ir:
         )
 
     def store(self, value: Value, pointer: Value, alignment: int) -> None:
-        self.statement(
-            f"llvm.store {value}, {pointer} <alignment = {alignment}> : {value.type}, {pointer.type}"
-        )
+        kinds = f"{value.type}, {pointer.type}"
+        self.statement(f"llvm.store {value}, {pointer} <alignment = {alignment}> : {kinds}")
 
     def address_of(self, memref: Value, kind: str) -> Value:
         text = f"memref.extract_aligned_pointer_as_index {memref} : {memref.type} -> index"
