@@ -189,6 +189,31 @@ def test_adapters_are_switched_disabled_and_merged():
         assert report.calls[LAYER] == calls + fused
 
 
+def test_merging_one_of_two_adapters_does_what_peft_does():
+    plain, patched, _ = pair(one_layer(nn.Linear(8, 8)))
+    x = torch.randn(2, 8)
+    for model in (plain, patched):
+        torch.manual_seed(1)
+        model.add_adapter("other", adapter(target_modules=["0"]))
+        model.base_model.set_adapter(["default", "other"])
+    before = patched(x)
+    for model in (plain, patched):
+        model.merge_adapter(["default"])
+    with pytest.warns(UserWarning, match="'other' is active but not merged"):
+        torch.testing.assert_close(patched(x), plain(x))
+    patched.merge_adapter(["other"])
+    torch.testing.assert_close(patched(x), before)
+
+
+def test_projections_with_dropout_and_a_bias_are_fused():
+    base = base_model("llama", attention_bias=True)
+    names = ["q_proj", "k_proj", "v_proj", "o_proj"]
+    model = with_lora(base, target_modules=names, lora_dropout=0.05).train()
+    report = lw.patch(model, strict=True)
+    model(**batch(model))
+    assert [*report.calls.values()] == [1] * 2 * (len(names) + 1)
+
+
 class Rounded(nn.Linear):
     def forward(self, x):
         return nn.functional.linear(x, (self.weight * 8).round() / 8, self.bias)

@@ -6,6 +6,7 @@ adapters can change at any time, which is why every call checks them anew.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -27,7 +28,10 @@ _PLAIN_AT_REST = (*_PLAIN, "DTensor")  # FSDP gathers a weight before its layer 
 class FusedLinear(lora.Linear):
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         site, names = self.__dict__.get(SITE), _adapters(self)
-        if site is None or not names or self.disable_adapters or self.merged:
+        if site is None or not names or self.disable_adapters:
+            return super().forward(x, *args, **kwargs)
+        if self.merged:
+            _warn_of_ignored(self, names)
             return super().forward(x, *args, **kwargs)
         reason = _call_obstacle(args, kwargs) if args or kwargs else None
         if reason := reason or _obstacle(self, names, _PLAIN):
@@ -96,6 +100,16 @@ def _is_hooked(module: nn.Module) -> bool:
         or module._backward_pre_hooks
         or "forward" in module.__dict__
     )
+
+
+def _warn_of_ignored(layer: Any, names: list[str]) -> None:
+    for name in names:
+        if name not in layer.merged_adapters and not torch.compiler.is_compiling():
+            warnings.warn(
+                f"The adapter '{name}' is active but not merged, and PEFT ignores it while another "
+                "is merged. Merge it too, or unmerge the others.",
+                stacklevel=1,
+            )
 
 
 def _call_obstacle(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
