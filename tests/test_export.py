@@ -1,33 +1,17 @@
 """Exported modules match torch in IREE's own runtime, in a process that imports no lorawave."""
 
 import copy
-import subprocess
-import sys
 
-import numpy
 import pytest
+import stock_runtime
 import torch
-from operator_cases import BF16, F16, F32, full, needs_gpu, soft_cap
+from operator_cases import BF16, F16, F32, full, soft_cap
 from torch import nn
 
 import lorawave as lw
 from lorawave import ops, reference
 
 pytest.importorskip("iree.turbine")
-
-RUNNER = """
-import sys
-import iree.runtime as rt
-import numpy
-
-folder, driver, *calls = sys.argv[1:]
-program = rt.load_vm_flatbuffer_file(f"{folder}/model.vmfb", driver=driver)
-for call in calls:
-    found = program.main(*numpy.load(f"{folder}/{call}.npz").values())
-    found = found if isinstance(found, tuple) else (found,)
-    numpy.savez(f"{folder}/{call}_results.npz", *(x.to_host() for x in found))
-assert not {"lorawave", "torch", "iree.compiler"} & set(sys.modules)
-"""
 
 
 class Adapted(nn.Linear):
@@ -79,12 +63,7 @@ def tokens(batch, length, width=64):
 
 def run(exported, calls, folder, driver="local-task"):
     exported.save(folder / "model.vmfb")
-    for n, inputs in enumerate(calls):
-        numpy.savez(folder / f"{n}.npz", *(x.numpy() for x in inputs))
-    names = map(str, range(len(calls)))
-    subprocess.run([sys.executable, "-c", RUNNER, folder, driver, *names], check=True)
-    results = (numpy.load(folder / f"{n}_results.npz") for n in range(len(calls)))
-    return [[torch.from_numpy(x) for x in found.values()] for found in results]
+    return stock_runtime.run(folder / "model.vmfb", "main", calls, driver)
 
 
 @torch.no_grad()
@@ -232,15 +211,12 @@ def test_own_kernel_compiles_for_gpus(target, mark):
     assert mark in vmfb and b"add_row_sums" in vmfb
 
 
-@needs_gpu
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
 def test_block_runs_on_cuda(target, tmp_path):
-    major = torch.cuda.get_device_capability()[0]
-    if torch.version.hip or major < 8 or (target == "sm_90a" and major != 9):
-        pytest.skip(f"needs a card that runs {target}")
+    driver = stock_runtime.driver_of(target)
     block, calls = Block(256, 64).to(BF16), [tokens(2, 200, 256)]
     exported = lw.export(block, *calls[0], target=target)
-    assert_matches(block, exported, calls, tmp_path, "cuda", BF16)
+    assert_matches(block, exported, calls, tmp_path, driver, BF16)
 
 
 def test_mistakes():

@@ -19,6 +19,8 @@ from operator_cases import (
 
 import lorawave as lw
 from lorawave import ops, reference
+from lorawave.compiled import emulation
+from lorawave.runtime.launch import target_of
 
 
 def dropping(library, **x):
@@ -161,6 +163,16 @@ def test_lengths_and_ranks_take_few_compiles():
             ops.lora_linear(**inputs).sum().backward()
     names = [kernel.name for kernel in set(launched)]
     assert max(names.count("lora_up"), names.count("lora_gradient")) <= 3
+
+
+def test_forty_lengths_take_few_compiles(place):
+    with lw.emulate(emulation.target or target_of(torch.device(place.device))) as launched:
+        for tokens in range(1, 1001, 25):
+            inputs = leaves(layer(tokens, 200, 136, 16, BF16), place.device)
+            dropping(ops, **inputs | {"weight": inputs["weight"].detach()}).sum().backward()
+    names = [kernel.name for kernel in set(launched)]
+    assert "lora_gradient" in names
+    assert max(map(names.count, names)) <= 4
 
 
 @pytest.mark.parametrize("shape", [(), (7,), (0, 3), (3, 0), (2, 3, 65, 131)], ids=str)

@@ -4,13 +4,17 @@ import math
 
 import pytest
 import torch
-from nncf.torch.quantization import quantize_functions as nncf
 from operator_cases import BF16, F16, F32, broadly, full, interpreted
 from tensors import assert_equal
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import lorawave as lw
 from lorawave import check, ops, reference
+
+try:
+    from nncf.torch.quantization import quantize_functions as nncf
+except ImportError:  # The twin stands in. Where NNCF is installed, `test_the_twin` vouches for it.
+    nncf = reference
 
 LAYOUTS = {
     "rows": lambda n, k, g: ((n, k), (n, 1)),
@@ -118,6 +122,7 @@ def test_dtypes(place, symmetric, dtypes):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtypes", [(BF16, BF16), (F32, F32), (F16, BF16)])
 def test_the_twin(symmetric, layout, dtypes):
+    pytest.importorskip("nncf")
     assert_like_nncf(reference, *problem(symmetric, layout=layout, dtypes=dtypes))
 
 
