@@ -85,7 +85,7 @@ def matches(extra=None, make=None, *, dtype=F32, frozen=(), sizes=(), local=Fals
             return heads(**shape, dtype=dtype) | (extra(count) if extra else {})
 
         rows = check.run(check.Case("", inputs, call, frozen), device)
-        assert [row for row in rows if not row.passed] == []
+        assert all(row.passed for row in rows), rows
 
     return case
 
@@ -258,6 +258,7 @@ CASES = {
     "plain": matches(return_lse=True),
     "causal t5": matches(t5_table, ops.T5Bias, causal=True, scale=1.0),
     "causal t5 bf16": matches(t5_table, ops.T5Bias, causal=True, dtype=BF16),
+    "causal bf16": matches(causal=True, dtype=BF16),
     "shared table": matches(
         lambda count: {"table": torch.randn(9)}, lambda x: ops.RelativeBias(x, -4), window=(7, 2)
     ),
