@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import os
-import operator
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
@@ -21,14 +20,14 @@ from lorawave.compiled import INTERPRETER, CompiledKernel, describe, emulation
 from lorawave.dsl.constraints import Constraint, is_count
 from lorawave.dsl.definition import Definition
 from lorawave.dsl.errors import ArgumentError, DefinitionError
-from lorawave.dsl.graph import SMALL, Program
+from lorawave.dsl.graph import Program
 from lorawave.dsl.types import Const, MemoryType
 from lorawave.runtime.binding import Call, Interface, check_tensor, specialize
 from lorawave.runtime.launch import target_of
+from lorawave.runtime.repeats import Fingerprint, fingerprint, picker
 from lorawave.runtime.tuning import Tuning, applied, stored_for
 
 T = TypeVar("T")
-_ALIKE = (float, tuple)
 _REMEMBERED = 512  # Traces, variants and prepared calls, each, for one kernel.
 
 interceptor: ContextVar[Callable[[Kernel, Sequence[Any]], None] | None] = ContextVar(
@@ -41,7 +40,8 @@ def _remember(table: dict[Any, T], key: Hashable, make: Callable[[], T]) -> T:
     if (found := table.get(key)) is None:
         found = table[key] = make()
         if len(table) > _REMEMBERED:
-            table.pop(next(iter(table)), None)
+            oldest, *_ = table.copy()  # Another thread may be adding to it.
+            table.pop(oldest, None)
     return found
 
 
@@ -55,7 +55,8 @@ class Kernel:
         self._forget()
 
     def _forget(self) -> None:
-        self._programs: dict[Hashable, Program] = {}
+        self._fingerprints: dict[Hashable, Fingerprint] = {}
+        self._programs: dict[Hashable, tuple[Program, Interface]] = {}
         self._variants: dict[Hashable, CompiledKernel] = {}
         self._prepared: dict[Hashable, Callable[[Sequence[Any]], None]] = {}
 
@@ -107,42 +108,23 @@ class Kernel:
     def _run(
         self, args: Sequence[Any], kwargs: dict[str, Any], pinned: CompiledKernel | None
     ) -> None:
-        """Calls that agree in `key` pass the same checks, and differ in addresses and scalars."""
-        values = self._ordered(args, kwargs)
+        values, kinds = self._ordered(args, kwargs), self._definition.kinds
         if (intercept := interceptor.get()) is not None:
             return intercept(self, values)
-        key: list[Any] = [emulation.target, pinned]
+        types = tuple(map(type, values))
+        if (identify := self._fingerprints.get(types)) is None:
+            identify = _remember(
+                self._fingerprints, types, functools.partial(fingerprint, kinds.values(), types)
+            )
         try:
-            for value, kind in zip(values, self._definition.kinds.values()):
-                if value is None:
-                    key.append(None)
-                elif type(value) is kind and (kind is float or kind is bool):
-                    key.append(kind if kind is float else value)
-                elif kind is int and type(value) is int and -SMALL < value < SMALL:
-                    key.append(int)
-                elif isinstance(value, Tensor) and kind is not Const:
-                    key += (
-                        value.dtype,
-                        value.shape,
-                        value.stride(),
-                        value.device,
-                        value.data_ptr() & 15,
-                        value.is_neg(),
-                    )
-                elif kind is float:
-                    key.append(type(value))
-                elif kind is int and type(value) is int:
-                    key.append(-(1 << 63) <= value < 1 << 64)
-                else:
-                    # 0.0 equals -0.0, and (1,) equals (1.0,), but they trace differently.
-                    key.append((type(value), value, isinstance(value, _ALIKE) and repr(value)))
-            run = self._prepared.get(tuple(key))
+            key = identify(values), emulation.target, pinned
+            run = self._prepared.get(key)
         except (TypeError, RuntimeError):  # An unhashable argument, or a tensor with no strides.
             self._bind(values)
             raise
-        (run or _remember(self._prepared, tuple(key), lambda: self._prepare(values, pinned)))(
-            values
-        )
+        if run is None:
+            run = _remember(self._prepared, key, functools.partial(self._prepare, values, pinned))
+        run(values)
 
     def _ordered(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
         if not kwargs and len(args) == len(self._definition.kinds):
@@ -172,17 +154,14 @@ class Kernel:
             Interface.of(pinned._program).bind(call.tensors | call.scalars, pinned._spec.sizes)
         emulated = emulation.target if emulation.applies(call.device) else None
         target = pinned.target if pinned else emulated or target_of(call.device)
-        names = list(self._definition.kinds)
-        tensors, scalars, written = (
-            [names.index(x) for x in group]
-            for group in (call.tensors, call.scalars, program.written)
-        )
-        if not any(values[n].numel() for n in written):
+        if call.writes_nothing:
             return lambda values: None
         compiled = self._variant(program, constants, call, target)
-        launch = compiled._launcher(call).prepare(call)
-
-        tensors_of, scalars_of, written_of = map(_picker, (tensors, scalars, written))
+        launch, names = compiled._launcher(call).prepare(call), list(self._definition.kinds)
+        tensors_of, scalars_of, written_of = (
+            picker([names.index(x) for x in group])
+            for group in (call.tensors, call.scalars, call.written)
+        )
 
         def run(values: Sequence[Any]) -> None:
             launch(tensors_of(values), scalars_of(values))
@@ -204,8 +183,13 @@ class Kernel:
                 check_tensor(definition.name, name, value, kind)
                 dtypes[name] = value.dtype
         key = tuple(dtypes.items()), tuple((k, v, repr(v)) for k, v in constants.items())
-        program = _remember(self._programs, key, lambda: definition.trace(dtypes, constants))
-        return program, constants, Interface.of(program).bind(named, {})
+
+        def trace() -> tuple[Program, Interface]:
+            program = definition.trace(dtypes, constants)
+            return program, Interface.of(program)
+
+        program, interface = _remember(self._programs, key, trace)
+        return program, constants, interface.bind(named, {})
 
     def _variant(
         self, program: Program, constants: dict[str, Any], call: Call, target: str
@@ -220,13 +204,6 @@ class Kernel:
 
     def _with_tunings(self, program: Program, target: str, sizes: Mapping[str, int]) -> Program:
         return applied(program, (x for x in self._tunings if x.fits(program, target, sizes)))
-
-
-def _picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Any]:
-    """An `itemgetter` that gives a sequence even for one place, or for none."""
-    if len(places) > 1:
-        return operator.itemgetter(*places)
-    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
 def _constant(kernel: str, name: str, value: Any, kind: Any) -> Any:

@@ -56,7 +56,7 @@ class LoadedKernel:
         interface, entries = module.interface, module.entries
         given = interface.bind(self._named(args, kwargs), entries[0].specialization.sizes)
         check_device(self.name, self.target, given.device)
-        if not any(given.tensors[name].numel() for name in interface.written):
+        if given.writes_nothing:
             return
         call = given._replace(
             tensors={name: _packed(t.detach()) for name, t in given.tensors.items()}
@@ -77,7 +77,7 @@ class LoadedKernel:
     def _run_nki(self, module: NkiModule, call: Call) -> None:
         if not (call.device.type == "cpu" and emulation.target == self.target):
             check_device(self.name, self.target, call.device)
-        if any(call.tensors[name].numel() for name in module.interface.written):
+        if not call.writes_nothing:
             module.prepare(call)(list(call.tensors.values()), list(call.scalars.values()))
 
     def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -65,9 +65,14 @@ def number(name: str, value: Any) -> float:
     return float(value)
 
 
+def _any_autocast() -> bool:
+    """Far quicker than asking about one device."""
+    return torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled()
+
+
 def autocast(value: Any) -> Any:
     """`value` as torch's autocast would hand it to a matrix product."""
-    if isinstance(value, Tensor) and value.dtype in FLOATS:
+    if _any_autocast() and isinstance(value, Tensor) and value.dtype in FLOATS:
         kind = value.device.type
         if kind != "meta" and torch.is_autocast_enabled(kind):
             return value.to(torch.get_autocast_dtype(kind))

@@ -13,7 +13,7 @@ from torch import Tensor
 from lorawave.codegen.abi import ALIGNMENT, Specialization, Storage
 from lorawave.dsl.errors import ArgumentError
 from lorawave.dsl.graph import SMALL, Program
-from lorawave.dsl.types import DTYPE_NAMES, DTYPES, MemoryType, show_axes
+from lorawave.dsl.types import DTYPE_NAMES, DTYPES, MemoryType, i64, show_axes, wrap
 
 
 class Call(NamedTuple):
@@ -23,6 +23,11 @@ class Call(NamedTuple):
     scalars: dict[str, float]
     sizes: dict[str, int]
     device: torch.device
+    written: list[str]
+
+    @property
+    def writes_nothing(self) -> bool:
+        return not any(self.tensors[name].numel() for name in self.written)
 
 
 @dataclass(frozen=True)
@@ -67,12 +72,8 @@ class Interface:
                 raise _error(
                     self.name, name, f"is on {tensor.device}, but '{first}' is on {device}"
                 )
-        return Call(
-            tensors,
-            {name: self._scalar(name, values[name]) for name in self.scalars},
-            sizes,
-            device,
-        )
+        scalars = {name: self._scalar(name, values[name]) for name in self.scalars}
+        return Call(tensors, scalars, sizes, device, self.written)
 
     def _scalar(self, name: str, value: Any) -> float:
         floats = self.scalars[name] == "f32"
@@ -84,7 +85,7 @@ class Interface:
             )
         if not floats and not -(1 << 63) <= value < 1 << 64:  # type: ignore[operator]
             raise _error(self.name, name, f"is {value}, which does not fit 64 bits")
-        return float(value) if floats else (int(value) + (1 << 63)) % (1 << 64) - (1 << 63)  # type: ignore[call-overload]
+        return float(value) if floats else wrap(int(value), i64)  # type: ignore[call-overload]
 
 
 def _error(kernel: str, argument: str, problem: str) -> ArgumentError:

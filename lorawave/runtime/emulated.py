@@ -13,14 +13,14 @@ from lorawave.codegen.abi import Entry
 from lorawave.codegen.tiling import with_tiles
 from lorawave.dsl.graph import Program
 from lorawave.dsl.interpreter import interpret
+from lorawave.dsl.types import i64, wrap
 from lorawave.emulators.lanes import LaneProgram, Region
 from lorawave.runtime.artifact import Artifact
 from lorawave.runtime.binding import Call
 from lorawave.runtime.launch import Launch, grid, packer, span
 
-_TILE = (
-    48  # For axes left to the target. It is unlike any target's, which exposes dependence on it.
-)
+# For axes left to the target. It is unlike any target's, which exposes dependence on it.
+_TILE = 48
 _PROCESSORS = 2  # Few, so that a persistent workgroup gets several tiles.
 
 
@@ -34,10 +34,7 @@ class InterpreterLauncher:
         floats = [isinstance(value, float) for value in call.scalars.values()]
 
         def launch(tensors: Sequence[torch.Tensor], scalars: Sequence[Any]) -> None:
-            numbers = [
-                float(x) if f else (int(x) + (1 << 63)) % (1 << 64) - (1 << 63)
-                for x, f in zip(scalars, floats)
-            ]
+            numbers = [float(x) if f else wrap(int(x), i64) for x, f in zip(scalars, floats)]
             with torch.device("cpu"):
                 interpret(program, dict(zip(interface, [*tensors, *numbers])), sizes)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -38,33 +38,26 @@ def _driver(name: str) -> Driver:
     return HipDriver()
 
 
-def extra_packer(slot_bytes: int, end: int) -> Callable[[int, bytes], ctypes.Array[ctypes.c_char]]:
-    """Makes the `extra` list in which both drivers take packed parameters, and after it its data.
-
-    A kernel's parameters are the pointer of its first binding, which is scratch, then its slots.
-    """
-    layout = struct.Struct(f"<7Q{slot_bytes}s")
-    empty, size = ctypes.c_char * layout.size, 8 + slot_bytes
-
-    def with_extra(scratch: int, slots: bytes) -> ctypes.Array[ctypes.c_char]:
-        buffer = empty()
-        base = ctypes.addressof(buffer)
-        layout.pack_into(buffer, 0, 1, base + 48, 2, base + 40, end, size, scratch, slots)
-        return buffer
-
-    return with_extra
-
-
 _END_OF_EXTRA = {"cuda": 0, "hip": 3}
+_KEPT_BYTES = 256 << 10
+_kept: dict[torch.device, torch.Tensor] = {}
+
+
+def _kept_scratch(device: torch.device) -> int:
+    """The address of the scratch that all launches on a device's default stream share.
+
+    They run in turn, from whichever thread, and no graph can capture that stream. A launch on any
+    other stream allocates, so that a graph's pool owns its scratch and keeps nothing else.
+    """
+    if (kept := _kept.get(device)) is None:
+        kept = _kept.setdefault(device, torch.empty(_KEPT_BYTES, dtype=torch.uint8, device=device))
+    return kept.data_ptr()
 
 
 class GpuLauncher:
     def __init__(self, artifact: Artifact, entry: Entry) -> None:
-        self.code, self.entry, self.target = (
-            artifact.code[entry.symbol],
-            entry,
-            targets.GPUS[artifact.target],
-        )
+        self.code, self.entry = artifact.code[entry.symbol], entry
+        self.target = targets.GPUS[artifact.target]
         self._functions: dict[int, Any] = {}
 
     def prepare(self, call: Call) -> Launch:
@@ -76,18 +69,29 @@ class GpuLauncher:
             with torch.cuda.device(index):
                 self._functions[index] = driver.load(self.code, entry)
         function, room = self._functions[index], count * entry.scratch_bytes
-        slots = pack(list(call.tensors.values()), list(call.scalars.values()))
-        with_extra = extra_packer(len(slots), end)
+        # Both drivers take packed parameters through a list, `extra`, which here is followed by
+        # what it points to: their size, the scratch's address (the first binding) and the slots.
+        size = 8 + 8 * len(entry.slots)
+        layout = struct.Struct(f"<7Q{size - 8}s")
+        new_extra = ctypes.c_char * layout.size
+        enter, leave = torch.cuda._exchange_device, torch.cuda._maybe_exchange_device
+        current_stream = torch._C._cuda_getCurrentRawStream
 
         def launch(tensors: Sequence[torch.Tensor], scalars: Sequence[Any]) -> None:
-            previous = torch.cuda._exchange_device(index)
+            previous = enter(index)
             try:
-                scratch = torch.empty(room, dtype=torch.uint8, device=device) if room else None
-                address = 0 if scratch is None else scratch.data_ptr()
-                extra = with_extra(address, pack(tensors, scalars))
-                stream = torch._C._cuda_getCurrentRawStream(index)
-                driver.launch(function, entry, count, stream, ctypes.addressof(extra))
+                stream, extra, slots = current_stream(index), new_extra(), pack(tensors, scalars)
+                if not room:
+                    scratch = 0
+                elif stream == 0 and room <= _KEPT_BYTES:
+                    scratch = _kept_scratch(device)
+                else:
+                    owned = torch.empty(room, dtype=torch.uint8, device=device)
+                    scratch = owned.data_ptr()
+                at = ctypes.addressof(extra)
+                layout.pack_into(extra, 0, 1, at + 48, 2, at + 40, end, size, scratch, slots)
+                driver.launch(function, entry, count, stream, at)
             finally:
-                torch.cuda._maybe_exchange_device(previous)
+                leave(previous)
 
         return launch

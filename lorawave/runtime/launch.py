@@ -32,17 +32,17 @@ def packer(entry: Entry, call: Call) -> Callable[[Sequence[torch.Tensor], Sequen
     tail = struct.pack(f"<{len(fixed)}q", *fixed)
     floats = [isinstance(value, float) for value in call.scalars.values()]
     head = struct.Struct(f"<{len(call.tensors)}Q" + "".join("f4x" if f else "Q" for f in floats))
+    address = torch.Tensor.data_ptr
 
     def pack(tensors: Sequence[torch.Tensor], scalars: Sequence[Any]) -> bytes:
-        addresses = [tensor.data_ptr() for tensor in tensors]
         try:
-            return head.pack(*addresses, *scalars) + tail
+            return head.pack(*map(address, tensors), *scalars) + tail
         except (struct.error, OverflowError):  # A negative integer, or too large a float.
             numbers = [
                 ctypes.c_float(x).value if f else int(x) % (1 << 64)
                 for x, f in zip(scalars, floats)
             ]
-            return head.pack(*addresses, *numbers) + tail
+            return head.pack(*map(address, tensors), *numbers) + tail
 
     return pack
 

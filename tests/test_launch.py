@@ -1,0 +1,88 @@
+"""What a launch remembers, and what it hands to a GPU's driver. No GPU is needed."""
+
+import contextlib
+import ctypes
+import struct
+from types import SimpleNamespace
+
+import numpy
+import pytest
+import torch
+from tensors import assert_equal
+
+import lorawave as lw
+from lorawave.codegen.abi import Entry, Slot, Specialization
+from lorawave.dsl.errors import ArgumentError
+from lorawave.runtime import gpu
+from lorawave.runtime.binding import Call
+
+M = lw.symbols("M")
+
+
+@lw.kernel([lw.WorkgroupConstraint(M)])
+def shift(a: lw.Memory[M], out: lw.Memory[M], by: int):
+    lw.write(lw.read(a) + (lw.self_index(M) + by) // 3, out)
+
+
+def test_an_integer_that_wraps_to_a_small_one_does_not_pass_for_a_large_one():
+    a, out = torch.zeros(4, dtype=torch.int64), torch.zeros(4, dtype=torch.int64)
+    for given, meant in [(2**64 - 1, -1), (2**40, 2**40), (numpy.int64(-7), -7), (True, 1)]:
+        shift(a, out, given)
+        assert_equal(out, (torch.arange(4) + meant) // 3)
+    with pytest.raises(ArgumentError, match="does not fit 64 bits"):
+        shift(a, out, 2**64 + 2**40)
+
+
+def test_a_call_that_only_resembles_the_last_one_is_checked():
+    a, out = torch.arange(4.0), torch.zeros(4)
+    with lw.emulate("interpreter"):
+        shift(a, out, 0)
+        for other in (a.to("meta"), a._neg_view(), a.to_sparse(), a[:3], a.double(), [0.0] * 4):
+            with pytest.raises(ArgumentError, match="'a'"):
+                shift(other, out, 0)
+
+
+@pytest.fixture
+def device(monkeypatch):
+    """A driver that records each launch's parameters, and a stream that the test can set."""
+    state = SimpleNamespace(stream=0, launches=[], allocated=[])
+
+    def launch(function, entry, workgroups, stream, extra):
+        first, data, second, size, end = struct.unpack("<5Q", ctypes.string_at(extra, 40))
+        assert (first, second, end) == (1, 2, 0)
+        parameters = ctypes.string_at(data, ctypes.c_size_t.from_address(size).value)
+        state.launches.append((workgroups, stream, *struct.unpack("<QQqq", parameters)))
+
+    def empty(*arguments, allocate=torch.empty, **options):
+        state.allocated.append(allocate(*arguments, **options))
+        return state.allocated[-1]
+
+    driver = SimpleNamespace(load=lambda code, entry: None, launch=launch)
+    monkeypatch.setattr(gpu, "_driver", lambda name: driver)
+    monkeypatch.setattr(gpu, "_kept", {})
+    monkeypatch.setattr(torch, "empty", empty)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: state.stream, False)
+    for name, stand_in in {
+        "device": contextlib.nullcontext,
+        "get_device_properties": lambda _: SimpleNamespace(multi_processor_count=2),
+        "_exchange_device": id,
+        "_maybe_exchange_device": id,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    return state
+
+
+def test_only_launches_on_the_default_stream_share_their_scratch(device):
+    a = torch.zeros(100)
+    slots = Slot("address", "a"), Slot("scalar", "by"), Slot("size", "M")
+    entry = Entry("k", Specialization({}, {}, ()), slots, {"M": 8}, 32, True, scratch_bytes=128)
+    launcher = gpu.GpuLauncher(SimpleNamespace(code={"k": b""}, target="sm_90a"), entry)
+    launch = launcher.prepare(Call({"a": a}, {"by": 0}, {"M": 100}, a.device, ["a"]))
+    for device.stream in (0, 7, 7, 0):
+        launch([a], [-3])
+    kept, first, second = (x.data_ptr() for x in device.allocated)
+    assert device.launches == [
+        (2, stream, scratch, a.data_ptr(), -3, 100)
+        for stream, scratch in [(0, kept), (7, first), (7, second), (0, kept)]
+    ]
+    assert min(x.nbytes for x in device.allocated) == 2 * 128
