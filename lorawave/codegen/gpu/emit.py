@@ -338,8 +338,8 @@ class Consumer(Emitter):
     def operand(self, node: fx.Node, source: fx.Node, form: Form) -> Any:
         if isinstance(form, Layout):
             return self.fragment(source, form)
-        tile, unit = self.held[source, form], self.solution.products[node].instruction
-        if unit is None or unit.b is not None or source.graph is node.graph:
+        tile = self.held[source, form]
+        if not self.solution.products[node].is_asynchronous or source.graph is node.graph:
             return tile
         # Otherwise each of an unchanging operand's descriptors would be kept in a register.
         return dataclasses.replace(tile, address=uniform(self.ir, tile.address))
@@ -350,8 +350,12 @@ class Consumer(Emitter):
         acc = self.fragment(g.args(node)[2], found.c)
         if found.instruction is None:
             return multiply.by_threads(self.group, found, a, b, acc)
-        if found.instruction.b is None:
-            return self.products.start(found, a, b, acc, g.literal(g.args(node)[2]) == 0)
+        if found.is_asynchronous:
+            from_zero = g.literal(g.args(node)[2]) == 0
+            goes_on = any(
+                x.op == "output" or (x.target is ops.mma and x.args[2] is node) for x in node.users
+            )
+            return self.products.start(found, a, b, acc, from_zero, goes_on)
         return multiply.by_waves(self.group, found, a, b, acc)
 
     def loop(self, node: fx.Node) -> None:
@@ -397,3 +401,7 @@ class Consumer(Emitter):
         self.outputs[node] = restored(
             self.group.loop(self.scalar(first), self.scalar(last), 1, joined(parts), step)
         )
+        for update, output in zip(g.yields(body), self.outputs[node]):
+            found = self.solution.products.get(update)
+            if found and found.is_asynchronous and isinstance(output, Fragment):
+                self.products.keep_whole(output)

@@ -23,7 +23,9 @@ _BAND = 8
 
 
 def _uneven_axis(program: g.Program, bound: slice) -> str | None:
+    """Beside loops that multiply, the length of the others does not matter."""
     loops = [node for node in g.walk(program.graph) if node.target is ops.loop]
+    loops = [x for x in loops if any(y.target is ops.mma for y in g.walk(g.args(x)[-1]))] or loops
     deciding = g.ancestors(*(x for node in loops for x in g.args(node)[bound]))
     axes = {node.args[0] for node in deciding if node.target is ops.workgroup}
     return next((a for a in program.division.workgroup if a in axes and program.tiles[a] > 1), None)

@@ -89,6 +89,10 @@ class Product:
     b: Layout
     c: Layout
 
+    @property
+    def is_asynchronous(self) -> bool:
+        return self.instruction is not None and self.instruction.b is None
+
     def offsets(self, operand: OperandLayout) -> list[dict[str, int]]:
         """Each of a thread's elements in one instruction, as offsets along the axes."""
         digits = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ from lorawave.codegen.gpu.nvidia import Operand as PtxOperand
 from lorawave.codegen.gpu.nvidia import ptx
 from lorawave.codegen.gpu.products import Product
 from lorawave.codegen.gpu.shared import SharedTile
+from lorawave.codegen.gpu.vendor import SHARED
 from lorawave.codegen.gpu.workgroup import Fragment, Workgroup
 from lorawave.codegen.mlir.ir import Value
 from lorawave.dsl.types import DTYPE_NAMES, f32
@@ -37,8 +39,15 @@ class Products:
         self._wants_turn = self._has_turn = False
 
     def start(
-        self, product: Product, a: Operand, b: SharedTile, acc: Fragment, from_zero: bool
+        self,
+        product: Product,
+        a: Operand,
+        b: SharedTile,
+        acc: Fragment,
+        from_zero: bool,
+        goes_on: bool,
     ) -> Fragment:
+        """If the result `goes_on` as an accumulator, or to a loop's next step, it is used whole."""
         group, unit, roles = self.group, product.instruction, product.roles
         assert unit is not None and roles.column is not None
         tiles = [x for x in (a, b) if isinstance(x, SharedTile)]
@@ -79,8 +88,22 @@ class Products:
         ptx(self.ir, "wgmma.commit_group.sync.aligned;")
         result = Fragment(acc.axes, f32, product.c, {key: found[key] for key in acc.elements})
         self._flying.append(flight := _InFlight(result, tiles))
+        if not (from_zero or goes_on):
+            flight.afterwards.append(lambda: self.keep_whole(result))
         result.wait = lambda: self._finish(flight)
         return result
+
+    def keep_whole(self, total: Fragment) -> None:
+        """Uses every element of an accumulator, in a branch that never runs.
+
+        ptxas 13.0 takes a register whose result is unused to keep its old value across a `wgmma`,
+        and goes on to read that value from it.
+        """
+        group, ir = self.group, self.ir
+        with ir.when(ir.compare("sgt", self.number, self.count)):
+            values = map(group.elements.value, total.elements.values())
+            whole = functools.reduce(functools.partial(ir.op, "arith.addf"), values)
+            group.vendor.write([whole], group.shared, SHARED, 0)
 
     def _operand(self, product: Product, operand: Operand, corner: Mapping[str, int]) -> PtxOperand:
         """Packed registers, or the descriptor of the operand's block in shared memory."""
