@@ -43,9 +43,18 @@ def lower(
         contract,
         *finish,
     )
+    return run(program, pipeline, stages)
+
+
+def run(
+    program: Program, pipeline: Sequence[Pass], stages: dict[str, str], verified: bool = True
+) -> Program:
+    """Adds each pass's result to `stages`, under its function's name."""
     for step in pipeline:
-        name = step.__name__ + ("_again" if step.__name__ in stages else "")
+        name = getattr(step, "func", step).__name__
+        name += "_again" * (name in stages)
         program = step(program)
-        verify(program, name)
+        if verified:
+            verify(program, name)
         stages[name] = str(program)
     return program

@@ -8,7 +8,6 @@ A tile of 128 x 64 then makes 191 atomic additions instead of 8192.
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from typing import Any
 
@@ -22,18 +21,7 @@ from lorawave.passes.rewrite import Rewriter
 
 
 def sum_diagonals(program: g.Program) -> g.Program:
-    rewriter = Diagonals(program)
-    return with_held_axes(rewriter.run(), rewriter.added)
-
-
-def with_held_axes(result: g.Program, added: dict[str, int]) -> g.Program:
-    return dataclasses.replace(
-        result,
-        held=union(result.held, added),
-        sizes=result.sizes | added,
-        tiles=result.tiles | added,
-        extents=result.extents | added,
-    )
+    return Diagonals(program).run()
 
 
 def follows_difference(ranges: Ranges, node: fx.Node, pair: tuple[str, str]) -> bool:
@@ -55,7 +43,6 @@ class Diagonals(Rewriter):
     def __init__(self, program: g.Program) -> None:
         super().__init__(program)
         self.ranges = Ranges(program)
-        self.added: dict[str, int] = {}
 
     def visit(self, node: fx.Node) -> Any:
         if node.target is ops.atomic_add:
@@ -98,10 +85,8 @@ class Diagonals(Rewriter):
             and g.literal(g.args(source)[2]) == 0
             and follows_difference(self.ranges, g.args(source)[0], (rows, columns))
         ):
-            source, wanted = (
-                g.args(source)[1],
-                self.moved(g.args(source)[0], rows, columns),
-            )  # It keeps whole diagonals.
+            condition, source, _ = g.args(source)  # It keeps whole diagonals.
+            wanted = self.moved(condition, rows, columns)
         value, mask = self.new[source], self.new[g.args(node)[3]]
         value = value if g.literal(mask) else b.apply(ops.select, mask, value, 0)
         value = b.spread(value, union(*(ops.axes(index.at) for index in indices)))

@@ -2,8 +2,9 @@
 
 For a causal mask with a clamped bias, over key tiles 0 to n, in the workgroup of query tile m:
 
-    loop(0, n): masked, biased     ->     loop(0, m - 1): no mask, one scalar bias
-                                          loop(m - 1, m + 1): masked, biased
+    loop(0, n): masked, biased        ->     loop(0, m + 1): masked, biased
+    loop(0, m + 1): masked, biased    ->     loop(0, m - 1): no mask, one scalar bias
+                                             loop(m - 1, m + 1): masked, biased
 
 Skipping narrows a loop to the steps in which its `matters` hints can be true. Splitting gives the
 early steps and the late ones their own copies of the body, in which comparisons and clamps have one
@@ -20,7 +21,7 @@ from torch import fx
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.types import i64
-from lorawave.passes.ranges import Linear, Ranges
+from lorawave.passes.ranges import Linear, Ranges, contrary
 from lorawave.passes.simplify import Simplifier
 
 Span = tuple[fx.Node, fx.Node]
@@ -60,7 +61,7 @@ class _LoopPass(Simplifier):
     def narrowed(self, span: Span, form: Linear, body: fx.Graph, throughout: bool) -> Span:
         """The part of `span` in which `form >= 0` holds throughout the tile, or somewhere in it."""
         b, (first, last), slope = self.b, span, form.terms.get(_counter(body), 0)
-        within = Linear({x: n for x, n in form.terms.items() if x.target is ops.iota})
+        within = form.within_tile()
         rest = form - within - Linear({_counter(body): slope})
         rest += self.ranges.bounds(within)[0 if throughout else 1]
         if max(map(abs, self.ranges.bounds(rest))) >= 1 << 62:  # Solving it could overflow.
@@ -93,7 +94,7 @@ class _Skip(_LoopPass):
 
 
 def _direction(form: Linear) -> dict[fx.Node, int]:
-    return {x: abs(n) for x, n in form.terms.items() if x.target is ops.iota}
+    return {x: abs(n) for x, n in form.within_tile().terms.items()}
 
 
 class _Split(_LoopPass):
@@ -178,6 +179,5 @@ class _Split(_LoopPass):
             question = regime.question(node)
             if question and _is_solvable(question, body) and regime.answer(node) is None:
                 rises = question.terms[_counter(body)] * side > 0
-                tie = int(node.target not in (ops.lt, ops.le))
-                regime.facts.append(question if rises else question.negation() + tie)
+                regime.facts.append(question if rises else contrary(node, question))
         return regime

@@ -55,9 +55,8 @@ class _Masks(Rewriter):
                 and ops.dtype(value) == f32
                 and not any(self.is_zero_padded(value, axis) for axis in ops.axes(value))
             ):
-                self.new[value] = (
-                    masked  # Later users do not mind, and only one of the two is kept.
-                )
+                # Later users do not mind, and only one of the two is kept.
+                self.new[value] = masked
             return b.emit(ops.reduce, masked, combine, over)
         elif node.target is ops.mma:
             left, right, acc = g.args(node)

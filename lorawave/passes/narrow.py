@@ -1,6 +1,8 @@
 """Does index arithmetic in 32 bits wherever range analysis shows that it fits.
 
-i: i64[M] = add(origin, iota(M))     ->     i: i32[M] = add(cast(origin, i32), iota(M))
+    i: i64[M] = add(origin, iota(M))     ->     i: i32[M] = add(cast(origin, i32), iota(M))
+
+Each element then takes one register of a GPU, and half the room in a CPU's vector.
 """
 
 from __future__ import annotations

@@ -47,6 +47,10 @@ class Linear:
     def is_multiple(self, of: int) -> bool:
         return all(n % of == 0 for n in (self.constant, *self.terms.values()))
 
+    def within_tile(self) -> Linear:
+        """The terms of the iotas."""
+        return Linear({x: n for x, n in self.terms.items() if x.target is ops.iota})
+
     def negation(self) -> Linear:
         """The form that is >= 0 exactly where this one is not."""
         return self * -1 - 1
@@ -105,14 +109,9 @@ class Ranges:
     def answer(self, node: fx.Node) -> bool | None:
         if (question := self.question(node)) is None:
             return None
-        tie = int(node.target not in (ops.lt, ops.le))  # On a tie either operand will do.
-        return (
-            True
-            if self.holds(question)
-            else False
-            if self.holds(question.negation() + tie)
-            else None
-        )
+        if self.holds(question):
+            return True
+        return False if self.holds(contrary(node, question)) else None
 
     def requirements(self, condition: fx.Node) -> Iterator[Linear]:
         """Forms that are >= 0 wherever `condition` is true."""
@@ -136,13 +135,10 @@ class Ranges:
             return [*sides[0], *sides[1]] if all(sides) else []
         if (question := self.question(condition)) is None:
             return []
-        within = Linear({x: n for x, n in question.terms.items() if x.target is ops.iota})
+        within = question.within_tile()
         worst = question - within + self.bounds(within)[0]
-        return (
-            []
-            if any(map(ops.axes, worst.terms)) or not _fits(self.bounds(worst), torch.int64)
-            else [worst]
-        )
+        scalar = not any(map(ops.axes, worst.terms))
+        return [worst] if scalar and _fits(self.bounds(worst), torch.int64) else []
 
     def size(self, axis: str) -> Interval:
         if axis in self.program.sizes:
@@ -210,6 +206,11 @@ class Ranges:
 
 _QUESTIONS = (ops.lt, ops.le, ops.minimum, ops.maximum, ops.abs_)
 _BINARY = (ops.mul, ops.minimum, ops.maximum, ops.floordiv, ops.mod, ops.and_, ops.shr)
+
+
+def contrary(node: fx.Node, question: Linear) -> Linear:
+    """Where this is >= 0, `node` has its other answer. On a tie either operand will do."""
+    return question.negation() + int(node.target not in (ops.lt, ops.le))
 
 
 def _binary(op: ops.Op, a: Interval, b: Interval) -> Interval | None:

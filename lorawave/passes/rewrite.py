@@ -10,15 +10,20 @@ from torch import fx
 
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
+from lorawave.dsl.types import i64, union
 
 
 class Rewriter:
-    """Override `visit`. `self.new[node]` is what an old node became: for a loop, its results."""
+    """Override `visit`. `self.new[node]` is what an old node became: for a loop, its results.
+
+    A pass that makes up an axis puts its size in `self.added`. Tiles hold it whole.
+    """
 
     def __init__(self, program: g.Program) -> None:
         self.program = program
         self.b = g.Builder(frozenset(program.memories) - program.written)
         self.new: dict[fx.Node, Any] = {}
+        self.added: dict[str, int] = {}
 
     def run(self) -> g.Program:
         return _Sweep(self.copy()).copy()
@@ -28,6 +33,10 @@ class Rewriter:
 
     def operands(self, node: fx.Node) -> tuple[Any, ...]:
         return g.map_nodes(node.args, self.new.__getitem__)
+
+    def size(self, axis: str) -> fx.Node:
+        known = self.program.sizes.get(axis)
+        return self.b.emit(ops.size, axis) if known is None else self.b.constant(known, i64)
 
     def clone(self, node: fx.Node) -> Any:
         operands = self.operands(node)
@@ -58,9 +67,17 @@ class Rewriter:
 
     def copy(self) -> g.Program:
         """As `run`, but dead nodes stay. This also serves graphs that are not lowered yet."""
-        old = self.program.graph
-        self.inline(old, [self.b.parameter(g.name(x), x.meta["type"]) for x in g.parameters(old)])
-        return dataclasses.replace(self.program, graph=self.b.finish())
+        old = self.program
+        arguments = [self.b.parameter(g.name(x), x.meta["type"]) for x in g.parameters(old.graph)]
+        self.inline(old.graph, arguments)
+        return dataclasses.replace(
+            old,
+            graph=self.b.finish(),
+            held=union(old.held, self.added),
+            sizes=old.sizes | self.added,
+            tiles=old.tiles | self.added,
+            extents=old.extents | self.added,
+        )
 
 
 class _Sweep(Rewriter):

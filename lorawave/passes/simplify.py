@@ -79,13 +79,9 @@ class Simplifier(Rewriter):
         b = self.b
         if op is ops.select:
             known = g.literal(operands[0])
-            return (
-                operands[1]
-                if known or operands[1] is operands[2]
-                else None
-                if known is None
-                else operands[2]
-            )
+            if known or operands[1] is operands[2]:
+                return operands[1]
+            return None if known is None else operands[2]
         if op in _COMMUTES and g.literal(operands[0]) is not None:
             operands = operands[::-1]
         x, k = operands[0], g.literal(operands[-1])
@@ -120,10 +116,8 @@ class Simplifier(Rewriter):
 
     def store(self, node: fx.Node) -> fx.Node | None:
         b, (memory, old, value, mask) = self.b, self.operands(node)
-        indices, spanned = (
-            self.indices(node),
-            union(*map(ops.axes, (value, mask, *(i.at for i in old)))),
-        )
+        indices = self.indices(node)
+        spanned = union(*map(ops.axes, (value, mask, *(index.at for index in old))))
         if g.literal(mask) is False or (node.target is ops.atomic_add and g.literal(value) == 0):
             return None
         if any(self.ranges.interval(index.at)[1] < 0 for index in g.args(node)[1]):

@@ -59,10 +59,6 @@ class _Tiles(Rewriter):
     def remaining(self, axes: Iterable[str]) -> Axes:
         return tuple(axis for axis in axes if self.program.extents[axis] > 1)
 
-    def size(self, axis: str) -> fx.Node:
-        known = self.program.sizes.get(axis)
-        return self.b.emit(ops.size, axis) if known is None else self.b.constant(known, i64)
-
     def position(self, axis: str) -> fx.Node:
         b = self.b
         within = b.emit(ops.iota, axis, i64) if self.remaining([axis]) else b.constant(0, i64)

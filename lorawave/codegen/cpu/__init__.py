@@ -1,6 +1,7 @@
 """The CPU back end: a workgroup is one call on a worker thread, with its tiles in scratch memory.
 
 tiles        chooses tile sizes
+widen        gives products f32 operands
 indexing     finds contiguous accesses, and values that depend on `i - j` alone
 plan         decides which tiles are stored, and along which axis each is vectorised
 scratch      lays stored tiles out, and reuses their memory
@@ -19,7 +20,7 @@ from lorawave.codegen import abi
 from lorawave.codegen.cpu import tiles
 from lorawave.codegen.cpu.emit import Emitter
 from lorawave.codegen.cpu.plan import best_plan
-from lorawave.codegen.cpu.products import widen_operands
+from lorawave.codegen.cpu.widen import widen_operands
 from lorawave.codegen.targets import KIB, CpuTarget
 from lorawave.dsl.errors import TargetError
 from lorawave.dsl.graph import Program

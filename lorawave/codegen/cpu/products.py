@@ -17,30 +17,9 @@ from lorawave.codegen.mlir.arguments import Arguments
 from lorawave.codegen.mlir.ir import Integer, Value
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
-from lorawave.dsl.types import f32
-from lorawave.passes.hoist import hoist
-from lorawave.passes.rewrite import Rewriter
 
 _MOST_ROWS = 12
 _UNROLL = 4
-
-
-def widen_operands(program: g.Program) -> g.Program:
-    """Converts 16-bit operands to f32 once, as they are stored, rather than at each use."""
-    return hoist(_Widen(program).run())
-
-
-class _Widen(Rewriter):
-    def visit(self, node: fx.Node) -> Any:
-        if node.target is not ops.mma:
-            return self.clone(node)
-        b, (*operands, acc) = self.b, self.operands(node)
-        left, right = (x if ops.dtype(x) == f32 else b.emit(ops.cast, x, f32) for x in operands)
-        over = ops.contracted(left, right, acc)
-        if ops.axes(left) == ops.axes(right):  # Nothing is used twice, so there is no block.
-            total = b.emit(ops.reduce, b.emit(ops.mul, left, right), ops.add, over)
-            return b.emit(ops.add, acc, total)
-        return b.emit(ops.mma, left, right, acc)
 
 
 class Products:

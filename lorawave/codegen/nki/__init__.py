@@ -3,7 +3,7 @@
 tiles         chooses tile sizes
 control       makes loops of workgroups, and gives every loop bounds that Python knows
 accesses      turns reads and stores into what a DMA can do
-host          turns what Python can compute into Python
+host          finds what Python can compute; `fold` turns that into Python
 arithmetic    spells out division, rounding and integer reductions
 words         splits 64-bit integers
 casts         drops the casts that instructions do anyway
@@ -20,7 +20,7 @@ import functools
 from typing import NamedTuple
 
 from lorawave.codegen import abi
-from lorawave.codegen.nki import accesses, arithmetic, casts, control, host, tiles, words
+from lorawave.codegen.nki import accesses, arithmetic, casts, control, fold, tiles, words
 from lorawave.codegen.nki.module import print_module
 from lorawave.codegen.nki.plan import best_plan
 from lorawave.codegen.targets import KIB, NkiTarget
@@ -32,6 +32,7 @@ from lorawave.passes import (
     lower_tiles,
     mask_edges,
     narrow_indices,
+    run,
     simplify,
     skip_tiles,
     sum_diagonals,
@@ -87,15 +88,11 @@ def _lower(program: Program, orders: dict[str, list[int]], stages: dict[str, str
         accesses.add_in_turn,
         narrow_indices,
         accesses.flatten_indices,
-        host.fold_host,
+        fold.fold_host,
         arithmetic.expand_division,
         words.split_words,
         arithmetic.expand_rounding,
         hoist,
         casts.absorb_casts,
     ]
-    for step in pipeline:
-        program = step(program)
-        name = getattr(step, "func", step).__name__
-        stages[name + "_again" * (name in stages)] = str(program)
-    return program
+    return run(program, pipeline, stages, verified=False)  # The last pass breaks the type rules.

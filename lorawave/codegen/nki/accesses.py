@@ -3,9 +3,11 @@
 In a listed access Python knows each index, and each follows at most one axis of the tile. It is a
 strided copy, or a few. Any other access computes a flat index on chip, and is an indirect copy.
 
+    read(x[i, j])            ->   read(x[j, i]), if x is stored transposed
     read(table[i - j])       ->   a window with one entry per diagonal, and `take` from it on chip
     atomic_add(x[i], v)      ->   write(x[i], read(x[i]) + v), since workgroups run in turn
     atomic_add(x[ids], v)    ->   for each block r: atomic_add(x[r], sum(select(ids == r, v, 0)))
+    read(x[a, b])            ->   read(x[flat(a * columns + b)]), if the access is not listed
 """
 
 from __future__ import annotations
@@ -22,7 +24,7 @@ from lorawave.codegen.nki.host import Host, steps
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.types import Axes, MemoryType, i1, i32, i64, union
-from lorawave.passes.diagonals import Diagonals, follows_difference, with_held_axes
+from lorawave.passes.diagonals import Diagonals, follows_difference
 from lorawave.passes.rewrite import Rewriter
 
 Indices = tuple[ops.Index, ...]
@@ -35,13 +37,11 @@ def reorder_memories(program: g.Program, orders: Mapping[str, Sequence[int]]) ->
 
 
 def read_windows(program: g.Program) -> g.Program:
-    rewriter = _Windows(program)
-    return with_held_axes(rewriter.run(), rewriter.added)
+    return _Windows(program).run()
 
 
 def add_in_turn(program: g.Program) -> g.Program:
-    rewriter = _Stores(program)
-    return with_held_axes(rewriter.run(), rewriter.added)
+    return _Stores(program).run()
 
 
 def flatten_indices(program: g.Program) -> g.Program:
@@ -50,11 +50,6 @@ def flatten_indices(program: g.Program) -> g.Program:
 
 def _spanned(indices: Indices, *others: fx.Node) -> Axes:
     return union(*(ops.axes(x) for x in (*(index.at for index in indices), *others)))
-
-
-def _size(builder: g.Builder, program: g.Program, axis: str) -> fx.Node:
-    known = program.sizes.get(axis)
-    return builder.emit(ops.size, axis) if known is None else builder.constant(known, i64)
 
 
 class _Reorder(Rewriter):
@@ -129,7 +124,6 @@ class _Stores(Rewriter):
     def __init__(self, program: g.Program) -> None:
         super().__init__(program)
         self.host = Host(program)
-        self.added: dict[str, int] = {}
 
     def visit(self, node: fx.Node) -> Any:
         if node.target not in ops.STORES:
@@ -200,7 +194,7 @@ class _Stores(Rewriter):
             )
             return []
 
-        size = _size(b, self.program, ops.axes(memory)[dim])
+        size = self.size(ops.axes(memory)[dim])
         count = b.apply(ops.floordiv, b.apply(ops.add, size, block - 1), block)
         return b.loop(b.constant(0, i64), count, [], step)
 
@@ -227,7 +221,7 @@ class _Flatten(Rewriter):
         flat, rows = (p.Term(b, b.constant(n, i32)) for n in (0, 1))
         valid = [] if not rest or g.literal(rest[1]) else [rest[1]]
         for number, (axis, index) in enumerate(zip(ops.axes(memory), outer)):
-            at, size = p.Term(b, index.at), p.Term(b, _size(b, self.program, axis))
+            at, size = p.Term(b, index.at), p.Term(b, self.size(axis))
             if index.checked:
                 valid += [(at >= 0).node, (at < size.to(at.dtype)).node]
             flat = flat * size.to(i32) + at.to(i32) if number else at.to(i32)

@@ -1,5 +1,8 @@
 """Spells out the arithmetic that NKI lacks: division, rounding, and reductions of integers.
 
+    div(a, b)    ->    mul(a, reciprocal(b))
+    floor(x)     ->    n - (n > x), where n is the whole number nearest to x
+
 `expand_division` goes first and works at any width. `expand_rounding` goes last, once 64-bit
 integers have been split, and leaves only ops that are one instruction each.
 """
@@ -13,14 +16,13 @@ import torch
 from torch import fx
 
 from lorawave.codegen.nki import primitives as p
-from lorawave.codegen.nki.primitives import Term
+from lorawave.codegen.nki.primitives import SIGN, Term
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.types import Axes, f32, i1, i32, is_integer, union
 from lorawave.passes.rewrite import Rewriter
 
 _MANTISSA = 24  # Bits. Whole numbers of this width are exact in f32.
-_SIGN = -(1 << 31)
 
 
 def expand_division(program: g.Program) -> g.Program:
@@ -239,8 +241,8 @@ def _shift(op: ops.Op, x: Term, count: Term) -> Term | None:
         count = inside.select(count, 31)
         if op is ops.shl:
             return inside.select(x << count, 0)
-        return (x ^ _SIGN).unsigned_shr(count) - x.constant(_SIGN).unsigned_shr(count)
+        return (x ^ SIGN).unsigned_shr(count) - x.constant(SIGN).unsigned_shr(count)
     if op is ops.shl:
         return None if 0 <= known < 32 else x.constant(0)
     known = known if 0 <= known < 32 else 31
-    return (x ^ _SIGN).unsigned_shr(known) - (1 << 31 >> known)
+    return (x ^ SIGN).unsigned_shr(known) - (1 << 31 >> known)

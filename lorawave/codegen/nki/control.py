@@ -1,7 +1,10 @@
 """Loops as NKI has them: Python runs them while tracing, so Python must know their bounds.
 
-A loop whose bounds come from memory runs every step that it might, and discards the others:
+Workgroups become loops too. A loop whose bounds come from memory runs every step that it might, and
+discards the others:
 
+    f(workgroup(M))                       ->    loop(0, tiles of M): f(step)
+    matters(i >= j and read(mask))        ->    matters(i >= j)
     loop(0, min(read(n), 8)): x = f(x)    ->    loop(0, 8): x = select(step < read(n), f(x), x)
 """
 

@@ -17,6 +17,8 @@ from lorawave.dsl import ops
 from lorawave.dsl.ops import Op
 from lorawave.dsl.types import TileType, i1, i32, i64, union
 
+SIGN = -(1 << 31)  # The top bit of an i32.
+
 Steps = tuple[tuple[str, int], ...]
 """A linear function of the positions in a tile: each axis with its factor."""
 

@@ -33,9 +33,8 @@ class InlineAsm:
         self._registers: dict[str, Variable] = {}
         self._tied: dict[str, str] = {}
         rules = [rule for rule in constraints.split(",") if rule and not rule.startswith("~")]
-        if [rule.startswith("=") for rule in rules] != [True] * len(outputs) + [False] * len(
-            inputs
-        ):
+        written = [rule.startswith("=") for rule in rules]
+        if written != [True] * len(outputs) + [False] * len(inputs):
             raise Fault(f'the constraints "{constraints}" do not match the results and operands')
         undefined = [Variable("", *kind) for kind in outputs]
         for number, (rule, variable) in enumerate(zip(rules, [*undefined, *inputs])):
