@@ -107,7 +107,7 @@ def embed(table: lw.Memory[R, D], ids: lw.Memory[M], out: lw.Memory[M, D]):
 
 # An index from memory is an indirect DMA of whole rows. An i64 is two words.
 # CHECK-LABEL: == embed
-# CHECK: ids: int32 [M, word=2]
+# CHECK: ids: int32 [M, i64 word=2]
 # CHECK: index=(m_range, 0)
 # CHECK: index=(m_range, 1)
 # CHECK: gather(dst=table_tile[:, :64], src=table, rows=

@@ -8,11 +8,12 @@ from lorawave.codegen import abi
 from lorawave.codegen.mlir.arguments import pipeline_layout
 from lorawave.codegen.mlir.ir import Ir, Value, quoted, register_type
 from lorawave.codegen.targets import CpuTarget, GpuTarget, Target
+from lorawave.dsl.errors import TargetError
 from lorawave.dsl.graph import SMALL, Program, name, parameters
 from lorawave.dsl.types import DTYPE_NAMES, MemoryType, f32, i64
 
 # IREE has no description of Hopper, so the module brings one.
-_CUDA_DEVICE = """util.global private @device = #hal.device.target<"cuda", [
+_CUDA_DEVICE = """util.global private @lorawave.device = #hal.device.target<"cuda", [
   #hal.executable.target<"cuda", "cuda-nvptx-fb", {{iree_codegen.target_info = #iree_gpu.target<
     arch = "{arch}", features = "+ptx86", wgp = <compute = fp32|fp16|int64|int32,
     storage = b64|b32|b16|b8, subgroup = shuffle, subgroup_size_choices = [32],
@@ -45,7 +46,9 @@ def module(program: Program, functions: Sequence[abi.Function], target: Target) 
     host = _Stock(program, entries, target).text() if stock else _raw(entries[0], target)
     parts = [*(_executable(function, target) for function in functions), host]
     if isinstance(target, GpuTarget) and target.driver == "cuda":
-        head = "module attributes {stream.affinity.default = #hal.device.affinity<@device>} {"
+        head = (
+            "module attributes {stream.affinity.default = #hal.device.affinity<@lorawave.device>} {"
+        )
         return "\n".join(
             [head, _CUDA_DEVICE.format(arch=target.name, shared=target.shared_bytes), *parts, "}"]
         )
@@ -74,7 +77,8 @@ def _raw(entry: abi.Entry, target: Target) -> str:
     words = [
         f"%word{n}" for n in range(0 if isinstance(target, CpuTarget) else 2 * len(entry.slots))
     ]
-    return f"""util.func public @main(%view: !hal.buffer_view, %count: index{"".join(f", {w}: i32" for w in words)})
+    declared = "".join(f", {word}: i32" for word in words)
+    return f"""util.func public @main(%view: !hal.buffer_view, %count: index{declared})
     -> !hal.buffer_view attributes {{iree.abi.stub}} {{
   %size = hal.buffer_view.dim<%view : !hal.buffer_view>[0] : index
   %block = hal.tensor.import %view : !hal.buffer_view -> {BYTES}{{%size}}
@@ -86,9 +90,15 @@ def _raw(entry: abi.Entry, target: Target) -> str:
 
 
 class _Stock:
-    """Takes tensors and scalars in the kernel's order, and runs the first variant that fits them."""
+    """Takes tensors and scalars in the kernel's order, and runs the first variant that fits."""
 
     def __init__(self, program: Program, entries: Sequence[abi.Entry], target: Target) -> None:
+        if program.name.startswith("__"):
+            raise TargetError(
+                f"Cannot save '{program.name}': IREE keeps names that start with two underscores "
+                "for itself. Rename the kernel.",
+                program.location,
+            )
         self.program, self.entries, self.target, self.ir = program, entries, target, Ir()
         self.held = entries[0].specialization.sizes
         self.values = {
@@ -109,7 +119,8 @@ class _Stock:
             if results
             else "util.return"
         )
-        return f"util.func public @{quoted(self.program.name)}({signature}) -> ({kinds}) {{\n{self.ir.text()}\n}}"
+        head = f"util.func public @{quoted(self.program.name)}({signature}) -> ({kinds})"
+        return f"{head} {{\n{self.ir.text()}\n}}"
 
     def type_of(self, kind: MemoryType) -> str:
         assert kind.dtype is not None
@@ -189,8 +200,8 @@ class _Stock:
         result, workload = ir.fresh("").name, ir.resize(count, "index")
         ir.statement(
             f"{result}:{len(tied)} = flow.dispatch @{entry.symbol}::@{entry.symbol}[{workload}]"
-            f"({', '.join(x.name for x, _ in operands)}) : ({', '.join(kind for _, kind in operands)})"
-            f" -> ({', '.join(tied)})"
+            f"({', '.join(x.name for x, _ in operands)})"
+            f" : ({', '.join(kind for _, kind in operands)}) -> ({', '.join(tied)})"
         )
         return [Value(f"{result}#{1 + n}", self.values[m].type) for n, m in enumerate(self.written)]
 

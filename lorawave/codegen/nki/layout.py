@@ -22,7 +22,7 @@ import torch
 from lorawave.dsl.types import bf16, f16, f32, i1, i8, i16, i32, u8
 
 PARTITIONS = 128
-FILLER = "1"  # A dimension of size 1, for a tile that has no free axis.
+FILLER = "no axis"  # A dimension of size 1, for a tile that has no free axis.
 
 DTYPES = {
     f32: "float32",
@@ -78,7 +78,7 @@ class Layout(NamedTuple):
         return [[factors.get(dim, 0), size] for dim, size in self.free.items()], across
 
     def __str__(self) -> str:
-        return ", ".join([self.partition or "all", *self.free])
+        return ", ".join([self.partition or "all", *("1" if x == FILLER else x for x in self.free)])
 
 
 @dataclass(frozen=True)

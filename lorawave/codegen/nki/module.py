@@ -15,7 +15,7 @@ from lorawave.codegen.nki.emit import Emitter
 from lorawave.codegen.nki.function import Function
 from lorawave.codegen.nki.layout import DTYPES
 from lorawave.codegen.nki.plan import Plan
-from lorawave.codegen.nki.source import WIDTH, broken, sequence, used_functions
+from lorawave.codegen.nki.source import WIDTH, broken, prose, sequence, used_functions
 from lorawave.codegen.nki.words import WORD
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
@@ -125,7 +125,7 @@ class _Printer:
         program, division = self.traced, self.traced.division
 
         def tiles(axes: Iterable[str]) -> str:
-            return ", ".join(f"{axis} by {program.tiles[axis]}" for axis in axes) or "none"
+            return ", ".join(f"{prose(axis)} by {program.tiles[axis]}" for axis in axes) or "none"
 
         paragraphs = [
             f"Returns new tensors for {', '.join(map(self.f.text, self.outputs)) or 'nothing'}.",
@@ -137,7 +137,7 @@ class _Printer:
         wrapped = functools.partial(textwrap.wrap, width=WIDTH - 4)
         lines = ['"""Tensors are contiguous, in HBM, and have their axes in these orders.', ""]
         for node, name in self.parameters.items():
-            lines += wrapped(f"{name}: {self.describe(node)}", subsequent_indent="    ")
+            lines += wrapped(prose(f"{name}: {self.describe(node)}"), subsequent_indent="    ")
         for paragraph in paragraphs:
             lines += ["", *wrapped(paragraph)]
         return [f"    {line}".rstrip() for line in (*lines, '"""')]
@@ -153,7 +153,7 @@ class _Printer:
             for line in _IMPORTS.splitlines()
             if any(f"{line.split()[-1]}." in part for part in parts)
         ]
-        title = f'"""The kernel {self.name} of {origin}, compiled to NKI by lorawave."""'
+        title = f'"""The kernel {self.name} of {prose(origin)}, compiled to NKI by lorawave."""'
         return "\n\n\n".join([f"{title}\n\n" + "\n".join(imports), *parts]) + "\n"
 
 

@@ -7,6 +7,7 @@ import builtins
 import contextlib
 import keyword
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
@@ -26,8 +27,10 @@ class Source:
 
     def name(self, hint: str) -> str:
         """A new identifier that is as close to `hint` as it can be."""
-        stem = re.sub(r"\W+", "_", hint).strip("_") or "value"
-        stem = f"v{stem}" if stem[0].isdigit() else stem
+        normal = unicodedata.normalize("NFKC", hint)  # As Python compares identifiers.
+        legal = "".join(c if f"v{c}".isidentifier() else " " for c in normal)
+        stem = re.sub(r"\W+", "_", legal).strip("_") or "value"
+        stem = stem if stem.isidentifier() else f"v{stem}"
         name, number = stem, 1
         while name in self._taken:
             number += 1
@@ -36,13 +39,13 @@ class Source:
         return name
 
     def line(self, text: str, comment: str = "") -> None:
-        lines = broken(text, _INDENT * self.depth)
+        lines, comment = broken(text, _INDENT * self.depth), printable(comment)
         if comment and len(lines[-1]) + len(comment) + 4 <= WIDTH:
             lines[-1] += f"  # {comment}"
         self.lines += lines
 
     def comment(self, text: str) -> None:
-        room = WIDTH - len(_INDENT) * self.depth - 2
+        text, room = printable(text), WIDTH - len(_INDENT) * self.depth - 2
         text = text if len(text) <= room else text[: room - 4].rstrip() + " ..."
         self.lines.append(f"{_INDENT * self.depth}# {text}")
 
@@ -57,6 +60,16 @@ class Source:
             yield
         finally:
             self.depth -= 1
+
+
+def printable(text: str) -> str:
+    """Text that cannot end its line."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def prose(text: str) -> str:
+    """Text that cannot end its docstring."""
+    return printable(text).replace("\\", "/").replace('"', "'")
 
 
 def number(value: float) -> str:

@@ -1,5 +1,7 @@
 """NKI has no 64-bit integers: each one that the chip computes becomes two 32-bit words.
 
+    add(a, b)    ->    low = a.low + b.low; high = a.high + b.high + (low < a.low, without sign)
+
 An i64 memory becomes an i32 memory with one more dimension, which holds the low word first. What
 Python computes stays whole.
 """
@@ -13,14 +15,13 @@ import torch
 from torch import fx
 
 from lorawave.codegen.nki import primitives as p
-from lorawave.codegen.nki.primitives import Term
+from lorawave.codegen.nki.primitives import SIGN, Term
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.types import MemoryType, TileType, f32, i1, i32, i64
 from lorawave.passes.rewrite import Rewriter
 
-WORD = "word"  # The added dimension.
-_SIGN = -(1 << 31)
+WORD = "i64 word"  # The added dimension. No name from `lw.symbols` has a space.
 
 
 def split_words(program: g.Program) -> g.Program:
@@ -34,7 +35,7 @@ class Long(NamedTuple):
 
 def _below(a: Term, b: Term) -> Term:
     """`a < b` for words without a sign."""
-    return (a ^ _SIGN) < (b ^ _SIGN)
+    return (a ^ SIGN) < (b ^ SIGN)
 
 
 def _less(a: Long, b: Long) -> Term:
