@@ -22,8 +22,9 @@ from lorawave.dsl import graph as g
 from lorawave.dsl.errors import ArgumentError, TargetError
 from lorawave.dsl.graph import Program
 from lorawave.runtime import cache
-from lorawave.runtime.artifact import Artifact, write_atomically
+from lorawave.runtime.artifact import Artifact
 from lorawave.runtime.binding import Call, Interface
+from lorawave.runtime.files import write_atomically
 from lorawave.runtime.launch import Launcher, target_of
 from lorawave.runtime.nki import NkiModule
 
@@ -91,6 +92,19 @@ def native_launcher(artifact: Artifact, entry: abi.Entry) -> Launcher:
     return GpuLauncher(artifact, entry)
 
 
+@contextlib.contextmanager
+def _compiling(program: Program, target: str) -> Iterator[None]:
+    try:
+        with progress.get()(program.name, target):
+            yield
+    except RecursionError:
+        raise TargetError(
+            f"'{program.name}' has a chain of values too long for Python's recursion limit. "
+            "Use lw.iterate, or raise the limit with sys.setrecursionlimit.",
+            program.location,
+        ) from None
+
+
 _artifacts: weakref.WeakValueDictionary[str, Artifact] = weakref.WeakValueDictionary()
 
 
@@ -99,7 +113,7 @@ def _artifact(program: Program, variants: list[abi.Specialization], target: str)
     record = targets.named(target)
     key = cache.key(program, variants, record)
     if (found := _artifacts.get(key) or cache.fetch(key)) is None:
-        with progress.get()(program.name, target):
+        with _compiling(program, target):
             vmfb, entries, code, stages = build(program, variants, record)
         found = Artifact(vmfb, target, Interface.of(program), entries, code, stages, {"key": key})
         cache.store(key, found)
@@ -111,7 +125,7 @@ def _nki_module(
     program: Program, spec: abi.Specialization, target: str
 ) -> tuple[NkiModule, dict[str, str]]:
     """With its stages. Printing it takes too little time to be worth a place in the disk cache."""
-    with progress.get()(program.name, target):
+    with _compiling(program, target):
         source, function, orders, stages = nki.generate(
             specialized(program, spec), spec, targets.NEURON[target]
         )

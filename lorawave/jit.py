@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import os
 import sys
@@ -17,7 +16,7 @@ from torch import Tensor
 
 from lorawave.codegen import targets
 from lorawave.compiled import INTERPRETER, CompiledKernel, describe, emulation
-from lorawave.dsl.constraints import Constraint, is_count
+from lorawave.dsl.constraints import MAX_TILE, Constraint, is_count, is_tile_size
 from lorawave.dsl.definition import Definition
 from lorawave.dsl.errors import ArgumentError, DefinitionError
 from lorawave.dsl.graph import Program
@@ -52,9 +51,6 @@ class Kernel:
         functools.update_wrapper(self, definition.function)
         self._definition = definition
         self._tunings: tuple[Tuning, ...] = ()
-        self._forget()
-
-    def _forget(self) -> None:
         self._fingerprints: dict[Hashable, Fingerprint] = {}
         self._programs: dict[Hashable, tuple[Program, Interface]] = {}
         self._variants: dict[Hashable, CompiledKernel] = {}
@@ -62,6 +58,14 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<Kernel {self._definition.name}>"
+
+    def __reduce__(self) -> Any:
+        """Pickles by name, as a function does, so that a spawned worker can be handed a kernel."""
+        function = self._definition.function
+        named = getattr(sys.modules.get(function.__module__), function.__qualname__, self)
+        if named is not self and getattr(named, "_definition", None) is self._definition:
+            return named._with, (self._tunings,)
+        return function.__qualname__
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         self._run(args, kwargs, None)
@@ -89,10 +93,11 @@ class Kernel:
         chosen: dict[str, int] = {}
         for symbol, size in (tiles or {}).items():
             axes = [axis for axis, tile in asked.items() if str(symbol) == axis or symbol == tile]
-            if not axes or not is_count(size):
+            if not axes or not is_tile_size(size):
                 raise DefinitionError(
                     f"Cannot set the tile size of {symbol} to {size!r}. Give a positive integer "
-                    f"for one of the constrained axes ({', '.join(asked)}) or their tile symbols."
+                    f"up to {MAX_TILE} for one of the constrained axes ({', '.join(asked)}) or "
+                    "their tile symbols."
                 )
             chosen |= dict.fromkeys(axes, size)
         name, target = self._definition.name, target and targets.checked(target)
@@ -100,9 +105,8 @@ class Kernel:
         return self._with([*self._tunings, tuning])
 
     def _with(self, tunings: Sequence[Tuning]) -> Kernel:
-        other = copy.copy(self)
+        other = Kernel(self._definition)
         other._tunings = tuple(tunings)
-        other._forget()
         return other
 
     def _run(

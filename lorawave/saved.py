@@ -43,6 +43,11 @@ class LoadedKernel:
     def __init__(self, artifact: Artifact | NkiModule) -> None:
         self.name, self.target = artifact.interface.name, artifact.target
         self._artifact = artifact
+        if self.target not in targets.NAMES:
+            raise ArtifactError(
+                f"'{self.name}' was saved for {self.target}, which this lorawave does not know. "
+                "Upgrade lorawave."
+            )
         if isinstance(artifact, Artifact):
             self._launchers = [native_launcher(artifact, entry) for entry in artifact.entries]
 

@@ -122,7 +122,9 @@ def test_cache_shows_and_clears_only_its_own_files(run, tmp_path, monkeypatch, c
     monkeypatch.setenv("LORAWAVE_CACHE_DIR", str(tmp_path))
     for name in ("0" * 64, "f" * 64, "mine"):
         Path(f"{name}.vmfb").write_bytes(bytes(1000))
-    assert run("cache") == (0, f"2 compiled kernels (2.0 kB) in {tmp_path}\n", "")
+    monkeypatch.setenv("LORAWAVE_CACHE_MB", "30")
+    shown = f"2 compiled kernels (2.0 kB) in {tmp_path}\nThe limit is 30.0 MB.\n"
+    assert run("cache") == (0, shown, "")
     assert run("cache", clear)[1].startswith("Removed 2 ")
     assert os.listdir() == ["mine.vmfb"]
 

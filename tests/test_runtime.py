@@ -1,7 +1,10 @@
 """Compiling once, the disk cache, saved kernels and `lw.emulate`."""
 
 import contextlib
+import dataclasses
+import json
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -92,7 +95,7 @@ def test_a_damaged_entry_is_compiled_again(compiles, damage):
 def test_a_cache_that_cannot_be_written_only_costs_time(compiles):
     cache.directory().write_text("a file where the folder should be")
     check_afresh()
-    assert (compiles, cache.entries()) == (["cpu"], [])
+    assert (compiles, cache.entries()) == (["cpu"], {})
 
 
 def test_whatever_changes_the_code_changes_the_key(monkeypatch):
@@ -121,6 +124,18 @@ def test_whatever_changes_the_code_changes_the_key(monkeypatch):
     monkeypatch.setattr(cache, "_toolchain", lambda: "another release")
     keys.append(key())
     assert len(set(keys)) == len(keys)
+
+
+@pytest.mark.full
+def test_the_operators_run_from_a_warm_cache_without_the_compiler(compiles):
+    script = (
+        "import sys, torch; from lorawave import ops\n"
+        "x = torch.ones(1, 1, 8, 8, requires_grad=True)\n"
+        "ops.lora_linear(ops.attention(x, x, x), *[x[0, 0]] * 3).sum().backward()\n"
+        "print('iree.compiler' in sys.modules)"
+    )
+    runs = [subprocess.check_output([sys.executable, "-c", script], text=True) for _ in range(2)]
+    assert runs == ["True\n", "False\n"]
 
 
 def test_a_warm_cache_and_a_saved_file_need_no_compiler(compiles, saved):
@@ -197,6 +212,15 @@ def test_a_saved_kernel_checks_what_it_assumes(saved):
         ((a.T, a.T), "N is 3 in the compiled kernel"),
         ((a, a, False, 1.0), "'negate' .* saved as True, not False"),
         ((a,), "takes the arguments a, out, negate, by"),
+        ((a, a, True, 1.0, 1.0), "takes the arguments a, out, negate, by"),
+        ((a, a[:4]), r"'out' .* shape \[4, 3\] .* M is 5 in 'a'"),
+        ((a[0], a), "'a' .* must have 2 dimensions"),
+        ((a.numpy(), a), "'a' .* must be a torch.Tensor, not ndarray"),
+        ((a, None), "'out' .* must be a torch.Tensor, not NoneType"),
+        ((a, a[:1].expand(5, 3)), "'out' .* broadcast view"),
+        ((a, a, True, "2"), "'by' .* must be a float, not str"),
+        ((a, a.to("meta")), "'out' .* is on meta"),
+        ((a.to("meta"), a.to("meta")), "on the device 'meta'"),
     ]:
         with pytest.raises(ArgumentError, match=wording):
             kernel(*arguments)
@@ -211,6 +235,29 @@ def test_a_saved_file_is_the_same_from_a_cold_cache_and_a_warm_one(compiles, tmp
     assert len(compiles) == 2
 
 
+def sealed(data):
+    return data + artifact._digest(data)
+
+
+def test_a_file_for_another_target_or_another_iree_is_refused(saved, tmp_path):
+    good, path = artifact.Artifact.from_bytes(saved.read_bytes(), ""), tmp_path / "other.vmfb"
+    for change, wording in [
+        ({"target": "sm_200"}, "saved for sm_200.* Upgrade"),
+        ({"vmfb": good.vmfb.replace(b"IREE", b"ELSE", 1)}, "code of 'scale' .* Save it again"),
+    ]:
+        path.write_bytes(dataclasses.replace(good, **change).to_bytes())
+        with pytest.raises(ArtifactError, match=wording):
+            check(lw.load(path))
+
+
+def test_a_saved_nki_module_loads_with_the_line_ends_of_windows(tmp_path):
+    a, path = torch.ones(5, 3), tmp_path / "scale.py"
+    lw.compile(make(), a, a, True, target="trn2").save(path)
+    path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
+    with lw.emulate("trn2"):
+        check(lw.load(path))
+
+
 def test_files_that_cannot_be_loaded(saved, tmp_path, monkeypatch):
     data, path = saved.read_bytes(), tmp_path / "other.vmfb"
     bare = data[: data.index(b"lorawave/manifest.json") - 30]
@@ -221,6 +268,9 @@ def test_files_that_cannot_be_loaded(saved, tmp_path, monkeypatch):
     for content, wording in [
         (path.read_bytes(), "format version 99.* Upgrade"),
         (b"", "not saved by lorawave"),
+        (pickle.dumps({"weight": [1.0]}), "not saved by lorawave"),
+        (b'"""A module."""\n', "not saved by lorawave"),
+        (sealed(b"lorawave/manifest.json"), "cannot read .*BadZipFile"),
         (bare, "not saved by lorawave"),
         (data[:-9], "damaged"),
         (data[:999] + bytes([data[999] ^ 1]) + data[1000:], "damaged"),
@@ -240,6 +290,16 @@ def test_the_interpreter_has_nothing_to_save(tmp_path):
 
 
 # Calls
+
+
+@pytest.mark.parametrize("name", ["Scale", "scale.", "\uff53cale"])
+def test_a_tuning_entry_whose_name_is_nearly_right_gets_a_warning(name, tmp_path):
+    entries = [{"kernel": x, "tiles": {"M": 7}} for x in (name, "scale_rows")]
+    path = tmp_path / "tuning.json"
+    path.write_text(json.dumps({"format": "lorawave-tuning", "version": 1, "entries": entries}))
+    with pytest.warns(RuntimeWarning, match=f"'{name}', which does not apply") as caught:
+        make().tuned(path)
+    assert [x.filename for x in caught] == [__file__]
 
 
 def test_emulation_nests_and_lists_what_ran():

@@ -20,13 +20,14 @@ def cache(
     action: Annotated[Action, typer.Argument(help="What to do.")] = Action.SHOW,
     clear: Annotated[bool, typer.Option("--clear", help="The same as the action clear.")] = False,
 ) -> None:
-    """Show or clear the cache of compiled kernels. LORAWAVE_CACHE_DIR moves it."""
-    entries = disk.entries()
-    size = decimal(sum(path.stat().st_size for path in entries))
-    summary = f"{len(entries)} compiled kernel{'s' * (len(entries) != 1)} ({size})"
+    """Show or clear the cache of compiled kernels.
+
+    LORAWAVE_CACHE_DIR moves it, and LORAWAVE_CACHE_MB limits its size.
+    """
+    sizes = disk.entries().values()
+    summary = f"{len(sizes)} compiled kernel{'s' * (len(sizes) != 1)} ({decimal(sum(sizes))})"
     if clear or action is Action.CLEAR:
-        for path in entries:
-            path.unlink(missing_ok=True)
+        disk.trim(0)
         print(f"Removed {summary} from {disk.directory()}")
     else:
-        print(f"{summary} in {disk.directory()}")
+        print(f"{summary} in {disk.directory()}\nThe limit is {decimal(disk.limit())}.")

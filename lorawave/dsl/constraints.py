@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import sympy
 
@@ -13,9 +13,15 @@ from lorawave.dsl.errors import DefinitionError
 
 TileSize: TypeAlias = int | sympy.Symbol | None
 
+MAX_TILE = 1 << 20
+
 
 def is_count(value: object) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and value > 0
+
+
+def is_tile_size(value: Any) -> bool:
+    return is_count(value) and value <= MAX_TILE
 
 
 @dataclass(frozen=True)
@@ -27,10 +33,10 @@ class AxisConstraint:
         name, size = type(self).__name__, self.tile_size
         if not isinstance(self.axis, sympy.Symbol):
             raise DefinitionError(f"{name} takes an axis made by lw.symbols, not {self.axis!r}.")
-        if not (size is None or isinstance(size, sympy.Symbol) or is_count(size)):
+        if not (size is None or isinstance(size, sympy.Symbol) or is_tile_size(size)):
             raise DefinitionError(
-                f"{name}({self.axis}) has tile size {size!r}. "
-                "Give a positive integer, a symbol, or None to leave it to the target."
+                f"{name}({self.axis}) has tile size {size!r}. Give a positive integer up to "
+                f"{MAX_TILE}, a symbol, or None to leave it to the target."
             )
 
 

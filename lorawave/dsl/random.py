@@ -1,7 +1,7 @@
 """Counter-based random bits, written in the language itself so that no back end needs them.
 
 The generator mixes two 32-bit words: two multiplications with xor-shifts around them, with the
-constants of Chris Wellons's `lowbias32`. The seed and any leading indices are hashed into the words.
+constants of Chris Wellons's `lowbias32`. The seed and any leading indices are hashed into them.
 The last two indices are only multiplied and added, so an element costs about nine instructions
 however a tile is laid out. It uses only 32-bit add, multiply, xor, and, and shifts. It is no
 cryptographic generator.

@@ -28,6 +28,8 @@ from lorawave.dsl.errors import (
 from lorawave.dsl.names import Namer
 from lorawave.dsl.types import Axes, MemoryType, TileType, union
 
+MAX_OPS = 5000
+
 _current: ContextVar[Tracer] = ContextVar("tracer")
 
 
@@ -65,6 +67,7 @@ class Tracer:
         self.loops: list[str] = []
         self.namer = Namer()
         self._open = [self.builder.graph]
+        self._ops = 0
 
     def axis(self, symbol: Any) -> str:
         if not isinstance(symbol, sympy.Symbol):
@@ -78,6 +81,12 @@ class Tracer:
 
     def emit(self, op: ops.Op, *operands: Any) -> Traced:
         """Records an op at the author's line."""
+        self._ops += 1
+        if self._ops > MAX_OPS:
+            raise TraceError(
+                f"This kernel has more than {MAX_OPS} ops, which is the limit. Python's loops are "
+                "unrolled: use lw.iterate, or split the kernel."
+            )
         self.builder.location = author_location()
         self.namer.look(author_frame())
         if op.elementwise or op in (ops.self_index, ops.broadcast):
@@ -86,17 +95,20 @@ class Tracer:
                 return Deferred(op, operands, {"type": kind, "location": self.builder.location})
         return self.builder.emit(op, *self.place(operands))
 
-    def place(self, value: Any) -> Any:
+    def place(self, value: Any, placed: dict[Deferred, fx.Node] | None = None) -> Any:
         """`value` with every traced operand in it as a node that is visible from here."""
+        placed = {} if placed is None else placed
         if isinstance(value, Deferred):
+            if value in placed:
+                return placed[value]
             for axis in self._absent(value.meta["type"].axes):
                 raise AxisError(
                     f"{axis} has a TilingConstraint, so it exists only inside its loop. "
                     f"Move this into a function decorated with @lw.iterate({axis})."
                 )
-            operands, here = self.place(value.operands), self.builder.location
+            operands, here = self.place(value.operands, placed), self.builder.location
             self.builder.location = value.meta["location"]
-            node = self.builder.emit(value.op, *operands)
+            node = placed[value] = self.builder.emit(value.op, *operands)
             self.builder.location = here
             return node
         if isinstance(value, fx.Node) and value.graph not in self._open:
@@ -105,8 +117,8 @@ class Tracer:
                 "that has ended. Carry it out of a loop through init_args and the return value."
             )
         if isinstance(value, ops.Index):
-            return ops.Index(self.place(value.at))
-        return tuple(map(self.place, value)) if isinstance(value, tuple) else value
+            return ops.Index(self.place(value.at, placed))
+        return tuple(self.place(x, placed) for x in value) if isinstance(value, tuple) else value
 
     @contextlib.contextmanager
     def region(self, *loop: str) -> Iterator[fx.Graph]:

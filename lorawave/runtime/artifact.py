@@ -16,16 +16,14 @@ import dataclasses
 import hashlib
 import io
 import json
-import os
-import tempfile
 import zipfile
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from lorawave.codegen.abi import Entry
 from lorawave.dsl.errors import ArtifactError
 from lorawave.runtime.binding import Interface
+from lorawave.runtime.files import check_version, reading
 
 FORMAT_VERSION = 1
 _MANIFEST, _TAIL, _DIGEST_LENGTH = "lorawave/manifest.json", "lorawave/tail", 64
@@ -67,16 +65,14 @@ class Artifact:
     @classmethod
     def from_bytes(cls, data: bytes, origin: str) -> Artifact:
         if _MANIFEST.encode() not in data:
-            raise ArtifactError(f"{origin} was not saved by lorawave, or it has been cut short.")
+            raise ArtifactError(
+                f"{origin} was not saved by lorawave as a kernel, or it has been cut short."
+            )
         if _digest(data[:-_DIGEST_LENGTH]) != data[-_DIGEST_LENGTH:]:
             raise ArtifactError(f"{origin} is damaged: its checksum does not match. Save it again.")
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        with reading(origin), zipfile.ZipFile(io.BytesIO(data)) as archive:
             manifest = json.loads(archive.read(_MANIFEST))
-            if manifest["format"] > FORMAT_VERSION:
-                raise ArtifactError(
-                    f"{origin} has format version {manifest['format']}, but this lorawave reads "
-                    f"up to {FORMAT_VERSION}. Upgrade lorawave."
-                )
+            check_version(origin, manifest["format"], FORMAT_VERSION)
 
             def folder(prefix: str) -> dict[str, bytes]:
                 names = [name for name in archive.namelist() if name.startswith(prefix)]
@@ -95,11 +91,3 @@ class Artifact:
 
 def _digest(data: bytes) -> bytes:
     return hashlib.sha256(data).hexdigest().encode()
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    """A reader sees the old file or the whole new one. A failure leaves nothing behind."""
-    with tempfile.TemporaryDirectory(prefix=".lorawave-", dir=path.parent) as folder:
-        draft = Path(folder, "draft")
-        draft.write_bytes(data)
-        os.replace(draft, path)

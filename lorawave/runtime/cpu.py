@@ -16,6 +16,7 @@ import torch
 from lorawave.codegen.abi import WORKER_BYTES, Entry
 from lorawave.runtime.artifact import Artifact
 from lorawave.runtime.binding import Call
+from lorawave.runtime.files import reading
 from lorawave.runtime.launch import Launch, grid, packer, span
 
 _MAX_WORKGROUPS = (1 << 31) - 1
@@ -91,9 +92,10 @@ os.register_at_fork(after_in_child=_abandon_devices)
 class _Module:
     """A kernel's code on one device, with the block of memory through which it gets its slots."""
 
-    def __init__(self, device: _Device, vmfb: bytes, function: str, slots: int) -> None:
-        module = rt.VmModule.copy_buffer(device.instance, vmfb)
-        self.context = rt.VmContext(device.instance, [device.hal, module])
+    def __init__(self, device: _Device, artifact: Artifact, function: str, slots: int) -> None:
+        with reading(f"The code of '{artifact.interface.name}'"):  # Another IREE may have made it.
+            module = rt.VmModule.copy_buffer(device.instance, artifact.vmfb)
+            self.context = rt.VmContext(device.instance, [device.hal, module])
         self.function = module.lookup_function(function)
         self.block = torch.zeros(slots + 1, dtype=torch.int64, device="cpu")
         self.address = self.block.data_ptr()
@@ -124,10 +126,8 @@ class CpuLauncher:
                 x for name, x in zip(interface.memories, tensors) if name in interface.written
             ]
             with device.lock:
-                module, results = (
-                    self._module(device, interface.name),
-                    rt.VmVariantList(len(written)),
-                )
+                module = self._module(device, interface.name)
+                results = rt.VmVariantList(len(written))
                 arguments = self._arguments(device, [*tensors, *scalars])
                 module.context.invoke(module.function, arguments, results)
             for position, tensor in enumerate(written):
@@ -141,7 +141,7 @@ class CpuLauncher:
     def _module(self, device: _Device, function: str) -> _Module:
         if device not in self._modules:
             slots = len(self.entry.slots)
-            self._modules[device] = _Module(device, self.artifact.vmfb, function, slots)
+            self._modules[device] = _Module(device, self.artifact, function, slots)
         return self._modules[device]
 
     def _arguments(self, device: _Device, given: Sequence[Any]) -> Any:

@@ -43,18 +43,13 @@ class InterpreterLauncher:
 
 class LaneLauncher:
     def __init__(self, artifact: Artifact, entry: Entry) -> None:
-        self.entry, self.interface, self.target = (
-            entry,
-            artifact.interface,
-            targets.GPUS[artifact.target],
-        )
+        self.entry, self.interface = entry, artifact.interface
+        self.target = targets.GPUS[artifact.target]
         self.program = LaneProgram(artifact.stages["mlir"], entry.symbol, artifact.target)
 
     def prepare(self, call: Call) -> Launch:
-        count, pack = (
-            grid(self.entry, call, self.target.max_workgroups, _PROCESSORS),
-            packer(self.entry, call),
-        )
+        count = grid(self.entry, call, self.target.max_workgroups, _PROCESSORS)
+        pack = packer(self.entry, call)
 
         def launch(tensors: Sequence[torch.Tensor], scalars: Sequence[Any]) -> None:
             scratch = torch.empty(

@@ -6,11 +6,13 @@ JSON, and the SHA-256 of all that comes before it.
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import ctypes
 import dataclasses
 import functools
 import hashlib
+import io
 import json
 import linecache
 import textwrap
@@ -24,6 +26,7 @@ from torch import Tensor
 from lorawave.dsl.errors import ArgumentError, ArtifactError, TargetError
 from lorawave.dsl.graph import SMALL
 from lorawave.runtime.binding import Call, Interface
+from lorawave.runtime.files import check_version, reading
 from lorawave.runtime.launch import Launch
 
 if TYPE_CHECKING:
@@ -74,24 +77,26 @@ class NkiModule:
 
     @staticmethod
     def is_saved(data: bytes) -> bool:
-        return data.startswith(b'"""') and _HEADING.encode() in data
+        return (
+            data.removeprefix(codecs.BOM_UTF8).startswith(b'"""')
+            and _HEADING.strip().encode() in data
+        )
 
     @classmethod
     def from_bytes(cls, data: bytes, origin: str) -> NkiModule:
-        body, _, digest = data.decode(errors="replace").rpartition(_DIGEST)
+        """It is source, so an editor or git may have changed its line ends."""
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", errors="replace").read()
+        body, _, digest = text.rpartition(_DIGEST)
         if digest.strip() != _digest(body):
             raise ArtifactError(
                 f"{origin} was edited or damaged: its checksum does not match. Save it again, or "
                 "import it as the NKI module that it is."
             )
         source, _, comments = body.rpartition(_HEADING)
-        manifest = json.loads("".join(line[3:] for line in comments.splitlines()))
-        if (version := manifest.pop("format")) > FORMAT_VERSION:
-            raise ArtifactError(
-                f"{origin} has format version {version}, but this lorawave reads up to "
-                f"{FORMAT_VERSION}. Upgrade lorawave."
-            )
-        return cls(source, **manifest | {"interface": Interface(**manifest["interface"])})
+        with reading(origin):
+            manifest = json.loads("".join(line[3:] for line in comments.splitlines()))
+            check_version(origin, manifest.pop("format"), FORMAT_VERSION)
+            return cls(source, **manifest | {"interface": Interface(**manifest["interface"])})
 
     def prepare(self, call: Call) -> Launch:
         for name, value in (call.sizes | call.scalars).items():

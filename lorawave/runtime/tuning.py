@@ -6,18 +6,21 @@ import dataclasses
 import fcntl
 import json
 import os
+import re
+import unicodedata
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from lorawave.codegen import targets
-from lorawave.dsl.constraints import HardwareConstraint, is_count
+from lorawave.dsl.constraints import MAX_TILE, HardwareConstraint, is_count, is_tile_size
 from lorawave.dsl.definition import Definition
 from lorawave.dsl.errors import ArtifactError
 from lorawave.dsl.graph import Program
 from lorawave.dsl.types import DTYPE_NAMES, DTYPES, Const, MemoryType
-from lorawave.runtime.artifact import write_atomically
+from lorawave.runtime.files import check_version, write_atomically
 
 FORMAT, VERSION = "lorawave-tuning", 1
 
@@ -85,16 +88,29 @@ def stored_for(definition: Definition, path: Path) -> list[Tuning]:
         "sizes": sorted({axis for kind in memories for axis in kind.axes}),
         "tiles": list(definition.division.tile_sizes),
     }
-    found = [tuning for tuning in read(path) if tuning.kernel == definition.name]
+    every, name = read(path), definition.name
+    for other in sorted({tuning.kernel for tuning in every} - {name}):
+        if _plain(other) == _plain(name):
+            warnings.warn(
+                f"{path} has an entry for {other!r}, which does not apply to {name!r}. "
+                "If it should, spell the name exactly.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+    found = [tuning for tuning in every if tuning.kernel == name]
     for tuning in found:
         for part, names in known.items():
-            if unknown := [name for name in getattr(tuning, part) if name not in names]:
+            if unknown := [x for x in getattr(tuning, part) if x not in names]:
                 raise ArtifactError(
                     f"An entry for '{tuning.kernel}' in {path} has {unknown[0]!r} in \"{part}\", "
                     f"but the kernel has only {', '.join(names)} there. If the kernel has "
                     "changed, remove the entry and tune again."
                 )
     return found
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"\W", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def read(path: Path) -> list[Tuning]:
@@ -110,11 +126,8 @@ def read(path: Path) -> list[Tuning]:
         raise ArtifactError(
             f'{path} is no tuning file: it lacks "format": "{FORMAT}". Name another file.'
         )
-    if is_count(version := data.get("version")) and data["version"] > VERSION:
-        raise ArtifactError(
-            f"{path} has format version {version}, but this lorawave reads up to {VERSION}. "
-            "Upgrade lorawave."
-        )
+    if is_count(version := data.get("version")):
+        check_version(path, data["version"], VERSION)
     entries = data.get("entries")
     if not is_count(version) or not isinstance(entries, list) or len(data) > 3:
         raise ArtifactError(
@@ -147,7 +160,10 @@ _FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "target": (targets.NAMES.__contains__, f"one of {', '.join(targets.NAMES)}"),
     "dtypes": (_table((None, *DTYPES).__contains__), 'dtypes by argument, as in {"a": "bf16"}'),
     "sizes": (_table(_is_size), 'sizes or ranges by axis, as in {"D": 64, "M": [1, 16]}'),
-    "tiles": (_table(is_count), 'positive integers by axis, as in {"M": 128}'),
+    "tiles": (
+        _table(is_tile_size),
+        f'positive integers by axis, as in {{"M": 128}}, up to {MAX_TILE}',
+    ),
     "stages": (is_count, "a positive integer"),
     "waves": (is_count, "a positive integer"),
     "note": (lambda x: isinstance(x, str), "a string"),

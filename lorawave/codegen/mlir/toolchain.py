@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import errno
+import os
 import shlex
+import signal
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -60,23 +63,10 @@ def compile_module(source: str, symbols: Sequence[str], target: Target, where: L
             f"--iree-hal-dump-executable-{what}-to={folder}"
             for what in ("binaries", "intermediates")
         ]
-        command = [
-            find_tool("iree-compile"),
-            "-",
-            "-o",
-            f"{folder}/out.vmfb",
-            *options,
-            *dumps[: 1 if ptx else 2],
-        ]
-        done = subprocess.run(command, input=source.encode(), capture_output=True, check=False)
-        if done.returncode:
-            raise _failure(
-                "IREE failed",
-                done.stderr.decode(errors="replace"),
-                source,
-                ["iree-compile", *options],
-                where,
-            )
+        tool = find_tool("iree-compile")
+        command = [tool, "-", "-o", f"{folder}/out.vmfb", *options, *dumps[: 1 if ptx else 2]]
+        if (log := _run(command, source, folder)) is not None:
+            raise _failure("IREE failed", log, source, ["iree-compile", *options], where)
 
         def dumped(*suffixes: str) -> dict[str, bytes]:
             files = [file for file in folder.iterdir() if file.suffix in suffixes]
@@ -91,6 +81,37 @@ def compile_module(source: str, symbols: Sequence[str], target: Target, where: L
             symbol: text.decode() for symbol, text in dumped(".ptx", ".rocmasm", ".s").items()
         }
         return Output((folder / "out.vmfb").read_bytes(), assembly, dumped(".ptx", ".hsaco"))
+
+
+def _run(command: list[str], source: str, folder: Path) -> str | None:
+    """Gives the log of a failure. However it ends, the tool is gone and wrote only in `folder`.
+
+    The source goes by file: a pipe would stay open in a child that another thread forks meanwhile.
+    """
+    (folder / "source").write_bytes(source.encode())
+    with (
+        (folder / "source").open("rb") as stdin,
+        subprocess.Popen(
+            command,
+            stdin=stdin,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=os.environ | {"TMPDIR": str(folder)},
+        ) as process,
+    ):
+        assert process.stdout is not None
+        try:
+            log = process.stdout.read().decode(errors="replace")
+        except BaseException:
+            process.kill()
+            process.stdout.read()  # Until the linker, which shares the pipe, has ended too.
+            process.wait()
+            raise
+    if process.returncode == -signal.SIGINT:  # Python raises it in the main thread alone.
+        raise KeyboardInterrupt
+    if process.returncode and (full := os.strerror(errno.ENOSPC)) in log:
+        raise OSError(errno.ENOSPC, full, str(folder.parent))
+    return log if process.returncode else None
 
 
 def _failure(

@@ -22,7 +22,7 @@ from lorawave.dsl.errors import CompilerError
 from lorawave.integrations.turbine.linking import link
 from lorawave.integrations.turbine.tracing import trace
 from lorawave.ops.arguments import invalid
-from lorawave.runtime.artifact import write_atomically
+from lorawave.runtime.files import write_atomically
 
 # IREE would evaluate constant expressions on this CPU, which cannot run another target's kernels.
 # They are evaluated once, as the module loads.
