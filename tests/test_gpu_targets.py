@@ -1,0 +1,210 @@
+"""GPU targets without a GPU: planted faults, HIP's launcher, and tiles that do not fit."""
+
+import contextlib
+import ctypes
+import dataclasses
+import math
+import re
+import struct
+from types import SimpleNamespace
+
+import pytest
+import torch
+from operator_cases import BF16, full
+from sample_kernels import K, M, N, gemm
+from tensors import assert_equal
+
+import lorawave as lw
+from lorawave import compiled
+from lorawave.codegen.gpu.access import Access
+from lorawave.codegen.gpu.vendor import Vendor
+from lorawave.codegen.resources import find_ptxas
+from lorawave.codegen.targets import GPUS
+from lorawave.dsl.errors import EmulationError, TargetError
+from lorawave.emulators.lanes import LaneProgram, Region
+from lorawave.runtime import gpu, hip
+from lorawave.runtime.launch import span
+
+AMD = [name for name, target in GPUS.items() if target.driver == "hip"]
+
+
+def each(names, brief):
+    return pytest.mark.parametrize("target", [x if x in brief else full(x) for x in names])
+
+
+def operands():
+    """Ragged in every axis, with several steps along K. Returns the arguments and their product."""
+    a, b = (torch.randint(-3, 4, (rows, 200)).to(BF16) for rows in (150, 72))
+    return (a, b, torch.full((150, 72), math.nan), -0.5), a.float() @ b.float().T * -0.5
+
+
+def emulated(kernel, target):
+    arguments, expected = operands()
+    with lw.emulate(target):
+        kernel(*arguments)
+    return arguments[2], expected
+
+
+@pytest.mark.parametrize("target", GPUS)
+def test_without_a_planted_fault_the_product_is_right(target):
+    assert_equal(*emulated(gemm, target))
+
+
+@pytest.fixture
+def planted(monkeypatch, tmp_path):
+    """The kernel, with caches of its own so that no other test meets the faulty code."""
+    monkeypatch.setenv("LORAWAVE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compiled, "_artifacts", {})
+    return gemm.tuned()
+
+
+@each(GPUS, brief=["sm_80", "gfx942"])
+def test_a_wrong_layout_gives_wrong_numbers(target, planted, monkeypatch):
+    """The compiler is told that the result's lanes count in another order than they do."""
+    record = GPUS[target]
+    first, second, *rest = record.matrix.c.threads
+    wrong = record.matrix.c._replace(threads=(second, first, *rest))
+    matrix = dataclasses.replace(record.matrix, c=wrong)
+    monkeypatch.setitem(GPUS, target, dataclasses.replace(record, matrix=matrix))
+    found, expected = emulated(planted, target)
+    assert (found != expected).float().mean() > 0.5
+
+
+@each(GPUS, brief=["sm_80", "gfx942"])
+def test_a_dropped_barrier_is_reported(target, planted, monkeypatch):
+    for vendor in (Vendor, *Vendor.__subclasses__()):
+        monkeypatch.setattr(vendor, "barrier", lambda *_: None)
+    with pytest.raises(EmulationError, match=r"race|unwritten|mbarrier") as caught:
+        emulated(planted, target)
+    assert caught.value.location.file == gemm.__wrapped__.__code__.co_filename
+
+
+@each(["sm_80", *AMD], brief=["gfx942"])  # TMA checks its own edges.
+def test_a_dropped_mask_is_reported(target, planted, monkeypatch):
+    monkeypatch.setattr(Access, "_in_range", lambda self, *_: self.group.ir.constant(1, "i1"))
+    with pytest.raises(EmulationError, match=r"sample_kernels.py:\d+.*out-of-bounds global"):
+        emulated(planted, target)
+
+
+class FakeHip:
+    """HIP's module API as C functions, so that each argument passes through its declared type."""
+
+    MODULE, FUNCTION = 0x7F00_0000_1000, 0x7F00_0000_2000
+
+    def __init__(self):
+        pointer, out = ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p)
+        self.status = 0
+        self.hipGetErrorString = lambda status: b"invalid argument"
+        self.hipModuleLoadData = ctypes.CFUNCTYPE(ctypes.c_int, out, pointer)(self.load)
+        find = ctypes.CFUNCTYPE(ctypes.c_int, out, pointer, ctypes.c_char_p)
+        self.hipModuleGetFunction = find(self.find)
+        launch = ctypes.CFUNCTYPE(ctypes.c_int, pointer, *[ctypes.c_uint] * 7, *[pointer] * 3)
+        self.hipModuleLaunchKernel = launch(self.launch)
+
+    def load(self, module, image):
+        module[0], self.magic = self.MODULE, ctypes.string_at(image, 4)
+        return 0
+
+    def find(self, function, module, name):
+        function[0], self.found = self.FUNCTION, (module, name.decode())
+        return 0
+
+    def launch(self, function, *rest):
+        *self.shape, self.stream, self.parameters, extra = rest
+        first, data, second, size, end = struct.unpack("<5Q", ctypes.string_at(extra, 40))
+        self.function, self.markers = function, (first, second, end)
+        self.buffer = ctypes.string_at(data, ctypes.c_size_t.from_address(size).value)
+        return self.status
+
+
+STREAM = 0x7F00_0000_3000
+
+
+@pytest.fixture
+def fake_hip(monkeypatch):
+    fake = FakeHip()
+    monkeypatch.setattr(hip, "_library", lambda: fake)
+    monkeypatch.setattr(gpu, "_driver", lambda name: hip.HipDriver())
+    for name, stub in {
+        "get_device_properties": lambda _: SimpleNamespace(multi_processor_count=304),
+        "device": contextlib.nullcontext,
+        "_exchange_device": lambda index: index,
+        "_maybe_exchange_device": lambda index: index,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, stub)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: STREAM, raising=False)
+    return fake
+
+
+def launch_on_hip(target, arguments):
+    kernel, call = lw.compile(gemm, *arguments, target=target), gemm._bind(arguments)[2]
+    launcher = gpu.GpuLauncher(kernel._artifact, kernel._artifact.entries[0])
+    launcher.prepare(call)(arguments[:3], arguments[3:])
+    return kernel
+
+
+@pytest.mark.parametrize("target", AMD)
+def test_hips_arguments_lie_where_the_code_object_expects_them(target, fake_hip):
+    """The buffer is cut up as the metadata says, and the emulator computes with the pieces."""
+    yaml = pytest.importorskip("yaml")
+    arguments, expected = operands()
+    kernel = launch_on_hip(target, arguments)
+    text = re.search(
+        r"\.amdgpu_metadata\n(.*)\n\s*\.end_amdgpu_metadata", kernel.stages["asm"], re.S
+    )
+    (metadata,) = yaml.safe_load(text[1])["amdhsa.kernels"]
+
+    assert (fake_hip.magic, fake_hip.found) == (b"\x7fELF", (FakeHip.MODULE, metadata[".name"]))
+    assert (fake_hip.function, fake_hip.stream) == (FakeHip.FUNCTION, STREAM)
+    assert (fake_hip.parameters, fake_hip.markers) == (None, (1, 2, 3))  # HIP_LAUNCH_PARAM_*
+    assert fake_hip.shape[1:] == [1, 1, *metadata[".reqd_workgroup_size"], 0]
+    assert metadata[".group_segment_fixed_size"] == kernel.resources["shared_bytes"]
+    assert metadata[".vgpr_count"] == kernel.resources["registers"]
+    assert metadata[".wavefront_size"] == GPUS[target].wave
+
+    pieces, end = {"global_buffer": [], "by_value": []}, 0
+    for argument in metadata[".args"]:
+        if not argument[".value_kind"].startswith("hidden_"):  # HIP appends those itself.
+            start, end = argument[".offset"], argument[".offset"] + argument[".size"]
+            value = int.from_bytes(fake_hip.buffer[start:end], "little")
+            pieces[argument[".value_kind"]].append(value)
+    assert end == len(fake_hip.buffer) <= metadata[".kernarg_segment_size"]
+    regions = [Region(n, x.data_ptr(), span(x), n == "c") for n, x in zip("abc", arguments)]
+    program = LaneProgram(kernel.stages["mlir"], metadata[".name"], target)
+    program.launch(fake_hip.shape[0], *pieces.values(), regions)
+    assert_equal(arguments[2], expected)
+
+
+def test_hips_errors_are_raised(fake_hip):
+    fake_hip.status = 1
+    with pytest.raises(TargetError, match=r"HIP could not launch lw_gemm.*: invalid argument"):
+        launch_on_hip("gfx942", operands()[0])
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+def test_ptx_assembles_and_reports_its_resources(target):
+    if find_ptxas() is None:
+        pytest.skip("needs ptxas")
+    found = lw.compile(gemm, *operands()[0], target=target).resources
+    assert 0 < found["registers"] * found["threads"] <= 1 << 16 and found["spill_bytes"] == 0
+    assert 0 < found["shared_bytes"] <= GPUS[target].shared_bytes
+
+
+@pytest.mark.parametrize("target", GPUS)
+def test_operands_that_do_not_fit_shared_memory_are_refused(target):
+    limit = GPUS[target].shared_bytes
+    wording = rf"K = 1024.* needs (\d+) bytes of shared memory, but {target} has {limit}\b"
+    with pytest.raises(TargetError, match=wording) as caught:
+        lw.compile(gemm.tuned({M: 128, N: 128, K: 1024}), *operands()[0], target=target)
+    assert int(re.search(wording, str(caught.value))[1]) > limit
+
+
+@pytest.mark.parametrize("target", GPUS)
+def test_a_tile_that_does_not_fit_the_registers_is_refused_at_its_line(target):
+    @lw.kernel([])
+    def doubled(x: lw.Memory[M, N]):
+        lw.write(2 * lw.read(x), x)
+
+    with pytest.raises(TargetError, match=rf"4096 x 4096 .* {target} hold at most \d+") as caught:
+        lw.compile(doubled, torch.empty(4096, 4096, device="meta"), target=target)
+    assert caught.value.location.file == __file__
