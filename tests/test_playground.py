@@ -10,6 +10,7 @@ import lorawave as lw
 
 FOLDER = Path(__file__).parent.parent / "playground"
 SCRIPTS = sorted({path.stem for path in FOLDER.glob("*.py")} - {"demo", "stages", "t5_layer"})
+SCRIPTS.remove("finetune_t5")  # It needs a download, and test_patch_compiled.py runs it.
 SCRIPTS.remove("context_parallel")  # It needs torchrun, under which test_distributed.py runs it.
 
 

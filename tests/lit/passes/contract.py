@@ -4,7 +4,7 @@ from printing import after
 
 import lorawave as lw
 
-B, D, M = lw.symbols("B D M")
+D, M, R = lw.symbols("D M R")
 
 
 def multiply_add(a, out):
@@ -25,12 +25,12 @@ def exact(a: lw.Memory[M], out: lw.Memory[M]):
     multiply_add(a, out)
 
 
-# A softmax's scale moves out of the maximum and into the exponent.
+# A softmax's scale moves out of the maximum and into the exponent. R has no padding to mask.
 # CHECK-LABEL: kernel softmax
-# CHECK: [[S:%[0-9]+]]: f32[B, M] = mma(
-# CHECK: [[EXPONENT:%[0-9]+]]: f32[B, M] = fma([[S]],
+# CHECK: [[S:%[0-9]+]]: f32[M, R] = mma(
+# CHECK: [[EXPONENT:%[0-9]+]]: f32[M, R] = fma([[S]],
 # CHECK-NEXT: exp2([[EXPONENT]])
 @after("contract", lw.WorkgroupConstraint(M, 16))
-def softmax(q: lw.Memory[M, D, lw.bf16], k: lw.Memory[B, D, lw.bf16], out: lw.Memory[M, B]):
-    score = lw.mma(lw.read(q), lw.read(k), lw.Register[M, B](0.0)) * 0.125
-    lw.write(lw.exp(score - lw.max(score, B)), out)
+def softmax(q: lw.Memory[M, D, lw.bf16], k: lw.Memory[R, D, lw.bf16], out: lw.Memory[M, R]):
+    score = lw.mma(lw.read(q), lw.read(k), lw.Register[M, R](0.0)) * 0.125
+    lw.write(lw.exp(score - lw.max(score, R)), out)
