@@ -14,8 +14,7 @@ from lorawave.distributed import zigzag
 from lorawave.distributed.agreement import Group, place
 from lorawave.ops import attention_op
 from lorawave.ops.arguments import invalid, scattered
-from lorawave.ops.attend import Shard
-from lorawave.ops.attention_op import Inputs
+from lorawave.ops.attention_op import Inputs, Shard
 
 
 def check_heads(heads: int, ranks: int) -> None:
@@ -60,15 +59,13 @@ def _exchanged(tensors: Sequence[Tensor], to_heads: bool, group: Group) -> list[
     ranks, pending = place(group)[1], []
     for tensor in tensors:
         if to_heads:
-            sent = torch.stack(tensor.tensor_split(ranks, 1)).contiguous()
+            parts = tensor.tensor_split(ranks, 1)
         else:
-            sent = torch.stack(
-                [zigzag.part(tensor, 2, n, ranks) for n in range(ranks)]
-            ).contiguous()
+            parts = tuple(zigzag.part(tensor, 2, n, ranks) for n in range(ranks))
+        sent = torch.stack(parts).contiguous()
         received = torch.empty_like(sent)
-        pending.append(
-            (dist.all_to_all_single(received, sent, group=group, async_op=True), received)
-        )
+        request = dist.all_to_all_single(received, sent, group=group, async_op=True)
+        pending.append((request, received))
     found = []
     for request, received in pending:
         request.wait()

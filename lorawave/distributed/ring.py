@@ -20,8 +20,7 @@ from lorawave.distributed import zigzag
 from lorawave.distributed.agreement import Group, place
 from lorawave.ops import attention_op
 from lorawave.ops.arguments import scattered
-from lorawave.ops.attend import Shard
-from lorawave.ops.attention_op import Inputs
+from lorawave.ops.attention_op import Inputs, Shard
 
 _KEYS, _GRADIENTS = 0, 2  # The first tag of each of the two pairs of tensors that travel.
 

@@ -26,6 +26,20 @@ _INPUTS = (
 _TENSORS = _INPUTS.count("Tensor")
 
 
+class Shard(NamedTuple):
+    """Where q, k and v lie in a larger problem, as under context parallelism.
+
+    Distances, `score_mod` and dropout then see the larger problem's positions and heads. Biases
+    and masks that have a head, query or key axis are the shard's own slices.
+    """
+
+    first_head: int
+    first_query: int
+    first_key: int
+    all_heads: int
+    all_queries: int
+
+
 class Inputs(NamedTuple):
     """The arguments that both operators take."""
 
@@ -79,8 +93,7 @@ class Inputs(NamedTuple):
             p = self.dropout_p
             fields.update(threshold=dropout.threshold(p), keep_scale=dropout.keep_scale(p))
         if self.shard is not None:
-            names = "first_head", "first_query", "first_key", "all_heads", "all_queries"
-            fields.update(zip(names, self.shard))
+            fields.update(zip(Shard._fields, self.shard))
         scale = self.q.shape[3] ** -0.5 if self.scale is None else self.scale
         return Options(scale, self.query_offset, self.left, self.right, **fields)
 
@@ -119,10 +132,8 @@ def forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     rows, options = [x.q, out, lse, error if x.keeps_lse_error else None], x.options()
     kernel = attention
     if x.q.shape[2] == 1 and x.shard is None and x.score_mod is None and options.slopes is None:
-        kernel, (rows, options) = (
-            for_decoding(attention),
-            _heads_as_rows(rows, options, x.k.shape[1]),
-        )
+        kernel = for_decoding(attention)
+        rows, options = _heads_as_rows(rows, options, x.k.shape[1])
     kernel(rows[0], x.k, x.v, *rows[1:], *options)
     return out, lse, error
 
