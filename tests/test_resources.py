@@ -1,0 +1,128 @@
+"""The library's 16-bit kernels use the matrix instructions, spill nothing, and assemble cleanly."""
+
+import re
+
+import pytest
+import torch
+from operator_cases import BF16, F16, full, heads, layer, leaves
+
+import lorawave as lw
+from lorawave import jit, ops
+from lorawave.codegen.resources import find_ptxas, ptxas_log
+
+INSTRUCTIONS = {
+    "sm_90a": "wgmma.mma_async",
+    "sm_80": "mma.sync",
+    "gfx942": "v_mfma_f32",
+    "gfx950": "v_mfma_f32",
+}
+TOKENS = 1024
+
+
+def attention(size, dtype=BF16, kv_heads=4, bias=None, wrap=None, **options):
+    inputs = heads(2, 4, TOKENS, TOKENS, size, dtype, kv_heads)
+    inputs = leaves(inputs | ({} if bias is None else {"bias": bias}), "cpu")
+    return ops.attention(**inputs | ({"bias": wrap(inputs["bias"])} if wrap else {}), **options)
+
+
+def causal_t5(size):
+    return attention(size, bias=torch.zeros(32, 4), wrap=ops.T5Bias, causal=True)
+
+
+def causal_grouped(size):
+    return attention(size, F16, kv_heads=2, causal=True)
+
+
+def padded_t5_with_dropout(size):
+    return attention(
+        size,
+        bias=torch.zeros(32, 4),
+        wrap=lambda table: ops.T5Bias(table, bidirectional=True),
+        key_mask=torch.ones(2, TOKENS, dtype=torch.bool),
+        dropout_p=0.1,
+        seed=1,
+    )
+
+
+def dense_bias(size):
+    return attention(size, bias=torch.zeros(1, 4, TOKENS, TOKENS, dtype=BF16))
+
+
+def adapter(features, outputs):
+    made = leaves(layer(1, features, outputs, 16), "cpu")
+    return ops.Lora(made["lora_a"], made["lora_b"], 2.0, 0.1, seed=1)
+
+
+def trained(*shape):
+    return torch.zeros(shape, dtype=BF16, requires_grad=True)
+
+
+def qkv(size):
+    x, weight = trained(2, TOKENS, 512), trained(8 * size, 512)
+    three = [adapter(512, count * size) for count in (4, 2, 2)]
+    parts = ops.fused_qkv_projection(x, weight, trained(8 * size), 4, 2, size, lora=three)
+    return torch.cat(parts, 1)
+
+
+def output(size):
+    given = trained(2, 4, TOKENS, size), trained(512, 4 * size), trained(512)
+    residual = trained(2, TOKENS, 512)
+    return ops.fused_output_projection_residual(*given, residual, lora=adapter(4 * size, 512))
+
+
+def lora(rank):
+    inputs = leaves(layer(TOKENS, 512, 512, rank, BF16), "cpu")
+    return ops.lora_linear(**inputs, dropout_p=0.1, seed=1)
+
+
+def quantizer(group):
+    weight, shape = torch.zeros(512, 512, dtype=BF16), (512, 512 // group, group)
+    low, span = torch.ones(2, *shape[:2], 1, requires_grad=True)
+    adapters = trained(32, 512), trained(512, 32)
+    return ops.asymmetric_quantize_lora(weight, shape, *adapters, low, span, 0, 15, 16, 1e-16)
+
+
+def compiled_for(target, forward):
+    """Every kernel of the forward and backward passes. None of them runs."""
+    calls = []
+    token = jit.interceptor.set(lambda kernel, values: calls.append((kernel, values)))
+    try:
+        result = forward()
+        result.backward(torch.zeros_like(result))
+    finally:
+        jit.interceptor.reset(token)
+    return list(dict.fromkeys(lw.compile(kernel, *x, target=target) for kernel, x in calls))
+
+
+def faults(kernel):
+    assembly = kernel.stages["asm"]
+    if " mma(" in kernel.stages["graph"] and INSTRUCTIONS[kernel.target] not in assembly:
+        yield f"has no {INSTRUCTIONS[kernel.target]}"
+    if kernel.target.startswith("gfx"):
+        spilled = kernel.resources["spill_bytes"]
+    else:
+        log = ptxas_log(assembly.encode(), kernel.target)
+        spilled = int(re.search(r"(\d+) bytes spill stores", log)[1])
+        # Among these is "wgmma.mma_async instructions are serialized".
+        yield from re.findall(r"(?:Potential Performance Loss|warning).*", log)
+    if spilled:
+        yield f"spills {spilled} bytes"
+
+
+BY_HEAD = causal_t5, causal_grouped, padded_t5_with_dropout, dense_bias, qkv, output
+PROBLEMS = [(forward, size) for forward in BY_HEAD for size in (64, 128)]
+PROBLEMS += [(lora, 16), (lora, 64), (quantizer, 64)]
+BRIEF = [("sm_90a", causal_t5, 128), ("gfx942", causal_t5, 128)]
+EVERY = [(target, *problem) for target in INSTRUCTIONS for problem in PROBLEMS]
+
+
+@pytest.mark.parametrize(
+    ("target", "forward", "size"), [case if case in BRIEF else full(*case) for case in EVERY]
+)
+def test_forward_and_backward(target, forward, size):
+    if target.startswith("sm") and find_ptxas() is None:
+        pytest.skip("needs ptxas")
+    kernels = compiled_for(target, lambda: forward(size))
+    assert sum(" mma(" in kernel.stages["graph"] for kernel in kernels) >= 2
+    found = [f"{kernel.name} {fault}" for kernel in kernels for fault in faults(kernel)]
+    assert not found, "; ".join(found)
