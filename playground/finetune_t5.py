@@ -25,6 +25,7 @@ if __name__ == "__main__":
     model = get_peft_model(AutoModelForSeq2SeqLM.from_pretrained(NAME), config)
 
     report = lorawave.patch(model, strict=True)
+    print("With a cold cache, the first step waits for its kernels to compile.")
 
     # The task: turn a statement into the question that it answers.
     examples = [
