@@ -7,6 +7,7 @@ from lorawave.codegen.gpu import schedule
 from lorawave.codegen.gpu.allocate import Allocation
 from lorawave.codegen.gpu.configure import configurations
 from lorawave.codegen.gpu.function import emit_function
+from lorawave.codegen.gpu.ordering import ordered_memories
 from lorawave.codegen.gpu.solve import Copies, Solution
 from lorawave.codegen.targets import GpuTarget
 from lorawave.dsl.errors import TargetError
@@ -30,17 +31,16 @@ def _first_that_fits(
     program: Program, spec: abi.Specialization, target: GpuTarget
 ) -> tuple[Allocation, dict[str, str]]:
     """Prefers a configuration with room to copy one step ahead."""
-    cramped, errors = [], []
+    cramped, errors, ordered = [], [], ordered_memories(program)
     for configuration in configurations(program, spec, target):
         graphs: dict[str, str] = {}
         lowered = lower(
             configuration.program, graphs, *schedule.passes(configuration, spec, target)
         )
+        configuration = configuration._replace(program=lowered)
         for copies in Copies if target.tma else [Copies.OPERANDS]:
             try:
-                allocation = Allocation(
-                    Solution(configuration._replace(program=lowered), spec, target, copies)
-                )
+                allocation = Allocation(Solution(configuration, spec, target, copies, ordered))
             except TargetError as too_large:
                 errors.append(too_large)
                 break

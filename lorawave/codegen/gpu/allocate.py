@@ -18,8 +18,10 @@ from lorawave.dsl import ops
 
 WAVES = "#waves"  # The axis along which a reduction's waves leave their partial results.
 DESCRIPTOR_BYTES = 128
+DRAFTS = 8  # So many warps build descriptors at once.
 WARP_BYTES = 16 * 128  # The largest `Tile.warp_block`.
 _ENOUGH_STAGES, _MAX_STAGES = 3, 8
+_AGENDA_SLOTS = 4
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,8 @@ def partial_tile(solution: Solution, node: fx.Node) -> tuple[Layout, Tile] | Non
 class Allocation:
     """`offsets` has a buffer for each `(node, tile)`, and for each of `copy_async`'s numbers.
 
-    At `outbox`, each warp has room for `outbox_blocks` blocks on their way to global memory.
+    At `outbox`, each warp has room for `outbox_blocks` blocks on their way to global memory. The
+    `agenda` carries the numbers of the next tiles. Its slots lie where descriptors were drafted.
     """
 
     def __init__(self, solution: Solution) -> None:
@@ -67,6 +70,7 @@ class Allocation:
         self.nbytes = 0
         self._place(self._buffers())
         self.rings: dict[fx.Node, Ring] = {}
+        self.agenda: Ring | None = None
         self.stages = self.drafts = self.outbox = self.outbox_blocks = 0
         if solution.streams:
             self._add_rings()
@@ -147,8 +151,10 @@ class Allocation:
             (-(-box.tile.nbytes // (warps * WARP_BYTES)) for box in solution.outflows.values()),
             default=0,
         )
-        drafts = DESCRIPTOR_BYTES * (warps + 4)
-        room = solution.target.shared_bytes - self.nbytes - self.alignment - drafts
+        entry = 4 * (len(solution.program.division.workgroup) + 1)
+        drafts = round_up(max(DESCRIPTOR_BYTES * DRAFTS, _AGENDA_SLOTS * entry), 16)
+        fixed = self.nbytes + self.alignment + drafts + 16 * _AGENDA_SLOTS
+        room = solution.target.shared_bytes - fixed
         hinted = solution.program.division.stages
         fitting = [
             (stages, blocks)
@@ -165,7 +171,8 @@ class Allocation:
         )
         self.outbox, offset = self.nbytes, self.nbytes + self.outbox_blocks * warps * WARP_BYTES
         self.drafts = offset + sum(slots(key, self.stages) * n for key, n in slot.items())
-        barriers, rings = self.drafts + drafts, {}
+        self.agenda = Ring(self.drafts, entry, _AGENDA_SLOTS, self.drafts + drafts)
+        barriers, rings = self.agenda.barriers + 16 * _AGENDA_SLOTS, {}
         for key, nbytes in slot.items():
             rings[key] = ring = Ring(offset, nbytes, slots(key, self.stages), barriers)
             offset, barriers = offset + nbytes * ring.slots, barriers + 16 * ring.slots

@@ -73,10 +73,6 @@ class Boxes:
         memory, _, _, mask = g.args(node)
         if ops.axes(mask) and not self.ranges.throughout(mask):
             return None
-        if len(memory.users) > 1 and any(
-            user.target is not ops.atomic_add for user in memory.users
-        ):
-            return None
         if (box := self.box(node)) is None or not self.fits_descriptor(node, box):
             return None
         floats = node.target is ops.write or ops.dtype(memory) == f32

@@ -20,6 +20,7 @@ from lorawave.dsl.constraints import WaveConstraint
 MARGIN = 24  # Registers that resident operands leave for masks and biases.
 _CROWDED = 16
 _MAX_ATTEMPTS = 16
+_MAX_THREADS = 512
 _UNDECIDED = 128  # What a tile counts as while it is being chosen.
 _ELEMENTS = 4096  # In the tile of a kernel without products.
 
@@ -68,7 +69,8 @@ def configurations(
     for sizes in itertools.product(*(options.get(axis, (1,)) for axis in free)):
         tiled = with_tiles(program, dict(zip(free, sizes)), pad)
         for order, threads in enumerate(_thread_counts(tiled, matrices, target)):
-            spare = target.accumulators - _accumulators(tiled, products, threads)
+            budget = target.accumulators * 256 // max(threads, 256)
+            spare = budget - _accumulators(tiled, products, threads)
             spans = [
                 math.prod(tiled.tiles[getattr(r, role)] for r in matrices)
                 for role in ("row", "column")
@@ -156,12 +158,12 @@ def _thread_counts(program: g.Program, matrices: list[Roles], target: GpuTarget)
     elif unit.b is None:
         tall = all(extents[r.row or ""] % (2 * unit.rows) == 0 for r in matrices)
         counts = [2 * unit.threads] if tall else [unit.threads, 2 * unit.threads]
-        if waves := program.division.waves:  # One warp group computes, or two.
-            counts = [unit.threads if waves * target.wave <= unit.threads else 2 * unit.threads]
+        if waves := program.division.waves:
+            counts = [min(max(_power_of_two(waves) * target.wave, unit.threads), _MAX_THREADS)]
     else:
         counts = [n for n in (4 * target.wave, 8 * target.wave) if n <= 256]
     if (hinted := _hinted_waves(program)) and not (matrices and unit.b is None):
-        counts.insert(0, min(_power_of_two(hinted) * target.wave, 512))
+        counts.insert(0, min(_power_of_two(hinted) * target.wave, _MAX_THREADS))
     return counts
 
 

@@ -169,6 +169,9 @@ class Elements:
         ir = self.ir
         if to in (f16, bf16):
             return Rounded(self.value(element), to)
+        if isinstance(element, Rounded) and source == bf16:  # Rounding two is the faster way.
+            word = self.vendor.round_pair(ir.constant(0, "f32"), element.value, bf16)
+            return ir.convert("arith.bitcast", word, "f32")
         if isinstance(element, Half) and source == bf16:
             word = element.word
             bits = (

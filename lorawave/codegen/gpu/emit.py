@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from torch import fx
@@ -17,6 +17,7 @@ from lorawave.codegen.gpu.elements import Borrowed, Element, Shifted
 from lorawave.codegen.gpu.layout import Layout, Tile
 from lorawave.codegen.gpu.nvidia import ptx, uniform
 from lorawave.codegen.gpu.outflow import store_by_warps
+from lorawave.codegen.gpu.products import sources
 from lorawave.codegen.gpu.schedule import copy_async
 from lorawave.codegen.gpu.shared import SharedTile
 from lorawave.codegen.gpu.solve import Form
@@ -42,6 +43,31 @@ def _lent(values: Sequence[Element], operands: Sequence[Fragment]) -> Borrowed |
     return first if isinstance(first, Borrowed) and not others else None
 
 
+def _is_index(node: fx.Node) -> bool:
+    """Whether it is an integer or a test that costs little to compute again."""
+    cheap = node.op == "call_function" and (g.is_elementwise(node) or not node.all_input_nodes)
+    return cheap and g.is_tile(node) and not ops.dtype(node).is_floating_point
+
+
+def _indices_of_place(graph: fx.Graph) -> list[fx.Node]:
+    """Those outside all loops that follow from the tile's place and the arguments alone."""
+    found = dict.fromkeys(g.parameters(graph))
+    for node in g.statements(graph):
+        if _is_index(node) and all(x in found for x in node.all_input_nodes):
+            found[node] = None
+    return [x for x in found if x.op != "placeholder"]
+
+
+def _goes_on(node: fx.Node) -> bool:
+    """Whether all of `node`, perhaps scaled, becomes an accumulator or goes to the next step."""
+    return any(
+        x.op == "output"
+        or (x.target is ops.mma and x.args[2] is node)
+        or (x.target is ops.mul and _goes_on(x))
+        for x in node.users
+    )
+
+
 class Emitter(abc.ABC):
     """What the producer and the consumers share: computing a value in a layout of one's choice."""
 
@@ -61,12 +87,11 @@ class Emitter(abc.ABC):
         self.distinct_clocks = list(dict.fromkeys(self.clocks.values()))
         self.descriptors = Descriptors(group, self.solution)
         self.counts: dict[Hashable, Value] = {}
-        self.tile_numbers: dict[str, Value] = {}
         self.held: dict[tuple[fx.Node, Form], Any] = {}
 
-    def work(self, numbers: dict[str, Value], counts: list[Value]) -> list[Value]:
-        """One tile of the grid. `counts` has each clock's count."""
-        self.tile_numbers, self.counts = numbers, dict(zip(self.distinct_clocks, counts))
+    def work(self, numbers: Callable[[str], Value], counts: list[Value]) -> list[Value]:
+        """One tile of the grid, given its number along each axis and each clock's count."""
+        self.tile_number, self.counts = numbers, dict(zip(self.distinct_clocks, counts))
         self.region(self.solution.program.graph)
         return list(self.counts.values())
 
@@ -154,7 +179,7 @@ class Emitter(abc.ABC):
             case ops.size:
                 return group.arguments.size(operands[0])
             case ops.workgroup:
-                return self.ir.resize(self.tile_numbers[operands[0]], "i64", signed=False)
+                return self.ir.resize(self.tile_number(operands[0]), "i64", signed=False)
             case ops.iota if mask := layout.mask(operands[0]):
                 start = self.ir.resize(group.start(layout, operands[0]), register_type(operands[1]))
                 return Shifted(start, offset, operands[1], mask)
@@ -168,17 +193,30 @@ class Consumer(Emitter):
         super().__init__(group, allocation)
         self.products, self.slots = products, dict[fx.Node, Slot]()
         self.outputs: dict[fx.Node, list[Held]] = {}
+        self.indices = _indices_of_place(self.solution.program.graph)
+
+    def derive_again(self, node: fx.Node) -> None:
+        """Recomputes the indices before `node`, so that no register carried them through a loop."""
+        position = self.allocation.position
+        if self.solution.streams:
+            self.derive(x for x in self.indices if position[x] < position[node])
+
+    def derive(self, nodes: Iterable[fx.Node]) -> None:
+        self.group.forget_thread()
+        for node in nodes:
+            self.held |= {(node, form): self.make(node, form) for form in self.solution.made[node]}
 
     def region(self, region: fx.Graph) -> None:
         solution, outermost = self.solution, region is self.solution.program.graph
-        if outermost:
-            self.group.forget_thread()
+        crowded = solution.crowded and any(x.target is ops.loop for x in region.nodes)
+        if outermost or crowded:
+            self.derive_again(next(iter(region.nodes)))
         for node in region.nodes:
             self.ir.locate(g.location(node))
             if node.target is ops.loop:
                 self.loop(node)
-                if outermost:
-                    self.group.forget_thread()
+                if outermost or crowded:
+                    self.derive_again(node)
             elif node.target in ops.STORES:
                 self.store(node)
             elif node.target is ops.turn:
@@ -193,15 +231,24 @@ class Consumer(Emitter):
                 self.products.after_reading(self.arrived(stream), self.slots.pop(stream).release)
 
     def store(self, node: fx.Node) -> None:
-        layout, box, condition = (
-            self.solution.at[node],
-            self.solution.outflows.get(node),
-            g.args(node)[3],
-        )
-        value, mask = (self.fragment(x, layout) for x in g.args(node)[2:])
+        layout, box = self.solution.at[node], self.solution.outflows.get(node)
+        _, indices, source, condition = g.args(node)
+        value, mask = self.fragment(source, layout), self.fragment(condition, layout)
 
         def by_threads() -> None:
-            getattr(self.access(node, layout), g.op(node).name)(value, mask)
+            getattr(self.access(node, layout), g.op(node).name)(
+                value, self.fragment(condition, layout)
+            )
+
+        def at_edge() -> None:
+            """With indices of its own, or their tests would be hoisted into every tile's path."""
+            held, thread = dict(self.held), self.group.thread
+            needed = g.ancestors(condition, *(index.at for index in indices))
+            self.derive(
+                x for x in self.solution.nodes if x in needed and _is_index(x) and ops.axes(x)
+            )
+            by_threads()
+            self.held, self.group.thread = held, thread
 
         def by_warps() -> None:
             assert box is not None
@@ -215,7 +262,7 @@ class Consumer(Emitter):
         if box is None:
             by_threads()
         elif mask.axes:
-            self.ir.branch(self.cuts(condition), by_threads, by_warps)
+            self.ir.branch(self.cuts(condition), at_edge, by_warps)
         else:
             with self.ir.when(None if g.literal(condition) else self.scalar(condition)):
                 by_warps()
@@ -352,10 +399,7 @@ class Consumer(Emitter):
             return multiply.by_threads(self.group, found, a, b, acc)
         if found.is_asynchronous:
             from_zero = g.literal(g.args(node)[2]) == 0
-            goes_on = any(
-                x.op == "output" or (x.target is ops.mma and x.args[2] is node) for x in node.users
-            )
-            return self.products.start(found, a, b, acc, from_zero, goes_on)
+            return self.products.start(found, a, b, acc, from_zero, _goes_on(node))
         return multiply.by_waves(self.group, found, a, b, acc)
 
     def loop(self, node: fx.Node) -> None:
@@ -402,6 +446,7 @@ class Consumer(Emitter):
             self.group.loop(self.scalar(first), self.scalar(last), 1, joined(parts), step)
         )
         for update, output in zip(g.yields(body), self.outputs[node]):
-            found = self.solution.products.get(update)
-            if found and found.is_asynchronous and isinstance(output, Fragment):
+            products = [self.solution.products.get(x) for x in sources(update)]
+            summed = ops.dtype(update) == f32 and any(x and x.is_asynchronous for x in products)
+            if summed and isinstance(output, Fragment):
                 self.products.keep_whole(output)

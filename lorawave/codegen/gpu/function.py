@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-
 from lorawave.codegen import abi
-from lorawave.codegen.gpu import tma
+from lorawave.codegen.gpu import persistent, tma
 from lorawave.codegen.gpu.allocate import Allocation
 from lorawave.codegen.gpu.amd import Amd
 from lorawave.codegen.gpu.emit import Consumer
@@ -17,11 +15,12 @@ from lorawave.codegen.gpu.wgmma import WARP_GROUP, Products
 from lorawave.codegen.gpu.workgroup import Workgroup
 from lorawave.codegen.mlir.arguments import Arguments
 from lorawave.codegen.mlir.ir import Ir, Value
-from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 
 _VENDORS = {"cuda": Nvidia, "hip": Amd}
-_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240  # With two consumers: 65536 in all, less 1024.
+# By the number of consumers: each of the producer's threads' registers, and of theirs. They add up
+# to what the launch gives all threads alike.
+_REGISTERS = {2: (24, 240), 4: (32, 112)}
 
 
 def emit_function(allocation: Allocation, symbol: str) -> abi.Function:
@@ -36,7 +35,7 @@ def emit_function(allocation: Allocation, symbol: str) -> abi.Function:
         program.extents,
         ir.resize(ir.pure("gpu.thread_id x", "index"), "i32", signed=False),
         _shared_memory(ir, allocation),
-        _ordered_memories(program),
+        solution.ordered,
     )
     number = ir.div(group.thread, WARP_GROUP)
     number = uniform(ir, number) if target.tma and solution.products else number
@@ -48,7 +47,7 @@ def emit_function(allocation: Allocation, symbol: str) -> abi.Function:
         _specialize(producer, consumer, grid)
         threads, scratch = threads + WARP_GROUP, producer.descriptors.nbytes
     else:
-        grid.once(consumer.work)
+        consumer.work(grid.only_tile().__getitem__, [])
         if any(node.target is copy_async for node in solution.nodes):
             consumer.finish_copies()
     entry = abi.Entry(
@@ -72,50 +71,35 @@ def _shared_memory(ir: Ir, allocation: Allocation) -> Value:
     return ir.op("arith.andi", ir.add(start, allocation.alignment - 1), -allocation.alignment)
 
 
-def _ordered_memories(program: g.Program) -> frozenset[str]:
-    """Those with two accesses whose order matters."""
-    accesses = defaultdict(list)
-    for node in g.walk(program.graph):
-        if node.target in (ops.read, *ops.STORES):
-            accesses[g.name(node.args[0])].append(node.target)
-    return frozenset(
-        name
-        for name, kinds in accesses.items()
-        if len(set(kinds)) > 1 or kinds.count(ops.write) > 1
-    )
-
-
 def _specialize(producer: Producer, consumer: Consumer, grid: Grid) -> None:
     """The last warp group feeds the others, and gives them its registers. All of them persist."""
     group, ir, products = consumer.group, consumer.ir, consumer.products
-    threads, counts = (
-        consumer.solution.threads,
-        [ir.constant(0, "i32")] * len(consumer.distinct_clocks),
-    )
+    threads, allocation = consumer.solution.threads, consumer.allocation
     solution, descriptors, wave = consumer.solution, consumer.descriptors, group.target.wave
     warp = uniform(ir, ir.div(group.thread, wave))
-    descriptors.build(consumer.allocation.drafts, warp, (threads + WARP_GROUP) // wave)
+    descriptors.build(allocation.drafts, warp)
     with ir.when(ir.compare("eq", group.thread, threads)):
-        tma.init_barriers(group, dict.fromkeys(consumer.allocation.rings.values()), threads // wave)
+        rings = dict.fromkeys([*allocation.rings.values(), allocation.agenda])
+        tma.init_barriers(group, filter(None, rings), threads // wave)
     group.barrier()
     assert isinstance(group.vendor, Nvidia)
     group.vendor.consumers = threads
 
     def produce() -> None:
-        if products.count == 2:
-            ptx(ir, "setmaxnreg.dec.sync.aligned.u32 %0;", _PRODUCER_REGISTERS)
+        if products.count in _REGISTERS:
+            ptx(ir, "setmaxnreg.dec.sync.aligned.u32 %0;", _REGISTERS[products.count][0])
         with ir.when(ir.compare("eq", warp, threads // wave)):
             descriptors.acquire(solution.streams)
             with ir.when(ptx(ir, "elect.sync _|%out, -1;", results=["i1"])[0]):
-                grid.persistently(producer.work, counts)
+                persistent.lead(producer, grid)
 
     def consume() -> None:
-        if products.count == 2:
-            ptx(ir, "setmaxnreg.inc.sync.aligned.u32 %0;", _CONSUMER_REGISTERS)
+        if products.count in _REGISTERS:
+            ptx(ir, "setmaxnreg.inc.sync.aligned.u32 %0;", _REGISTERS[products.count][1])
         if any(node.target is ops.turn for node in consumer.solution.nodes):
             products.grant_first_turn()
         descriptors.acquire(solution.outflows)
-        grid.persistently(consumer.work, counts)
+        persistent.follow(consumer, grid)
         if solution.outflows:
             ptx(ir, "cp.async.bulk.wait_group 0;")
 

@@ -1,14 +1,18 @@
 """The order in which a grid's workgroups take tiles.
 
-If a loop's length depends on a workgroup axis, as under a causal mask, the long tiles go first; a
-persistent workgroup takes the first and the last tile together, so that all have equal work.
+If a loop's length depends on a workgroup axis, as under a causal mask, the long tiles go first. A
+persistent workgroup then takes a long tile and its short mirror image in turn, so that all have
+equal work. That would leave some idle for a whole pair at the end, so the last pairs are broken up,
+sorted by length, and dealt out forwards and backwards in turn.
+
 Otherwise tiles go in bands of a few columns, which keeps a product's operands in the L2 cache.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from lorawave.codegen.gpu.nvidia import ptx
 from lorawave.codegen.gpu.workgroup import Workgroup
@@ -16,8 +20,7 @@ from lorawave.codegen.mlir.ir import Value
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 
-Work = Callable[[dict[str, Value], list[Value]], list[Value]]
-"""Emits one tile's work, given its number along each axis and the state that it carries on."""
+Numbers = dict[str, Value]  # A tile's number along each workgroup axis.
 
 _BAND = 8
 
@@ -29,6 +32,12 @@ def _uneven_axis(program: g.Program, bound: slice) -> str | None:
     deciding = g.ancestors(*(x for node in loops for x in g.args(node)[bound]))
     axes = {node.args[0] for node in deciding if node.target is ops.workgroup}
     return next((a for a in program.division.workgroup if a in axes and program.tiles[a] > 1), None)
+
+
+class _Pairs(NamedTuple):
+    per_line: Value  # A line is the tiles along the uneven axis.
+    rounds: Value  # In which every workgroup takes a pair.
+    broken: Value  # The pairs that those rounds leave.
 
 
 class Grid:
@@ -44,55 +53,77 @@ class Grid:
             self.ir.resize(group.arguments.workgroup(what), "i32") for what in ("id", "count")
         )
 
-    def once(self, work: Work) -> None:
+    def only_tile(self) -> Numbers:
         """For a grid with one workgroup per tile."""
         counts = self._counts()
         numbers = self._decode(self.number, counts)
         if axis := self.grows:
-            numbers[axis] = self.ir.sub(self.ir.add(counts[axis], -1), numbers[axis])
-        work(numbers, [])
+            numbers[axis] = self._mirrored(numbers[axis], counts[axis])
+        return numbers
 
-    def persistently(self, work: Work, state: Sequence[Value]) -> None:
-        """Each tile's numbers are derived afresh, which keeps no registers busy between tiles."""
-        ir, axis = self.ir, self.uneven
-        total = functools.reduce(
-            ir.mul, self._paired(self._counts()).values(), ir.constant(1, "i32")
-        )
+    def turns(self) -> Value:
+        """How many times this workgroup of a persistent grid asks for a tile."""
+        ir, counts = self.ir, self._counts()
+        if not self.uneven:
+            return self._ceil(ir.sub(self._product(counts.values()), self.number), self.size)
+        pairs = self._pairs(counts)
+        return ir.add(ir.mul(pairs.rounds, 2), self._ceil(ir.mul(pairs.broken, 2), self.size))
 
-        def item(number: Value, state: list[Value]) -> list[Value]:
-            if not axis:
-                return work(self._decode(number, self._counts(number)), state)
+    def tile(self, turn: Value) -> tuple[Numbers, Value | None]:
+        """The tile for one of the `turns`, and whether there is one, if that is in doubt."""
+        ir, counts = self.ir, self._counts(turn)
+        if not (axis := self.uneven):
+            return self._decode(ir.add(ir.mul(turn, self.size), self.number), counts), None
+        pairs, count = self._pairs(counts), counts.pop(axis)
+        pair, second, exists = self._pair(turn, pairs)
+        # The lines with broken pairs are interleaved, so that pairs come in order of length.
+        lines = self._ceil(pairs.broken, pairs.per_line)
+        interleaved = ir.compare("ult", pair, ir.mul(lines, pairs.per_line))
+        divisor = ir.select(interleaved, lines, pairs.per_line)
+        quotient, remainder = ir.div(pair, divisor), ir.rem(pair, divisor)
+        near = ir.select(interleaved, quotient, remainder)
+        far = self._mirrored(near, count)
+        numbers = self._decode(ir.select(interleaved, remainder, quotient), counts)
+        numbers[axis] = ir.select(second, *((near, far) if self.grows == axis else (far, near)))
+        return numbers, ir.select(second, ir.every([exists, ir.compare("ne", near, far)]), exists)
 
-            def pair(step: Value) -> tuple[dict[str, Value], Value]:
-                counts = self._counts(step)
-                numbers = self._decode(number, self._paired(counts))
-                return numbers, ir.sub(ir.add(counts[axis], -1), numbers[axis])
+    def _pair(self, turn: Value, pairs: _Pairs) -> tuple[Value, Value, Value]:
+        """A pair's number, whether to take its short tile, and whether it exists."""
+        ir, broken = self.ir, pairs.broken
+        late, odd = ir.sub(turn, ir.mul(pairs.rounds, 2)), ir.compare("ne", ir.rem(turn, 2), 0)
+        seat = ir.select(odd, self._mirrored(self.number, self.size), self.number)
+        rank, early = ir.add(ir.mul(late, self.size), seat), ir.compare("slt", late, 0)
+        short = ir.compare("sge", rank, broken)
+        whole = ir.add(broken, ir.add(ir.mul(ir.div(turn, 2), self.size), self.number))
+        part = ir.select(short, self._mirrored(rank, ir.mul(broken, 2)), rank)
+        exists = ir.compare("slt", rank, ir.mul(broken, 2))
+        return ir.select(early, whole, part), ir.select(early, odd, short), exists
 
-            def half(second: Value, state: list[Value]) -> list[Value]:
-                numbers, mirror = pair(ir.add(number, second))
-                chosen = ir.select(ir.compare("eq", second, 0), mirror, numbers[axis])
-                return work(numbers | {axis: chosen}, state)
+    def _pairs(self, counts: Numbers) -> _Pairs:
+        ir, per_line = self.ir, self.ir.div(self.ir.add(counts[self.uneven or ""], 1), 2)
+        total = self._product(per_line if a == self.uneven else n for a, n in counts.items())
+        rounds = ir.op("arith.maxsi", ir.add(ir.div(total, self.size), -1), 0)
+        return _Pairs(per_line, rounds, ir.sub(total, ir.mul(rounds, self.size)))
 
-            numbers, mirror = pair(number)
-            alone = ir.resize(ir.compare("eq", numbers[axis], mirror), "i32", signed=False)
-            return self.group.loop(alone, ir.constant(2, "i32"), 1, state, half)
+    def _product(self, counts: Iterable[Value]) -> Value:
+        return functools.reduce(self.ir.mul, counts, self.ir.constant(1, "i32"))
 
-        self.group.loop(self.number, total, self.size, state, item)
+    def _ceil(self, total: Value, part: Value) -> Value:
+        return self.ir.div(self.ir.add(self.ir.add(total, part), -1), part)
 
-    def _counts(self, step: Value | None = None) -> dict[str, Value]:
-        """With `step` they seem to depend on it, so that no division is prepared ahead."""
+    def _mirrored(self, number: Value, count: Value) -> Value:
+        return self.ir.sub(self.ir.add(count, -1), number)
+
+    def _counts(self, turn: Value | None = None) -> Numbers:
+        """With `turn` they seem to depend on it, so that no registers hold work done ahead."""
         ir, arguments = self.ir, self.group.arguments
         counts = {a: ir.resize(arguments.tile_count(a, n), "i32") for a, n in self.tiles.items()}
-        if step is None:
+        if turn is None:
             return counts
-        (zero,) = ptx(ir, "shr.u32 %out, %0, 31;", step, results=["i32"])
+        (zero,) = ptx(ir, "shr.u32 %out, %0, 31;", turn, results=["i32"])
         return {axis: ir.add(count, zero) for axis, count in counts.items()}
 
-    def _paired(self, counts: dict[str, Value]) -> dict[str, Value]:
-        ir = self.ir
-        return {a: ir.div(ir.add(n, 1), 2) if a == self.uneven else n for a, n in counts.items()}
-
-    def _decode(self, number: Value, counts: dict[str, Value]) -> dict[str, Value]:
+    def _decode(self, number: Value, counts: Numbers) -> Numbers:
         ir, numbers = self.ir, {}
         for n, (axis, count) in enumerate(counts.items()):
             numbers[axis] = number if n + 1 == len(counts) else ir.rem(number, count)

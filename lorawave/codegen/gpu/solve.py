@@ -31,6 +31,7 @@ from lorawave.passes.diagonals import follows_difference
 Form = Layout | Tile
 
 _LONG_ROW = 16
+_LARGEST_RESIDENT = 32  # Registers.
 MAX_ELEMENTS = 512  # Of one value in one thread.
 _LARGEST_SIDE_STREAM = 32768  # Bytes. A larger tile that is no operand is loaded plainly.
 
@@ -56,9 +57,10 @@ class Solution:
         spec: Specialization,
         target: GpuTarget,
         copies: Copies,
+        ordered: frozenset[str],
     ) -> None:
         program, threads, spare, _ = configuration
-        self.crowded, self.copies = configuration.crowded, copies
+        self.crowded, self.copies, self.ordered = configuration.crowded, copies, ordered
         self.program, self.spec, self.target, self.threads = program, spec, target, threads
         self.extents, self.nodes = program.extents, list(g.walk(program.graph))
         self.scalar, self.boxes = filled([], threads), Boxes(program, spec)
@@ -105,7 +107,7 @@ class Solution:
                 each.instruction
                 and a.graph is not node.graph
                 and a not in found
-                and cost + MARGIN <= spare
+                and cost <= min(spare - MARGIN, _LARGEST_RESIDENT)
             ):
                 found.add(a)
                 spare -= cost
@@ -114,7 +116,10 @@ class Solution:
     # Forwards
 
     def _settle(self) -> None:
-        """A carried value takes the home of its update. Without one, it gets a plain layout."""
+        """A carried value takes the home of its update, its start, or the next loop's value.
+
+        Without any, it gets a plain layout.
+        """
         carried = [
             each for node in self.nodes if node.target is ops.loop for each in g.carried(node)
         ]
@@ -125,6 +130,12 @@ class Solution:
                 return
             known = {x: self.home[update] for _, x, update in open_ if self._can_carry(update)}
             known = known or {x: self.home[init] for init, x, _ in open_ if self._can_carry(init)}
+            known = known or {
+                earlier: self.home[x]
+                for init, x, _ in carried
+                if init.target is ops.result and self._held_in(x)
+                if (earlier := g.carried(g.args(init)[0])[g.args(init)[1]][1]) not in self.home
+            }
             _, x, update = open_[0]
             self.home |= known or {x: self.plain(update)}
 
@@ -236,6 +247,7 @@ class Solution:
                 if (
                     self.streams
                     and self.copies is Copies.ALL
+                    and g.name(node.args[0]) not in self.ordered
                     and (box := self.boxes.outflow(node))
                     and is_by_warp(box, self.at[node])
                 ):

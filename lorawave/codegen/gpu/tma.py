@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from torch import fx
 
-from lorawave.codegen.gpu.allocate import DESCRIPTOR_BYTES, Ring
+from lorawave.codegen.gpu.allocate import DESCRIPTOR_BYTES, DRAFTS, Ring
 from lorawave.codegen.gpu.boxes import Box
-from lorawave.codegen.gpu.nvidia import Operand, ptx
+from lorawave.codegen.gpu.nvidia import Operand, ptx, uniform
 from lorawave.codegen.gpu.solve import Solution
+from lorawave.codegen.gpu.vendor import SHARED
 from lorawave.codegen.gpu.workgroup import Workgroup
 from lorawave.codegen.mlir.ir import Value
 
@@ -64,12 +65,12 @@ class Descriptors:
         own = ir.add(arguments.scratch, ir.mul(arguments.workgroup("id"), self.nbytes))
         return ir.add(own, self.distinct.index(descriptor) * DESCRIPTOR_BYTES)
 
-    def build(self, drafts: int, warp: Value, warps: int) -> None:
+    def build(self, drafts: int, warp: Value) -> None:
         """The warps share the work. A barrier must follow."""
         ir = self.group.ir
         for n, descriptor in enumerate(self.distinct):
-            with ir.when(ir.compare("eq", warp, n % warps)):
-                draft = ir.add(self.group.shared, drafts + n % warps * DESCRIPTOR_BYTES)
+            with ir.when(ir.compare("eq", warp, n % DRAFTS)):
+                draft = ir.add(self.group.shared, drafts + n % DRAFTS * DESCRIPTOR_BYTES)
                 _build(self.group, descriptor, draft, self.address(descriptor))
 
     def acquire(self, users: Iterable[fx.Node]) -> None:
@@ -179,6 +180,20 @@ class Slot:
                 [ir.add(origin[0], column), *origin[1:]],
                 self._full,
             )
+
+    def post(self, words: Sequence[Value]) -> None:
+        """The producer's part, in a ring that carries a few i32 scalars."""
+        self._wait(self._free, self.ir.op("arith.xori", self.parity, 1))
+        for n, word in enumerate(words):
+            self.group.vendor.write([word], self.address, SHARED, 4 * n)
+        ptx(self.ir, "mbarrier.arrive.shared::cta.b64 _, [%0];", self._full)
+
+    def word(self, number: int) -> Value:
+        """Loads one of the scalars that were posted."""
+        (found,) = ptx(
+            self.ir, "ld.shared.b32 %out, [%0+%1];", self.address, 4 * number, results=["i32"]
+        )
+        return uniform(self.ir, found)
 
     def wait_until_full(self) -> None:
         self._wait(self._full, self.parity)

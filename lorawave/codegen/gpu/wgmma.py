@@ -47,7 +47,7 @@ class Products:
         from_zero: bool,
         goes_on: bool,
     ) -> Fragment:
-        """If the result `goes_on` as an accumulator, or to a loop's next step, it is used whole."""
+        """If the result `goes_on` as an accumulator, or to a next step, it needs no keeping."""
         group, unit, roles = self.group, product.instruction, product.roles
         assert unit is not None and roles.column is not None
         tiles = [x for x in (a, b) if isinstance(x, SharedTile)]
@@ -114,14 +114,11 @@ class Products:
                 [operand.at(moved(corner, by)) for by in product.offsets(unit.a)]
             )
         tile, address = operand.tile, operand.address
-        for bit in product.c.bits[WARP_GROUP.bit_length() - 1 :]:  # At most one: two warp groups.
+        for n, bit in enumerate(product.c.bits[WARP_GROUP.bit_length() - 1 :]):
             if bit and bit[0] in tile.order:
-                address = ir.add(
-                    address,
-                    ir.mul(
-                        self.number, tile.linear(dict.fromkeys(tile.order, 0) | {bit[0]: bit[1]})
-                    ),
-                )
+                step = tile.linear(dict.fromkeys(tile.order, 0) | {bit[0]: bit[1]})
+                own = ir.op("arith.andi", self.number, 1 << n) if self.count > 2 else self.number
+                address = ir.add(address, ir.mul(own, step >> n))
         next_chunk = 16 if tile.order[-1] == product.roles.k else tile.rows * tile.width
         low = ir.add(
             ir.op("arith.shrui", address, 4), (next_chunk >> 4 << 16) + (tile.linear(corner) >> 4)

@@ -59,11 +59,11 @@ class Workgroup:
     _written: list[Region] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.ir, self.elements = self.vendor.ir, Elements(self.vendor)
+        self.ir, self.elements, self._thread = self.vendor.ir, Elements(self.vendor), self.thread
 
     def forget_thread(self) -> None:
         """Makes what follows derive its addresses afresh, instead of keeping them in registers."""
-        self.thread = self.vendor.opaque(self.thread)
+        self.thread = self.vendor.opaque(self._thread)
 
     def start(self, layout: Layout, axis: str) -> Value:
         """The thread's first position along `axis`, as i32."""
