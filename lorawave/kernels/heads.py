@@ -19,6 +19,8 @@ from lorawave.kernels.tuning import LONG_SEQUENCE, shipped
 B, L, D = lw.symbols("B L D")  # sequences, their length, and the size of a head
 H, Q, G = lw.symbols("H Q G")  # all heads, query heads, and key or value heads
 
+MOST_DROPPED = 1 << 30  # Tokens, and features, of heads with dropout.
+
 
 def _write_heads(
     value: Value, heads: lw.Memory, axis: sympy.Symbol, first: Any, size: Any, long: bool
@@ -79,8 +81,11 @@ def _over_features(total: Value, step: Callable[[Value], Value], **heads: Any) -
 
 
 def _kept(heads: lw.Memory, seed: lw.Memory | None, threshold: Any, head_dim: Any) -> Value:
-    feature = lw.self_index(H) * head_dim + lw.self_index(D)
-    token = lw.self_index(B) * L + lw.self_index(L)
+    """The limit, which no call reaches, lets the compiler hash 32-bit indices."""
+    feature = lw.minimum(
+        lw.self_index(H), MOST_DROPPED // max(head_dim, 1)
+    ) * head_dim + lw.self_index(D)
+    token = lw.minimum(lw.self_index(B) * L, MOST_DROPPED) + lw.self_index(L)
     return dropped(lw.read(heads), token, feature, seed, threshold)
 
 

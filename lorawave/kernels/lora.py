@@ -140,6 +140,36 @@ def lora_gradient(
 
 
 @shipped
+@lw.kernel([lw.WorkgroupConstraint(P), lw.WorkgroupConstraint(T), lw.TilingConstraint(N)])
+def lora_thin_backward(
+    grad: lw.Memory[T, N],
+    b: lw.Memory[N, R],
+    down: lw.Memory[T, P],
+    ddown: lw.Memory[T, P],
+    db: lw.Memory[N, R, lw.f32],
+    scaling: float,
+) -> None:
+    """ddown = scaling grad b, and db += gradᵀ down, in one pass over grad."""
+    saved, rank = lw.read(down), {R: lw.self_index(P)}
+
+    @lw.iterate(N, init_args=[lw.Register[T, P, lw.f32](0.0)])
+    def total(acc: Value) -> Value:
+        columns, tile = lw.cast(lw.read(b, rank), grad.dtype), lw.read(grad)
+        part = lw.mma(tile, saved, lw.Register[N, P, lw.f32](0.0))
+        acc = lw.mma(tile, columns, acc)
+        lw.atomic_add(part, db, rank)
+        return acc
+
+    lw.write(total * scaling, ddown)
+
+
+@lw.kernel([lw.WorkgroupConstraint(K, 2048), lw.TilingConstraint(S, 4)])
+def add_slabs(partial: lw.Memory[S, K, lw.f32], total: lw.Memory[K]) -> None:
+    start = lw.Register[K, lw.f32](0.0)
+    lw.write(lw.iterate(S, [start])(lambda acc: acc + lw.sum(lw.read(partial), S)), total)
+
+
+@shipped
 @lw.kernel([lw.WorkgroupConstraint(N), lw.WorkgroupConstraint(S, 1), lw.TilingConstraint(T)])
 def column_sums(grad: lw.Memory[T, N], partial: lw.Memory[S, N, lw.f32], slab_tokens: int) -> None:
     """The sum over each slab's tokens: a bias's gradient."""

@@ -81,12 +81,12 @@ def _quotient(level: Value, density: Value) -> Value:
     return level * head + level * (missing * step)
 
 
-def _rounded(x: Value, grid: _Grid, steps: Any, dtype: Any) -> Value:
-    """The level nearest to x, in f32, for a result of this dtype."""
+def _nearest(x: Value, grid: _Grid, steps: Any) -> tuple[Value, Value, Value]:
+    """x clamped to the grid, the number of its nearest level, and the levels per unit."""
     density = 1 / grid.span * steps
     zero = lw.roundeven(-grid.low * density)
-    level = lw.roundeven((lw.clamp(x, grid.low, grid.low + grid.span) - grid.low) * density - zero)
-    return level / density if dtype == lw.f32 else _quotient(level, density)
+    clamped = lw.clamp(x, grid.low, grid.low + grid.span)
+    return clamped, lw.roundeven((clamped - grid.low) * density - zero), density
 
 
 def _adapted(
@@ -122,8 +122,8 @@ def quantize(
 
         @lw.iterate(C)
         def columns() -> None:
-            x = _adapted(weight, a, rows, more_a, more_b)
-            lw.write(_rounded(x, grid, steps, out.dtype), out)
+            _, level, density = _nearest(_adapted(weight, a, rows, more_a, more_b), grid, steps)
+            lw.write(level / density if out.dtype == lw.f32 else _quotient(level, density), out)
 
 
 @shipped
@@ -146,24 +146,26 @@ def quantize_backward(
 ) -> None:
     """`dweight` and `dupdate` take the same values, each in its own dtype."""
     rows = lw.read(b)
+    per_step = 1 / steps
     below = (steps + 1) / (1 - steps) if start is None else 0.0  # level_low / level_high
 
     @lw.iterate(G)
     def groups() -> None:
         grid, zeros = _grid(start, size, steps, eps), lw.Register[N, S, G, lw.f32](0.0)
 
-        @lw.iterate(C, init_args=[zeros, zeros])
-        def totals(clipped: Value, stretched: Value) -> tuple[Value, Value]:
+        @lw.iterate(C, init_args=[zeros] * 3)
+        def totals(under: Value, over: Value, rounding: Value) -> tuple[Value, Value, Value]:
             x, g = _adapted(weight, a, rows, more_a, more_b), lw.cast(lw.read(grad), lw.f32)
-            under, over = x < grid.low, x > grid.low + grid.span
-            passed = lw.select(under | over, 0, g)
+            clamped, level, density = _nearest(x, grid, steps)
+            at_low, at_high = lw.select(x < clamped, g, 0), lw.select(x > clamped, g, 0)
+            passed = g - at_low - at_high
             for memory in (dweight, dupdate):
                 if memory is not None:
                     lw.write(passed, memory)
-            error = (_rounded(x, grid, steps, weight.dtype) - x) * (1 / grid.span)
-            slope = lw.select(over, 1, lw.select(under, below, error))
-            return clipped + lw.sum(g - passed, C), stretched + lw.sum(g * slope, C)
+            errors = lw.sum(passed * (level - clamped * density), C)  # In steps of the grid.
+            return under + lw.sum(at_low, C), over + lw.sum(at_high, C), rounding + errors
 
+        under, over, rounding = totals
         if dstart is not None:
-            lw.write(totals[0], dstart)
-        lw.write(totals[1] * grid.slope, dsize)
+            lw.write(under + over, dstart)
+        lw.write((over + below * under + rounding * per_step) * grid.slope, dsize)

@@ -9,8 +9,11 @@ from lorawave.kernels.scores import M
 
 # A sum over tokens is split into slabs until it has about this many workgroups.
 SLAB_WORKGROUPS = 128
-SLAB_FEATURES = 64  # The features that one workgroup is assumed to cover.
+SLAB_FEATURES = 64  # The features that one workgroup is assumed to cover,
+THIN_RANK = 32  # up to this rank. Above it, a workgroup covers twice as many.
 SLAB_TOKENS = 256  # A slab is a multiple of this, and so of every target's tile.
+
+ATOMIC_RANK = 32  # Beyond it, atomic adds to B's gradient cost more than a pass over the tokens.
 
 # In deterministic mode, a table's gradient has a partial sum for this many queries. No target's
 # tile of queries may be smaller, or two workgroups would share a sum.
@@ -36,9 +39,10 @@ def for_decoding(kernel: lw.Kernel) -> lw.Kernel:
     return kernel.tuned({M: 64}, target="sm_90a")
 
 
-def slabs(tokens: int, features: int) -> tuple[int, int]:
+def slabs(tokens: int, features: int, rank: int) -> tuple[int, int]:
     """How many slabs a sum over tokens has, at least one, and how many tokens are in each."""
-    wanted = max(1, SLAB_WORKGROUPS * SLAB_FEATURES // max(features, SLAB_FEATURES))
+    covered = SLAB_FEATURES if rank <= THIN_RANK else 2 * SLAB_FEATURES
+    wanted = max(1, SLAB_WORKGROUPS * covered // max(features, covered))
     size = max(1, -(-tokens // (wanted * SLAB_TOKENS))) * SLAB_TOKENS
     return max(1, -(-tokens // size)), size
 

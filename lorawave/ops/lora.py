@@ -102,9 +102,8 @@ def _backward(
     for_x, for_weight, for_a, for_b, for_bias = wanted
     grad = with_unit_stride(rows(grad))
     drop, found = dropout.drop(seed, p), []
-    if for_x or for_a:
-        ddown = torch.empty_like(down)
-        lora_down(grad, b.T, ddown, scaling * dropout.keep_scale(p), None, None)
+    scaling *= dropout.keep_scale(p)
+    ddown, db = sums.through_b(b, grad, down, scaling, for_x or for_a, for_b)
     if for_x:
         found.append(x.new_empty(x.shape))
         lora_up(grad, weight.T, ddown, a.T, None, rows(found[-1]), *drop)
@@ -116,7 +115,7 @@ def _backward(
     if for_a:
         found.append(sums.gradient_of_a(a, x, ddown, drop))
     if for_b:
-        found.append(sums.gradient_of_b(b, grad, down))
+        found.append(db)
     if for_bias and bias is not None:
         found.append(sums.gradient_of_bias(bias, grad))
     return found

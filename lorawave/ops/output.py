@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorawave.kernels.lora import lora_down, lora_up
+from lorawave.kernels.lora import lora_up
 from lorawave.ops import dropout, heads, sums
 from lorawave.ops.adapter import Lora, checked
 from lorawave.ops.arguments import (
@@ -112,9 +112,9 @@ def _backward(
     """The gradients that `wanted` selects among those of x, weight, bias, a and b."""
     for_x, for_weight, for_bias, for_a, for_b = wanted
     grad, drop, found = with_unit_stride(rows(grad)).to(x.dtype), dropout.drop(seed, p), []
-    ddown = torch.empty_like(down)
-    if b is not None and (for_x or for_a):
-        lora_down(grad, b.T, ddown, scaling * dropout.keep_scale(p), None, None)
+    ddown, db, scaling = down, None, scaling * dropout.keep_scale(p)
+    if b is not None:
+        ddown, db = sums.through_b(b, grad, down, scaling, for_x or for_a, for_b)
     if for_x:
         found.append(_empty_heads(x))
         dx = rows(found[-1].transpose(1, 2).flatten(2))
@@ -128,9 +128,7 @@ def _backward(
         partial, size = sums.empty_slabs(a, grad.shape[0], a.shape[1])
         heads.thin_gradient(_joined(x), ddown, partial.mT, size, drop)
         found.append(sums.total(partial, a))
-    if for_b and b is not None:
-        found.append(sums.gradient_of_b(b, grad, down))
-    return found
+    return found if db is None else [*found, db]
 
 
 @_backward.register_fake

@@ -2,22 +2,58 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from lorawave.kernels.lora import column_sums, lora_gradient
-from lorawave.kernels.tuning import slabs
+from lorawave.codegen.targets import GPUS
+from lorawave.compiled import emulation
+from lorawave.kernels.lora import (
+    add_slabs,
+    column_sums,
+    lora_down,
+    lora_gradient,
+    lora_thin_backward,
+)
+from lorawave.kernels.tuning import ATOMIC_RANK, slabs
 from lorawave.ops.dropout import NO_DROP, Drop
 
 
 def empty_slabs(like: Tensor, tokens: int, features: int) -> tuple[Tensor, int]:
     """Room for partial sums of `like`'s shape, and the number of tokens in a slab."""
-    count, size = slabs(tokens, features)
+    count, size = slabs(tokens, features, like.numel() // max(features, 1))
     return like.new_empty((count, *like.shape), dtype=torch.float32), size
 
 
 def total(partial: Tensor, like: Tensor) -> Tensor:
-    return (partial[0] if partial.shape[0] == 1 else partial.sum(0)).to(like.dtype)
+    if partial.shape[0] == 1:
+        return partial[0].to(like.dtype)
+    result = like.new_empty(like.shape)
+    add_slabs(partial.flatten(1), result.view(-1))
+    return result
+
+
+def through_b(
+    b: Tensor, grad: Tensor, down: Tensor, scaling: float, for_down: bool, for_b: bool
+) -> tuple[Any, Any]:
+    """The gradients of the thin activation and of `b`, or None for one that is not asked for.
+
+    A GPU saves a pass over `grad` by adding to b's gradient from every tile, in no fixed order.
+    """
+    ddown = torch.empty_like(down) if for_down else None
+    if for_down and for_b and b.shape[1] <= ATOMIC_RANK and _may_use_atomics(grad):
+        db = b.new_zeros(b.shape, dtype=torch.float32)
+        lora_thin_backward(grad, b, down, ddown, db, scaling)
+        return ddown, db.to(b.dtype)
+    if for_down:
+        lora_down(grad, b.T, ddown, scaling, None, None)
+    return ddown, gradient_of_b(b, grad, down) if for_b else None
+
+
+def _may_use_atomics(x: Tensor) -> bool:
+    on_gpu = x.is_cuda or emulation.target in GPUS
+    return on_gpu and not torch.are_deterministic_algorithms_enabled()
 
 
 def gradient_of_a(a: Tensor, x: Tensor, ddown: Tensor, drop: Drop = NO_DROP) -> Tensor:
