@@ -1,0 +1,63 @@
+"""The order of tiles and of stores, on Hopper's persistent grid above all."""
+
+import pytest
+import torch
+from conftest import Place, places
+from fuzz.kernels import generate
+from tensors import assert_equal, poisoned, whole
+
+import lorawave as lw
+
+B, M, N, K = lw.symbols("B M N K")
+
+CONSTRAINTS = [
+    lw.WorkgroupConstraint(M, 64),
+    lw.WorkgroupConstraint(B, 1),
+    lw.TilingConstraint(K, 64),
+]
+
+
+@pytest.fixture(params=dict.fromkeys([*places(), "sm_90a"]))
+def place(request):
+    with Place(request.param).active() as chosen:
+        yield chosen
+
+
+@lw.kernel(CONSTRAINTS)
+def triangular(a: lw.Memory[B, M, K], b: lw.Memory[N, K], c: lw.Memory[B, M, N], lower: bool):
+    row, column = lw.self_index(M), lw.self_index(K)
+    inside = column <= row if lower else column >= row
+
+    @lw.iterate(K, init_args=[lw.Register[B, M, N, lw.f32](0.0)], where=inside)
+    def total(acc):
+        return lw.mma(lw.select(inside, lw.read(a), 0), lw.read(b), acc)
+
+    lw.atomic_add(total, c)
+
+
+@pytest.mark.parametrize("lower", [True, False])
+def test_each_tile_of_an_uneven_grid_runs_once(place, lower):
+    large = [(67, 320), (140, 448), (3, 6016)] if place.device == "cuda" else []
+    for batch, length in [(1, 8), (1, 128), (2, 192), (5, 136), (4, 256), *large]:
+        a, b = whole((batch, length, length), lw.bf16, place), whole((16, length), lw.bf16, place)
+        c = torch.zeros(batch, length, 16, device=place.device)
+        triangular(a, b, c, lower)
+        assert_equal(c, (a.tril() if lower else a.triu()).float() @ b.float().T)
+
+
+@lw.kernel(CONSTRAINTS)
+def latest(a: lw.Memory[B, M, K], b: lw.Memory[N, K], c: lw.Memory[B, M, N]):
+    @lw.iterate(K)
+    def _():
+        lw.write(lw.mma(lw.read(a), lw.read(b), lw.Register[B, M, N, lw.f32](0.0)), c)
+
+
+def test_a_store_that_a_loop_repeats_leaves_its_last_value(place):
+    a, b = whole((2, 72, 200), lw.bf16, place), whole((32, 200), lw.bf16, place)
+    latest(a, b, c := poisoned((2, 72, 32), lw.f32, place))
+    assert_equal(c, a[..., 192:].float() @ b[:, 192:].float().T)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="only ptxas on a GPU shows this fault")
+def test_unused_results_of_a_product_do_not_stand_in_for_constants():
+    assert generate(15).check("cuda") is None
