@@ -29,6 +29,7 @@ def t5_attention(library, q, k, v, table):
 if __name__ == "__main__":
     device, dtype = ("cuda", lw.bf16) if torch.cuda.is_available() else ("cpu", lw.f32)
     print(f"Compiling for {device} in {dtype}")
+    torch.manual_seed(0)
 
     def random(*shape):
         return torch.randn(shape, device=device, dtype=dtype)
