@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,27 +21,15 @@ from lorawave.ops.arguments import (
     invalid,
     number,
 )
+from lorawave.ops.attention_op import Shard
 from lorawave.ops.bias import Alibi, Bias, RelativeBias, T5Bias, flatten
 
 Window = tuple[int | None, int | None]
 Segments = Tensor | tuple[Tensor, Tensor]
 
+_MAX_HEAD = 1024
 _UNBOUNDED = 1 << 60  # A side of a window, such as sys.maxsize, that no distance reaches.
 _SCORE_MOD_DTYPES = (torch.float32, torch.int64, torch.int64, torch.int64, torch.int64)
-
-
-class Shard(NamedTuple):
-    """Where q, k and v lie in a larger problem, as under context parallelism.
-
-    Distances, `score_mod` and dropout then see the larger problem's positions and heads. Biases
-    and masks that have a head, query or key axis are the shard's own slices.
-    """
-
-    first_head: int
-    first_query: int
-    first_key: int
-    all_heads: int
-    all_queries: int
 
 
 def attention(
@@ -163,8 +151,8 @@ def _check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
     if k.shape[1] == 0 or q.shape[1] % k.shape[1] != 0:
         raise invalid("k", f"has {k.shape[1]} heads, which must divide the {q.shape[1]} of 'q'")
     for name, tensor in (("q", q), ("v", v)):
-        if tensor.shape[3] == 0:
-            raise invalid(name, "has a head size of 0")
+        if not 0 < tensor.shape[3] <= _MAX_HEAD:
+            raise invalid(name, f"has a head size of {tensor.shape[3]}. Use 1 to {_MAX_HEAD}")
 
 
 def _with_positive_scale(q: Tensor, scale: Any) -> tuple[Tensor, float | None]:
