@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import os
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -23,6 +24,7 @@ from lorawave.compiled import INTERPRETER, emulate, emulation
 from lorawave.dsl.errors import ArgumentError, KernelError
 
 _MOST_JOBS = 4  # Each is a process with its own torch.
+_interrupted = threading.Event()
 
 
 class Line(NamedTuple):
@@ -84,12 +86,23 @@ def _run_all(
     pool = ProcessPoolExecutor(jobs, context, torch.set_num_threads, (1,))
     with contextlib.ExitStack() as stack:
         stack.callback(pool.shutdown, cancel_futures=True)
-        futures = [pool.submit(_run, number, target, device) for number in names]
+        futures = [pool.submit(_run_in_worker, number, target, device) for number in names]
         for name, future in zip(names.values(), futures):
             try:
                 yield future.result()
             except BrokenProcessPool:
                 yield [Line(name, problem="A process died. Try --jobs 1.")]
+
+
+def _run_in_worker(number: int, target: str, device: torch.device) -> list[Line]:
+    """After Ctrl-C the pool would go on with the cases that it has already queued."""
+    if _interrupted.is_set():
+        raise KeyboardInterrupt
+    try:
+        return _run(number, target, device)
+    except KeyboardInterrupt:
+        _interrupted.set()
+        raise
 
 
 def _run(number: int, target: str, device: torch.device) -> list[Line]:

@@ -111,7 +111,7 @@ def _run(command: list[str], source: str, folder: Path) -> str | None:
         raise KeyboardInterrupt
     if process.returncode and (full := os.strerror(errno.ENOSPC)) in log:
         raise OSError(errno.ENOSPC, full, str(folder.parent))
-    return log if process.returncode else None
+    return (log or f"Its exit status was {process.returncode}.") if process.returncode else None
 
 
 def _failure(
