@@ -7,6 +7,7 @@ from fuzz.kernels import generate
 from tensors import assert_equal, poisoned, whole
 
 import lorawave as lw
+from lorawave import ops
 
 B, M, N, K = lw.symbols("B M N K")
 
@@ -61,3 +62,20 @@ def test_a_store_that_a_loop_repeats_leaves_its_last_value(place):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="only ptxas on a GPU shows this fault")
 def test_unused_results_of_a_product_do_not_stand_in_for_constants():
     assert generate(15).check("cuda") is None
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="only a real GPU's queues show this race")
+@pytest.mark.parametrize("rank", [32, 256])
+def test_a_slot_is_not_refilled_while_loads_from_it_wait_behind_scattered_stores(rank):
+    shapes = (4096, 4096), (rank, 4096), (4096, rank), (4096, 4096)
+    weight, a, b, grad = (torch.randn(shape, device="cuda").bfloat16() / 8 for shape in shapes)
+    scale = torch.rand(4096, 64, 1, device="cuda") + 0.2
+    leaves = [x.requires_grad_() for x in (a, b, -scale, 2 * scale)]
+
+    def results():
+        out = ops.asymmetric_quantize_lora(weight, (4096, 64, 64), *leaves, 0, 15, 16, 1e-16)
+        return [out, *torch.autograd.grad(out, leaves, grad)]
+
+    first = results()
+    for _ in range(50):
+        assert_equal(results(), first)

@@ -16,8 +16,8 @@ def keeps(seed: Value, threshold: Any, row: Value, column: Value) -> Value:
     One thread of an NVIDIA GPU holds both, whether or not the tile is transposed.
     """
     word = lw.random_bits(seed, row, column & ~8)
-    draw = lw.select(column & 8 == 0, word << 16, word) >> 16  # Signed, so centred on 0.
-    return draw >= threshold - LEVELS // 2
+    draw = lw.select(column & 8 == 0, word << 16, word)  # Its signed top half decides.
+    return draw >= lw.cast(lw.minimum((threshold - LEVELS // 2) * LEVELS, (1 << 31) - 1), lw.i32)
 
 
 @lw.kernel([lw.WorkgroupConstraint(COLUMNS), lw.WorkgroupConstraint(ROWS)])

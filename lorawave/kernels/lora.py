@@ -124,7 +124,7 @@ def lora_up(
 def lora_gradient(
     x: lw.Memory[T, K],
     down: lw.Memory[T, P],
-    partial: lw.Memory[S, K, R, lw.f32],
+    partial: lw.Memory[S, K, R],
     slab_tokens: int,
     seed: lw.Memory[lw.i64] | None = None,
     threshold: int | None = None,
@@ -171,7 +171,7 @@ def add_slabs(partial: lw.Memory[S, K, lw.f32], total: lw.Memory[K]) -> None:
 
 @shipped
 @lw.kernel([lw.WorkgroupConstraint(N), lw.WorkgroupConstraint(S, 1), lw.TilingConstraint(T)])
-def column_sums(grad: lw.Memory[T, N], partial: lw.Memory[S, N, lw.f32], slab_tokens: int) -> None:
+def column_sums(grad: lw.Memory[T, N], partial: lw.Memory[S, N], slab_tokens: int) -> None:
     """The sum over each slab's tokens: a bias's gradient."""
 
     @lw.iterate(T, init_args=[lw.Register[S, N, lw.f32](0.0)], **slab(slab_tokens))

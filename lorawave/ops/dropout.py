@@ -85,6 +85,8 @@ def dropout_mask(shape: Sequence[int], p: float, seed: int | Tensor | None) -> T
 @torch.library.custom_op("lorawave::dropout_mask", mutates_args=())
 def _mask(seed: Tensor, shape: Sequence[int], p: float) -> Tensor:
     mask = _empty_mask(seed, shape, p)
+    if threshold(p) == kernels.LEVELS:  # The kernels would keep one element in 2**33.
+        return mask.zero_()
     rows = mask.view(math.prod(shape[:-1]), math.prod(shape[-1:]))
     kernels.dropout_mask(seed, rows, threshold(p))
     return mask

@@ -23,12 +23,14 @@ from lorawave.ops.dropout import NO_DROP, Drop
 def empty_slabs(like: Tensor, tokens: int, features: int) -> tuple[Tensor, int]:
     """Room for partial sums of `like`'s shape, and the number of tokens in a slab."""
     count, size = slabs(tokens, features, like.numel() // max(features, 1))
-    return like.new_empty((count, *like.shape), dtype=torch.float32), size
+    return like.new_empty(
+        (count, *like.shape), dtype=torch.float32 if count > 1 else like.dtype
+    ), size
 
 
 def total(partial: Tensor, like: Tensor) -> Tensor:
     if partial.shape[0] == 1:
-        return partial[0].to(like.dtype)
+        return partial[0]
     result = like.new_empty(like.shape)
     add_slabs(partial.flatten(1), result.view(-1))
     return result

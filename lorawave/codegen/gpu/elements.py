@@ -2,8 +2,9 @@
 
 `Shifted` keeps an integer as a base plus a known offset. All of a thread's elements of `i - j`
 share one base, so equal diagonals are found to be equal, and a table indexed by them is read once
-per diagonal. The same form shows which neighbours make one wide access. `Half` and `Rounded` let
-16-bit floats stay packed, and be rounded two at a time. `Borrowed` takes no register until used.
+per diagonal. The same form shows which neighbours make one wide access. `Half`, `Zeroed` and
+`Rounded` let 16-bit floats stay packed, and be masked and rounded in pairs. `Borrowed` takes no
+register until it is used.
 """
 
 from __future__ import annotations
@@ -44,6 +45,14 @@ class Half:
 
 
 @dataclass(frozen=True)
+class Zeroed:
+    """A half where `kept` is true, and else zero."""
+
+    half: Half
+    kept: Value
+
+
+@dataclass(frozen=True)
 class Rounded:
     value: Value
     dtype: torch.dtype
@@ -58,7 +67,7 @@ class Borrowed:
     own: int = 0
 
 
-Element = Value | Shifted | Half | Rounded | Borrowed
+Element = Value | Shifted | Half | Zeroed | Rounded | Borrowed
 
 
 def literal(element: Element) -> int | None:
@@ -96,6 +105,8 @@ class Elements:
                 return ir.add(base, offset)
             case Half(word, high):
                 return ir.resize(ir.op("arith.shrui", word, 16) if high else word, "i16")
+            case Zeroed(half, kept):
+                return ir.select(kept, self.value(half), 0)
             case Borrowed(value, lane, own):
                 text = "shfl.sync.idx.b32 %out, %0, %1, %2, -1;"
                 return ptx(ir, text, value, lane, own << 8 | 31, results=[value.type], pure=True)[0]
@@ -114,6 +125,11 @@ class Elements:
     def _word(self, low: Element, high: Element) -> Value:
         if isinstance(low, Half) and high == Half(low.word, True) and not low.high:
             return low.word
+        if isinstance(low, Zeroed) and isinstance(high, Zeroed):
+            ir, word = self.ir, self._word(low.half, high.half)
+            for kept, other in ((low.kept, 0xFFFF0000), (high.kept, 0xFFFF)):
+                word = ir.op("arith.andi", word, ir.select(kept, -1, ir.constant(other, "i32")))
+            return word
         if isinstance(low, Rounded) and isinstance(high, Rounded):
             return self.vendor.round_pair(low.value, high.value, low.dtype)
         return self.vendor.pack(self.value(low), self.value(high))
@@ -123,6 +139,12 @@ class Elements:
         operands = list(map(self.settled, operands))
         if op is ops.select and (known := literal(operands[0])) is not None:
             return operands[1 if known else 2]
+        if (
+            op is ops.select
+            and isinstance(half := operands[1], Half)
+            and self._is_zero(operands[2])
+        ):
+            return Zeroed(half, self.value(operands[0]))
         if all(literal(x) is not None for x in operands):
             return _folded(op, *operands)
         if op in _SYMBOLIC and isinstance(first := operands[0], Shifted | Value):
@@ -132,6 +154,9 @@ class Elements:
             if integers and (found := self._symbolic(op, small, *map(shifted, operands))):
                 return found
         return self.vendor.apply(op, *map(self.value, operands))
+
+    def _is_zero(self, half: Element) -> bool:
+        return half == self.ir.constant(0, "i16")
 
     def _symbolic(self, op: ops.Op, small: bool, a: Shifted, b: Shifted) -> Element | None:
         ir, dtype = self.ir, a.dtype

@@ -13,7 +13,7 @@ from torch import fx
 from lorawave.codegen.gpu import multiply, reductions
 from lorawave.codegen.gpu.access import Access
 from lorawave.codegen.gpu.allocate import Allocation, partial_tile
-from lorawave.codegen.gpu.elements import Borrowed, Element, Shifted
+from lorawave.codegen.gpu.elements import Borrowed, Element, Shifted, Zeroed
 from lorawave.codegen.gpu.layout import Layout, Tile
 from lorawave.codegen.gpu.nvidia import ptx, uniform
 from lorawave.codegen.gpu.outflow import store_by_warps
@@ -169,7 +169,10 @@ class Emitter(abc.ABC):
                 )
             else:
                 found[key] = elements.apply(g.op(node), values, small)
-        return Fragment(axes, ops.dtype(node), layout, found)
+        result = Fragment(axes, ops.dtype(node), layout, found)
+        if any(isinstance(x, Zeroed) for x in found.values()):  # Or the tests would stay alive.
+            return self.group.from_registers(result, self.group.registers(result))
+        return result
 
     def _leaf(self, node: fx.Node, layout: Layout, offset: int = 0) -> Element:
         group, operands = self.group, g.args(node)
@@ -344,13 +347,19 @@ class Consumer(Emitter):
             )
             if (node, tile) not in self.held:
                 if isinstance(source, Tile):
-                    value = self.held[node, source].load(solution.plain(node), {})
+                    value = self.load(node, source, solution.plain(node))
                 else:
                     value = self.fragment(node, source)
                 self.held[node, tile] = self.buffer(node, tile)
                 self.held[node, tile].store(value)
             if isinstance(form, Layout):
-                self.held[node, form] = self.held[node, tile].load(form, {})
+                self.held[node, form] = self.load(node, tile, form)
+
+    def load(self, node: fx.Node, tile: Tile, layout: Layout) -> Fragment:
+        found = self.held[node, tile].load(layout, {})
+        if node in self.slots and tile == self.solution.home[node]:
+            self.products.finish_loads(self.held[node, tile])
+        return found
 
     def stream(self, node: fx.Node, tile: Tile) -> SharedTile:
         slot = self.slots[node] = self.next_slot(node)
@@ -396,7 +405,10 @@ class Consumer(Emitter):
         a, b = self.operand(node, found.roles.a, left), self.operand(node, found.roles.b, right)
         acc = self.fragment(g.args(node)[2], found.c)
         if found.instruction is None:
-            return multiply.by_threads(self.group, found, a, b, acc)
+            total = multiply.by_threads(self.group, found, a, b, acc)
+            if found.roles.a in self.slots or found.roles.b in self.slots:
+                ptx(self.ir, "fence.proxy.async.shared::cta;")  # Ends the loads, before TMA writes.
+            return total
         if found.is_asynchronous:
             from_zero = g.literal(g.args(node)[2]) == 0
             return self.products.start(found, a, b, acc, from_zero, _goes_on(node))

@@ -85,7 +85,8 @@ class Grid:
         far = self._mirrored(near, count)
         numbers = self._decode(ir.select(interleaved, remainder, quotient), counts)
         numbers[axis] = ir.select(second, *((near, far) if self.grows == axis else (far, near)))
-        return numbers, ir.select(second, ir.every([exists, ir.compare("ne", near, far)]), exists)
+        twice = ir.op("arith.andi", second, ir.compare("eq", near, far))  # A line's middle tile.
+        return numbers, ir.select(twice, 0, exists)
 
     def _pair(self, turn: Value, pairs: _Pairs) -> tuple[Value, Value, Value]:
         """A pair's number, whether to take its short tile, and whether it exists."""

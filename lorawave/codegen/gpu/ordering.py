@@ -12,7 +12,7 @@ from lorawave.dsl import ops
 
 def ordered_memories(program: g.Program) -> frozenset[str]:
     """For a traced program: once loops are split, one store would look like several."""
-    accesses = defaultdict(list)
+    accesses = defaultdict[str, list[object]](list)
 
     def visit(region: fx.Graph, looped: frozenset[str]) -> None:
         for node in g.statements(region):

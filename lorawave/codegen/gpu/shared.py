@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -49,7 +49,10 @@ def widest(dtype: torch.dtype) -> int:
 
 @dataclass
 class SharedTile:
-    """`region` is None for a tile whose copy has barriers of its own; `wait` then waits for it."""
+    """`region` is None for a tile whose copy has barriers of its own; `wait` then waits for it.
+
+    `loaded` has one result of each instruction of the latest `load`.
+    """
 
     group: Workgroup
     tile: Tile
@@ -57,6 +60,7 @@ class SharedTile:
     address: Value
     region: range | None = None
     wait: Callable[[], None] | None = None
+    loaded: list[Value] = field(default_factory=list)
 
     def prepare_read(self) -> None:
         if self.wait:
@@ -149,7 +153,7 @@ class SharedTile:
     def load(self, layout: Layout, window: Window) -> Fragment:
         group, ranges = self.group, self._ranges(layout, window)
         self.prepare_read()
-        found: dict[Offsets, Element] = {}
+        found, self.loaded = dict[Offsets, Element](), []
         for suffix, at, keys in self._matrices(layout, window):
             words = ptx(
                 group.ir,
@@ -158,6 +162,7 @@ class SharedTile:
                 results=["i32"] * (len(keys) // 2),
             )
             found |= zip(keys, unpacked(group.elements, words, self.dtype, len(keys)))
+            self.loaded.append(words[0])
         if not found:
             place = self.places(layout, window)
             for first, keys in self._runs(layout, window):
@@ -166,6 +171,7 @@ class SharedTile:
                     address, SHARED, offset, *access_type(self.dtype, len(keys))
                 )
                 found |= zip(keys, unpacked(group.elements, values, self.dtype, len(keys)))
+                self.loaded.append(values[0])
         ordered = {key: found[key] for key in itertools.product(*ranges.values())}
         return Fragment(tuple(ranges), self.dtype, layout, ordered)
 

@@ -11,7 +11,6 @@ from __future__ import annotations
 import dataclasses
 import enum
 from collections import defaultdict
-from typing import Any
 
 from torch import fx
 
@@ -137,7 +136,15 @@ class Solution:
                 if (earlier := g.carried(g.args(init)[0])[g.args(init)[1]][1]) not in self.home
             }
             _, x, update = open_[0]
-            self.home |= known or {x: self.plain(update)}
+            self.home |= known or {x: self._last_resort(x, update)}
+
+    def _last_resort(self, carried: fx.Node, update: fx.Node) -> Layout:
+        """An exact division is so slow that lanes should not repeat it for copies of a row."""
+        divided = self.program.exact and any(
+            x.target is ops.div and ops.axes(x) == ops.axes(carried) and carried in g.ancestors(x)
+            for x in self.nodes
+        )
+        return self._compacted(update, self.plain(update)) if divided else self.plain(update)
 
     def _can_carry(self, node: fx.Node) -> bool:
         return node in self.home and node not in self.streams
@@ -262,26 +269,23 @@ class Solution:
             self._want(operand, layout)
 
     def _made(self, node: fx.Node) -> list[Form]:
+        layouts = [form for form in self.wanted[node] if isinstance(form, Layout)]
+        compact = {x: y for x in layouts if (y := self._compacted(node, x)) != x}
         if node in self.home:
+            self.compact[node] = {x: y for x, y in compact.items() if y == self.home[node]}
             return [self.home[node]]
-        layouts: list[Any] = [form for form in self.wanted[node] if isinstance(form, Layout)]
-        if (
-            node.target is ops.read
-            and len(axes := ops.axes(node)) == 1
-            and self.target.matrix_loads
-        ):
-            # Lanes that would hold copies of a long row each read a part, and lend it when asked.
-            long = [
-                x
-                for x in layouts
-                if x.count(axes, self.extents) >= _LONG_ROW and None in x.bits[:5]
-            ]
-            if ops.dtype(node).itemsize == 4:
-                self.compact[node] = {
-                    x: x.without_copies(axes[0], self.extents[axes[0]], 5) for x in long
-                }
-                layouts = [self.compact[node].get(x, x) for x in layouts]
-        return layouts or ([self.plain(node)] if self.wanted[node] else [])
+        if node.target is ops.read:
+            long = [x for x in compact if x.count(ops.axes(node), self.extents) >= _LONG_ROW]
+            self.compact[node] = {x: compact[x] for x in long}
+            layouts = [compact[x] if x in long else x for x in layouts]
+        return list(dict.fromkeys(layouts)) or ([self.plain(node)] if self.wanted[node] else [])
+
+    def _compacted(self, node: fx.Node, layout: Layout) -> Layout:
+        """Lanes that would hold copies of a row may each hold a part, and lend it when asked."""
+        axes = ops.axes(node)
+        if len(axes) != 1 or ops.dtype(node).itemsize != 4 or not self.target.matrix_loads:
+            return layout
+        return layout.without_copies(axes[0], self.extents[axes[0]], 5)
 
     def _request_operands(self, node: fx.Node) -> None:
         operands = g.args(node)

@@ -100,10 +100,26 @@ class Products:
         and goes on to read that value from it.
         """
         group, ir = self.group, self.ir
-        with ir.when(ir.compare("sgt", self.number, self.count)):
+        with ir.when(self._never()):
             values = map(group.elements.value, total.elements.values())
             whole = functools.reduce(functools.partial(ir.op, "arith.addf"), values)
             group.vendor.write([whole], group.shared, SHARED, 0)
+
+    def finish_loads(self, tile: SharedTile) -> None:
+        """Waits for loads from a tile that TMA may then overwrite, by a store that never runs.
+
+        The arrival at a barrier can overtake them, and TMA does not queue behind them.
+        """
+        ir, words = self.ir, [x for x in tile.loaded if x.type != "f32"]
+        words += [ir.bitcast(x, "i32") for x in tile.loaded if x.type == "f32"]
+        if words:
+            narrow = (ir.resize(x, "i32", signed=False) for x in words)
+            whole = functools.reduce(functools.partial(ir.op, "arith.xori"), narrow)
+            ptx(ir, "@%0 st.shared.b32 [%1], %2;", self._never(), self.group.shared, whole)
+
+    def _never(self) -> Value:
+        """False, though no optimiser can tell."""
+        return self.ir.compare("sgt", self.number, self.count)
 
     def _operand(self, product: Product, operand: Operand, corner: Mapping[str, int]) -> PtxOperand:
         """Packed registers, or the descriptor of the operand's block in shared memory."""
