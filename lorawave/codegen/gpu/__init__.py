@@ -6,9 +6,10 @@ from lorawave.codegen import abi
 from lorawave.codegen.gpu import schedule
 from lorawave.codegen.gpu.allocate import Allocation
 from lorawave.codegen.gpu.configure import configurations
+from lorawave.codegen.gpu.copies import Copies
 from lorawave.codegen.gpu.function import emit_function
 from lorawave.codegen.gpu.ordering import ordered_memories
-from lorawave.codegen.gpu.solve import Copies, Solution
+from lorawave.codegen.gpu.solve import Solution
 from lorawave.codegen.targets import GpuTarget
 from lorawave.dsl.errors import TargetError
 from lorawave.dsl.graph import Program

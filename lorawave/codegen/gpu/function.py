@@ -6,7 +6,7 @@ from lorawave.codegen import abi
 from lorawave.codegen.gpu import persistent, tma
 from lorawave.codegen.gpu.allocate import Allocation
 from lorawave.codegen.gpu.amd import Amd
-from lorawave.codegen.gpu.emit import Consumer
+from lorawave.codegen.gpu.consumer import Consumer
 from lorawave.codegen.gpu.grid import Grid
 from lorawave.codegen.gpu.nvidia import Nvidia, ptx, uniform
 from lorawave.codegen.gpu.producer import Producer

@@ -9,14 +9,14 @@ simply computed in each layout that is asked for.
 from __future__ import annotations
 
 import dataclasses
-import enum
 from collections import defaultdict
 
 from torch import fx
 
 from lorawave.codegen.abi import ALIGNMENT, Specialization
-from lorawave.codegen.gpu.boxes import Box, Boxes
+from lorawave.codegen.gpu.boxes import Boxes
 from lorawave.codegen.gpu.configure import MARGIN, Configuration
+from lorawave.codegen.gpu.copies import Copies, outflows, streams
 from lorawave.codegen.gpu.layout import Layout, Tile, blocked, deal, filled
 from lorawave.codegen.gpu.products import Product, follows_product, product, sources
 from lorawave.codegen.gpu.schedule import copy_async
@@ -32,15 +32,6 @@ Form = Layout | Tile
 _LONG_ROW = 16
 _LARGEST_RESIDENT = 32  # Registers.
 MAX_ELEMENTS = 512  # Of one value in one thread.
-_LARGEST_SIDE_STREAM = 32768  # Bytes. A larger tile that is no operand is loaded plainly.
-
-
-class Copies(enum.Enum):
-    """How much goes through TMA. Each needs less shared memory than the one before."""
-
-    ALL = enum.auto()
-    READS = enum.auto()
-    OPERANDS = enum.auto()
 
 
 class Solution:
@@ -59,7 +50,7 @@ class Solution:
         ordered: frozenset[str],
     ) -> None:
         program, threads, spare, _ = configuration
-        self.crowded, self.copies, self.ordered = configuration.crowded, copies, ordered
+        self.crowded, self.ordered = configuration.crowded, ordered
         self.program, self.spec, self.target, self.threads = program, spec, target, threads
         self.extents, self.nodes = program.extents, list(g.walk(program.graph))
         self.scalar, self.boxes = filled([], threads), Boxes(program, spec)
@@ -74,7 +65,8 @@ class Solution:
         self.products = {
             node: product(node, program, target.matrix, threads, chained) for node in mmas
         }
-        self.streams, self.outflows = self._streams(), dict[fx.Node, Box]()
+        fed = target.tma and any(p.instruction for p in self.products.values())
+        self.streams = streams(self.boxes, copies) if fed else {}
         self.resident = self._resident(spare)
         accessed = [
             ops.dtype(g.args(n)[0]).itemsize
@@ -84,17 +76,8 @@ class Solution:
         self.run = ALIGNMENT // min([4, *(n for n in accessed if n > 1)])
         self._settle()
         self._request(program.graph)
-
-    def _streams(self) -> dict[fx.Node, Box]:
-        if not self.target.tma or not any(p.instruction for p in self.products.values()):
-            return {}
-        boxes, found = self.boxes, {}
-        for node in self.nodes:
-            if box := boxes.stream(node):
-                beside = node.graph in boxes.loops and box.tile.nbytes <= _LARGEST_SIDE_STREAM
-                if node in boxes.operands or (beside and self.copies is not Copies.OPERANDS):
-                    found[node] = box
-        return found
+        by_tma = self.streams and copies is Copies.ALL
+        self.outflows = outflows(self.boxes, self.at, ordered) if by_tma else {}
 
     def _resident(self, spare: int) -> set[fx.Node]:
         """A wave's own rows of an operand that a loop never changes, as far as registers last."""
@@ -251,14 +234,6 @@ class Solution:
                     self._order(node, axes), self.extents, self.threads, self.run
                 )
                 self._want_inputs(node, self.at[node])
-                if (
-                    self.streams
-                    and self.copies is Copies.ALL
-                    and g.name(node.args[0]) not in self.ordered
-                    and (box := self.boxes.outflow(node))
-                    and is_by_warp(box, self.at[node])
-                ):
-                    self.outflows[node] = box
             elif g.is_tile(node):
                 self.made[node] = self._made(node)
                 self._request_operands(node)
@@ -388,13 +363,3 @@ class Solution:
 def spanned(node: fx.Node) -> Axes:
     """All the axes of a node and its operands."""
     return union(*(ops.axes(x) for x in (node, *node.all_input_nodes) if g.is_tile(x)))
-
-
-def is_by_warp(box: Box, layout: Layout) -> bool:
-    """Whether each warp has whole blocks of 16 rows of the box, as a product leaves them."""
-    row, column = box.tile.order
-    lanes = ((column, 2), (column, 4), (row, 1), (row, 2), (row, 4))
-    whole = all(bit and bit[1] >= (16 if bit[0] == row else 64) for bit in layout.bits[5:])
-    return (
-        layout.bits[:5] == lanes and whole and box.tile.itemsize in (2, 4) and box.tile.width >= 32
-    )

@@ -1,0 +1,331 @@
+"""Emits the program of one thread that computes: each node of the graph, in the solved forms."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import fx
+
+from lorawave.codegen.gpu import multiply, reductions
+from lorawave.codegen.gpu.allocate import Allocation, partial_tile
+from lorawave.codegen.gpu.emit import Emitter
+from lorawave.codegen.gpu.layout import Layout, Tile
+from lorawave.codegen.gpu.nvidia import ptx, uniform
+from lorawave.codegen.gpu.outflow import store_by_warps
+from lorawave.codegen.gpu.products import sources
+from lorawave.codegen.gpu.schedule import copy_async
+from lorawave.codegen.gpu.shared import SharedTile
+from lorawave.codegen.gpu.solve import Form
+from lorawave.codegen.gpu.tma import Slot
+from lorawave.codegen.gpu.toeplitz import read_by_diagonal
+from lorawave.codegen.gpu.wgmma import Products
+from lorawave.codegen.gpu.workgroup import Fragment, Workgroup
+from lorawave.codegen.mlir.ir import Value
+from lorawave.dsl import graph as g
+from lorawave.dsl import ops
+from lorawave.dsl.types import f32
+
+Held = Fragment | SharedTile
+
+_WORTH_A_BRANCH = 16  # Elements in a thread.
+
+
+def _is_index(node: fx.Node) -> bool:
+    """Whether it is an integer or a test that costs little to compute again."""
+    cheap = node.op == "call_function" and (g.is_elementwise(node) or not node.all_input_nodes)
+    return cheap and g.is_tile(node) and not ops.dtype(node).is_floating_point
+
+
+def _indices_of_place(graph: fx.Graph) -> list[fx.Node]:
+    """Those outside all loops that follow from the tile's place and the arguments alone."""
+    found = dict.fromkeys(g.parameters(graph))
+    for node in g.statements(graph):
+        if _is_index(node) and all(x in found for x in node.all_input_nodes):
+            found[node] = None
+    return [x for x in found if x.op != "placeholder"]
+
+
+def _goes_on(node: fx.Node) -> bool:
+    """Whether all of `node`, perhaps scaled, becomes an accumulator or goes to the next step."""
+    return any(
+        x.op == "output"
+        or (x.target is ops.mma and x.args[2] is node)
+        or (x.target is ops.mul and _goes_on(x))
+        for x in node.users
+    )
+
+
+class Consumer(Emitter):
+    def __init__(self, group: Workgroup, allocation: Allocation, products: Products) -> None:
+        super().__init__(group, allocation)
+        self.products, self.slots = products, dict[fx.Node, Slot]()
+        self.outputs: dict[fx.Node, list[Held]] = {}
+        self.indices = _indices_of_place(self.solution.program.graph)
+
+    def derive_again(self, node: fx.Node) -> None:
+        """Recomputes the indices before `node`, so that no register carried them through a loop."""
+        position = self.allocation.position
+        if self.solution.streams:
+            self.derive(x for x in self.indices if position[x] < position[node])
+
+    def derive(self, nodes: Iterable[fx.Node]) -> None:
+        self.group.forget_thread()
+        for node in nodes:
+            self.held |= {(node, form): self.make(node, form) for form in self.solution.made[node]}
+
+    def region(self, region: fx.Graph) -> None:
+        solution, outermost = self.solution, region is self.solution.program.graph
+        crowded = solution.crowded and any(x.target is ops.loop for x in region.nodes)
+        if outermost or crowded:
+            self.derive_again(next(iter(region.nodes)))
+        for node in region.nodes:
+            self.ir.locate(g.location(node))
+            if node.target is ops.loop:
+                self.loop(node)
+                if outermost or crowded:
+                    self.derive_again(node)
+            elif node.target in ops.STORES:
+                self.store(node)
+            elif node.target is ops.turn:
+                self.products.turn(*g.args(node))
+            elif g.is_tile(node):
+                if node.op != "placeholder" or outermost:
+                    self.held |= {
+                        (node, form): self.make(node, form) for form in solution.made[node]
+                    }
+                self.convert(node)
+            for stream in [x for x in self.slots if self.allocation.last_use(x) is node]:
+                self.products.after_reading(self.arrived(stream), self.slots.pop(stream).release)
+
+    def store(self, node: fx.Node) -> None:
+        layout, box = self.solution.at[node], self.solution.outflows.get(node)
+        _, indices, source, condition = g.args(node)
+        value, mask = self.fragment(source, layout), self.fragment(condition, layout)
+
+        def by_threads() -> None:
+            getattr(self.access(node, layout), g.op(node).name)(
+                value, self.fragment(condition, layout)
+            )
+
+        def at_edge() -> None:
+            """With indices of its own, or their tests would be hoisted into every tile's path."""
+            held, thread = dict(self.held), self.group.thread
+            needed = g.ancestors(condition, *(index.at for index in indices))
+            self.derive(
+                x for x in self.solution.nodes if x in needed and _is_index(x) and ops.axes(x)
+            )
+            by_threads()
+            self.held, self.group.thread = held, thread
+
+        def by_warps() -> None:
+            assert box is not None
+            descriptor, adds = self.descriptors.of[node], node.target is ops.atomic_add
+            origin = [self.coordinate(box.origin[dim]) for dim in descriptor.dims]
+            address = self.descriptors.address(descriptor)
+            store_by_warps(
+                self.group, self.allocation, value, layout, box.tile, address, origin, adds
+            )
+
+        if box is None:
+            by_threads()
+        elif mask.axes:
+            self.ir.branch(self.cuts(condition), at_edge, by_warps)
+        else:
+            with self.ir.when(None if g.literal(condition) else self.scalar(condition)):
+                by_warps()
+
+    def cuts(self, condition: fx.Node) -> Value:
+        """A scalar that is false only if `condition` is true throughout the tile."""
+        forms = self.solution.boxes.ranges.throughout(condition)
+        signs = functools.reduce(
+            functools.partial(self.ir.op, "arith.ori"), map(self.coordinate, forms)
+        )
+        return self.ir.compare("slt", signs, 0)
+
+    def mask(self, node: fx.Node, layout: Layout) -> Fragment:
+        """A `select` that most tiles pass through unchanged."""
+        _, kept, _ = (self.fragment(operand, layout) for operand in g.args(node))
+        whole = self.group.registers(kept)
+        found = self.ir.branch(
+            self.cuts(g.args(node)[0]),
+            lambda: self.group.registers(self.compute(node, layout)),
+            lambda: whole,
+        )
+        return self.group.from_registers(kept, found)
+
+    def make(self, node: fx.Node, form: Form) -> Held:
+        solution, operands = self.solution, g.args(node)
+        if node.target is ops.result:
+            return self.outputs[operands[0]][operands[1]]
+        if isinstance(form, Tile):
+            return self.copy(node, form) if node.target is copy_async else self.stream(node, form)
+        match node.target:
+            case ops.mma:
+                return self.product(node)
+            case ops.reduce:
+                value, combine, over = operands
+                found = reductions.within_waves(
+                    self.group, self.fragment(value, solution.at[node]), combine, over
+                )
+                if partial := partial_tile(solution, node):
+                    return reductions.across_waves(
+                        self.group, found, combine, partial[0], self.buffer(node, partial[1])
+                    )
+                return found
+            case ops.diagonal_sums:
+                value, rows, columns, axis = operands
+                return reductions.diagonal_sums(
+                    self.group,
+                    self.held[value, solution.diagonal_tile(node)],
+                    rows,
+                    columns,
+                    axis,
+                    form,
+                )
+            case ops.read if solution.is_by_diagonal(node, form):
+                return read_by_diagonal(
+                    self.group, node, form, lambda x: self.fragment(x, form).at({})
+                )
+            case ops.select if ops.axes(operands[1]) == ops.axes(node):
+                large = form.count(ops.axes(node), self.group.extents) >= _WORTH_A_BRANCH
+                if large and not solution.crowded and solution.boxes.ranges.throughout(operands[0]):
+                    return self.mask(node, form)
+        return self.compute(node, form)
+
+    def buffer(self, node: fx.Node, tile: Tile) -> SharedTile:
+        offset = self.allocation.offsets[node, tile]
+        address = self.ir.add(self.group.shared, offset)
+        return SharedTile(
+            self.group, tile, ops.dtype(node), address, range(offset, offset + tile.nbytes)
+        )
+
+    def convert(self, node: fx.Node) -> None:
+        """Gives a value the forms that it was not computed in, by shuffles or shared memory."""
+        solution = self.solution
+        for layout, compact in solution.compact.get(node, {}).items():
+            self.held[node, layout] = self.group.borrow(self.fragment(node, compact), layout)
+        for form in solution.conversions(node):
+            tile, source = (
+                form if isinstance(form, Tile) else solution.tile(node),
+                solution.made[node][0],
+            )
+            if (node, tile) not in self.held:
+                if isinstance(source, Tile):
+                    value = self.load(node, source, solution.plain(node))
+                else:
+                    value = self.fragment(node, source)
+                self.held[node, tile] = self.buffer(node, tile)
+                self.held[node, tile].store(value)
+            if isinstance(form, Layout):
+                self.held[node, form] = self.load(node, tile, form)
+
+    def load(self, node: fx.Node, tile: Tile, layout: Layout) -> Fragment:
+        found = self.held[node, tile].load(layout, {})
+        if node in self.slots and tile == self.solution.home[node]:
+            self.products.finish_loads(self.held[node, tile])
+        return found
+
+    def stream(self, node: fx.Node, tile: Tile) -> SharedTile:
+        slot = self.slots[node] = self.next_slot(node)
+
+        def wait() -> None:
+            slot.wait_until_full()
+            found.wait = None
+
+        found = SharedTile(self.group, tile, ops.dtype(node), slot.address, wait=wait)
+        return found
+
+    def arrived(self, stream: fx.Node) -> SharedTile:
+        tile = self.held[stream, self.solution.home[stream]]
+        tile.prepare_read()
+        return tile
+
+    def copy(self, node: fx.Node, tile: Tile) -> SharedTile:
+        """A loop's steps begin with a barrier. The copy for its first step needs one too."""
+        ir, (read, buffer, step) = self.ir, g.args(node)
+        if not any(user.op == "output" for user in node.users):
+            self.finish_copies()
+        half = ir.mul(ir.op("arith.andi", ir.resize(self.scalar(step), "i32"), 1), tile.nbytes)
+        address = ir.add(ir.add(self.group.shared, half), self.allocation.offsets[buffer])
+        found = SharedTile(self.group, tile, ops.dtype(node), address)
+        self.access(read, self.solution.at[node]).copy_async(found)
+        return found
+
+    def finish_copies(self) -> None:
+        ptx(self.ir, "cp.async.commit_group; cp.async.wait_group 0;")
+        self.group.barrier()
+
+    def operand(self, node: fx.Node, source: fx.Node, form: Form) -> Any:
+        if isinstance(form, Layout):
+            return self.fragment(source, form)
+        tile = self.held[source, form]
+        if not self.solution.products[node].is_asynchronous or source.graph is node.graph:
+            return tile
+        # Otherwise each of an unchanging operand's descriptors would be kept in a register.
+        return dataclasses.replace(tile, address=uniform(self.ir, tile.address))
+
+    def product(self, node: fx.Node) -> Fragment:
+        found, (left, right) = self.solution.products[node], self.solution.operands[node]
+        a, b = self.operand(node, found.roles.a, left), self.operand(node, found.roles.b, right)
+        acc = self.fragment(g.args(node)[2], found.c)
+        if found.instruction is None:
+            total = multiply.by_threads(self.group, found, a, b, acc)
+            if found.roles.a in self.slots or found.roles.b in self.slots:
+                ptx(self.ir, "fence.proxy.async.shared::cta;")  # Ends the loads, before TMA writes.
+            return total
+        if found.is_asynchronous:
+            from_zero = g.literal(g.args(node)[2]) == 0
+            return self.products.start(found, a, b, acc, from_zero, _goes_on(node))
+        return multiply.by_waves(self.group, found, a, b, acc)
+
+    def loop(self, node: fx.Node) -> None:
+        first, last, inits, body = g.args(node)
+        counter, *names = g.parameters(body)
+        homes = [self.solution.home[x] for x in names]
+        like = [self.held[pair] for pair in zip(inits, homes)]
+
+        def flattened(nodes: Sequence[fx.Node]) -> list[list[Value]]:
+            return [
+                self.group.registers(self.fragment(x, home))
+                if isinstance(home, Layout)
+                else [self.held[x, home].address]
+                for x, home in zip(nodes, homes)
+            ]
+
+        def joined(parts: list[list[Value]]) -> list[Value]:
+            return [*self.counts.values(), *(x for part in parts for x in part)]
+
+        def restored(values: list[Value]) -> list[Held]:
+            rest = iter(values)
+            self.counts = dict(zip(self.distinct_clocks, rest))
+            return [
+                self.group.from_registers(x, [next(rest) for _ in part])
+                if isinstance(x, Fragment)
+                else SharedTile(self.group, x.tile, x.dtype, next(rest))
+                for x, part in zip(like, parts)
+            ]
+
+        def step(number: Value, values: list[Value]) -> list[Value]:
+            self.define(counter, number)
+            self.held |= zip(zip(names, homes), restored(values))
+            if any(isinstance(home, Tile) for home in homes) and not any(
+                x.target is ops.loop for x in body.nodes
+            ):
+                self.finish_copies()
+            self.region(body)
+            return joined(flattened(g.yields(body)))
+
+        for stream in self.slots:  # A wait inside the loop might never run.
+            self.arrived(stream)
+        parts = flattened(inits)
+        self.outputs[node] = restored(
+            self.group.loop(self.scalar(first), self.scalar(last), 1, joined(parts), step)
+        )
+        for update, output in zip(g.yields(body), self.outputs[node]):
+            products = [self.solution.products.get(x) for x in sources(update)]
+            summed = ops.dtype(update) == f32 and any(x and x.is_asynchronous for x in products)
+            if summed and isinstance(output, Fragment):
+                self.products.keep_whole(output)

@@ -1,0 +1,56 @@
+"""Chooses the reads and the stores that TMA does in place of the threads."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+
+from torch import fx
+
+from lorawave.codegen.gpu.boxes import Box, Boxes
+from lorawave.codegen.gpu.layout import Layout
+from lorawave.dsl import graph as g
+from lorawave.dsl import ops
+
+_LARGEST_SIDE_STREAM = 32768  # Bytes. A larger tile that is no operand is loaded plainly.
+
+
+class Copies(enum.Enum):
+    """How much goes through TMA. Each needs less shared memory than the one before."""
+
+    ALL = enum.auto()
+    READS = enum.auto()
+    OPERANDS = enum.auto()
+
+
+def streams(boxes: Boxes, copies: Copies) -> dict[fx.Node, Box]:
+    """The products' operands, and with room the other tiles that a loop reads."""
+    found = {}
+    for node in g.walk(boxes.program.graph):
+        if box := boxes.stream(node):
+            beside = node.graph in boxes.loops and box.tile.nbytes <= _LARGEST_SIDE_STREAM
+            if node in boxes.operands or (beside and copies is not Copies.OPERANDS):
+                found[node] = box
+    return found
+
+
+def outflows(
+    boxes: Boxes, layouts: Mapping[fx.Node, Layout], ordered: frozenset[str]
+) -> dict[fx.Node, Box]:
+    """TMA's stores land in any order, so the `ordered` memories take none."""
+    return {
+        node: box
+        for node in g.walk(boxes.program.graph)
+        if node.target in ops.STORES and g.name(node.args[0]) not in ordered
+        if (box := boxes.outflow(node)) and _is_by_warp(box, layouts[node])
+    }
+
+
+def _is_by_warp(box: Box, layout: Layout) -> bool:
+    """Whether each warp has whole blocks of 16 rows of the box, as a product leaves them."""
+    row, column = box.tile.order
+    lanes = ((column, 2), (column, 4), (row, 1), (row, 2), (row, 4))
+    whole = all(bit and bit[1] >= (16 if bit[0] == row else 64) for bit in layout.bits[5:])
+    return (
+        layout.bits[:5] == lanes and whole and box.tile.itemsize in (2, 4) and box.tile.width >= 32
+    )
