@@ -1,6 +1,7 @@
 """Each mistake gets its class of error, the author's line, the cause and the fix."""
 
 import inspect
+import math
 import re
 
 import pytest
@@ -283,3 +284,21 @@ def test_an_unknown_target_lists_the_targets():
         lw.compile(scale, X, X, 1.0, target="sm_70")
     with pytest.raises(TargetError, match=r"'h100'.* interpreter .* sm_90a"), lw.emulate("h100"):
         pass
+
+
+@pytest.mark.parametrize(
+    ("habit", "fix"),
+    [
+        (lambda x, a: x.sum(), r"lw\.sum"),
+        (lambda x, a: torch.exp(x), "no tensor"),
+        (lambda x, a: x * a.shape[0], "axis stands for its size"),
+        (lambda x, a: x / math.sqrt(M), r"lw\.sqrt"),
+    ],
+)
+def test_a_habit_from_torch_is_told_its_fix(habit, fix):
+    @lw.kernel([lw.WorkgroupConstraint(M)])
+    def kernel(a: lw.Memory[M]):
+        lw.write(habit(lw.read(a), a), a)
+
+    with pytest.raises(lw.KernelError, match=fix):
+        kernel(torch.ones(4))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -173,11 +174,29 @@ def record(
     return g.Program(name, graph, division, held, exact, location)
 
 
+_FIXES = (
+    (
+        "truth value of Relational",
+        "Sizes are symbolic here: use lw.conditional, or a bool argument.",
+    ),
+    (
+        "convert expression to|convert symbols to",
+        "Sizes are symbolic here: use lw.sqrt(N) or lw.iterate, not math or range.",
+    ),
+    (
+        "'Memory' object has no attribute",
+        "An axis stands for its size, and lw.read gives the tile.",
+    ),
+    (
+        r"'Value' object has no attribute|not Value\b",
+        "A value is no tensor: use lw's functions, as in lw.sum(x, N) or lw.cast(x, lw.f32).",
+    ),
+)
+
+
 def _explain(error: Exception) -> str:
     message = f"Tracing raised {type(error).__name__}: {error}"
-    if "truth value of Relational" in str(error):
-        return f"{message}. Sizes are symbolic here: use lw.conditional, or a bool argument."
-    return message
+    return next((f"{message}. {fix}" for sign, fix in _FIXES if re.search(sign, message)), message)
 
 
 def dtype_of(traced: Traced) -> torch.dtype:

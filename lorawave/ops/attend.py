@@ -215,6 +215,6 @@ def recorded(score_mod: Any) -> str:
     except Exception as error:
         problem = (
             "must be a function of (score, batch, head, query, key) in the kernel language, as in "
-            f"lw.tanh(score), but it raised {type(error).__name__}: {error}"
+            f"lw.tanh(score), that indexes no tensor. It raised {type(error).__name__}: {error}"
         )
         raise invalid("score_mod", problem) from error
