@@ -112,7 +112,8 @@ class Kernel:
     def _run(
         self, args: Sequence[Any], kwargs: dict[str, Any], pinned: CompiledKernel | None
     ) -> None:
-        values, kinds = self._ordered(args, kwargs), self._definition.kinds
+        kinds = self._definition.kinds
+        values = args if len(args) == len(kinds) and not kwargs else self._ordered(args, kwargs)
         if (intercept := interceptor.get()) is not None:
             return intercept(self, values)
         types = tuple(map(type, values))
@@ -131,8 +132,6 @@ class Kernel:
         run(values)
 
     def _ordered(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
-        if not kwargs and len(args) == len(self._definition.kinds):
-            return args
         try:
             bound = self._definition.signature.bind(*args, **kwargs)
         except TypeError as error:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 
+from lorawave.ops.replay import replayed
+
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -41,7 +43,7 @@ def shortcut(
 
     `save` and `differentiate` are the operator's autograd formula, if it has one.
     """
-    body, schema = op._init_fn, op._opoverload._schema
+    body, schema = replayed(op._init_fn), op._opoverload._schema
     places = [n for n, argument in enumerate(schema.arguments) if "Tensor" in str(argument.type)]
 
     def forward(ctx: Any, *arguments: Any) -> Any:

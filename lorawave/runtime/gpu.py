@@ -74,24 +74,26 @@ class GpuLauncher:
         size = 8 + 8 * len(entry.slots)
         layout = struct.Struct(f"<7Q{size - 8}s")
         new_extra = ctypes.c_char * layout.size
-        enter, leave = torch.cuda._exchange_device, torch.cuda._maybe_exchange_device
         current_stream = torch._C._cuda_getCurrentRawStream
 
         def launch(tensors: Sequence[torch.Tensor], scalars: Sequence[Any]) -> None:
-            previous = enter(index)
-            try:
-                stream, extra, slots = current_stream(index), new_extra(), pack(tensors, scalars)
-                if not room:
-                    scratch = 0
-                elif stream == 0 and room <= _KEPT_BYTES:
-                    scratch = _kept_scratch(device)
-                else:
-                    owned = torch.empty(room, dtype=torch.uint8, device=device)
-                    scratch = owned.data_ptr()
-                at = ctypes.addressof(extra)
-                layout.pack_into(extra, 0, 1, at + 48, 2, at + 40, end, size, scratch, slots)
-                driver.launch(function, entry, count, stream, at)
-            finally:
-                leave(previous)
+            stream, extra = current_stream(index), new_extra()
+            if not room:
+                scratch = 0
+            elif stream == 0 and room <= _KEPT_BYTES:
+                scratch = _kept_scratch(device)
+            else:
+                owned = torch.empty(room, dtype=torch.uint8, device=device)
+                scratch = owned.data_ptr()
+            at, slots = ctypes.addressof(extra), pack(tensors, scalars)
+            layout.pack_into(extra, 0, 1, at + 48, 2, at + 40, end, size, scratch, slots)
+            driver.launch(function, entry, count, stream, at)
 
-        return launch
+        def launch_there(tensors: Sequence[torch.Tensor], scalars: Sequence[Any]) -> None:
+            previous = torch.cuda._exchange_device(index)
+            try:
+                launch(tensors, scalars)
+            finally:
+                torch.cuda._maybe_exchange_device(previous)
+
+        return launch_there if torch.cuda.device_count() > 1 else launch
