@@ -103,8 +103,9 @@ def attention_dq(
         first = lw.min(lw.self_index(M), M) // SLAB_QUERIES
         slab = {S: (lw.self_index(B) * ((M + SLAB_QUERIES - 1) // SLAB_QUERIES) + first) % S}
     ends = entries is not None and scores.options.clamp
-    # Under a causal mask the short first rows outweigh the error that `_balanced` removes.
-    balance = ends and scores.options.right is None and scores.options.score_mod is None
+    # `_balanced` needs whole rows. Under a causal mask the short first rows outweigh its gain.
+    o = scores.options
+    balance = ends and o.first_key is None and o.right is None and o.score_mod is None
     start = {"dq": lw.Register[B, H, M, D](0)} if dq else {}
     names = ["low", "high"] if ends else ["slope"] if dslopes else []
     for name in [*names, "all", "low_weight", "not_high_weight"] if balance else names:
