@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import platform
 import subprocess
 import sys
 import textwrap
@@ -244,6 +245,14 @@ def check_gemm(size):
     a, b, c = torch.randn(3, size, size)
     gemm(a, b, c, 1.0)
     assert_close(c, a @ b.T, atol=2e-4, rtol=1e-5)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="concerns x86")
+def test_switching_off_flushing_declares_the_flags_that_it_changes():
+    """Otherwise LLVM may put it between a comparison and its use, which then goes wrong."""
+    code = lw.compile(gemm, *torch.empty(3, 8, 8, device="meta"), 1.0).stages["mlir"]
+    (switch,) = [line for line in code.splitlines() if "stmxcsr" in line]
+    assert "~{flags}" in switch
 
 
 def test_calls_from_several_threads():

@@ -18,16 +18,16 @@ _EXP = (0.00137511503, 0.00836898723, 0.0416695443, 0.166665179, 0.499999885, 1.
 _ATANH = (1 / 9, 1 / 7, 1 / 5, 1 / 3, 1.0)
 
 # By machine: assembly that saves the floating-point mode at $0 and turns flushing off, assembly
-# that restores it, and the register that they use.
+# that restores it, and what they clobber. On x86, LLVM ignores a clobber of "cc" without a word.
 _X86 = (
     "stmxcsr ($0); movl ($0), %eax; andl $$0x7FBF, %eax; movl %eax, 4($0); ldmxcsr 4($0)",
     "ldmxcsr ($0)",
-    "eax",
+    "~{eax},~{flags}",
 )
 _ARM = (
     "mrs x9, fpcr\nstr x9, [$0]\nand x9, x9, #0xFFFFFFFFFEFFFFFF\nmsr fpcr, x9",
     "ldr x9, [$0]\nmsr fpcr, x9",
-    "x9",
+    "~{x9}",
 )
 _MODES = {"x86_64": _X86, "amd64": _X86, "aarch64": _ARM, "arm64": _ARM}
 
@@ -38,7 +38,7 @@ def keeping_denormals(ir: Ir, machine: str, slot: Value) -> Iterator[None]:
 
     def switch(step: int) -> None:
         if mode := _MODES.get(machine):
-            constraints = quoted(f"r,~{{{mode[2]}}},~{{cc}},~{{memory}}")
+            constraints = quoted(f"r,{mode[2]},~{{memory}}")
             text = f"llvm.inline_asm has_side_effects {quoted(mode[step])}, {constraints} {slot}"
             ir.statement(f"{text} : (!llvm.ptr) -> ()")
 
