@@ -97,9 +97,29 @@ def test_dynamic_sizes(tmp_path):
 
 
 @pytest.mark.full
-def test_bfloat16_weights(tmp_path):
-    block, calls = Block().to(BF16), [tokens(2, 37)]
-    assert_matches(block, lw.export(block, *calls[0]), calls, tmp_path, dtype=BF16)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_bfloat16_weights(dynamic, tmp_path):
+    block, calls = Block().to(BF16), [tokens(2, 37), tokens(3, 150)]
+    free = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length")}
+    exported = lw.export(block, *calls[0], dynamic_shapes=(free, free) if dynamic else None)
+    assert_matches(block, exported, calls[: 1 + dynamic], tmp_path, dtype=BF16)
+
+
+class Sums(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norms = nn.ModuleList([nn.LayerNorm(64), nn.RMSNorm(64, 1e-6), nn.GroupNorm(1, 37)])
+
+    def forward(self, x, library=ops):
+        x = x.to(self.norms[0].weight.dtype)
+        rows = x.flatten(1)
+        found = [rows.sum(1), rows.mean(1), rows.var(1), rows.norm(dim=1), rows.log_softmax(1)]
+        return tuple(map(wide, [*found, *(norm(x) for norm in self.norms)]))
+
+
+def test_small_bfloat16_parameters_compile_and_sums_keep_torchs_accuracy(tmp_path):
+    module, calls = Sums().to(BF16), [[(torch.randn(2, 37, 64) + 1).to(BF16).float()]]
+    assert_matches(module, lw.export(module, *calls[0]), calls, tmp_path, dtype=BF16)
 
 
 @pytest.mark.full

@@ -24,9 +24,14 @@ from lorawave.integrations.turbine.tracing import trace
 from lorawave.ops.arguments import invalid
 from lorawave.runtime.files import write_atomically
 
-# IREE would evaluate constant expressions on this CPU, which cannot run another target's kernels.
-# They are evaluated once, as the module loads.
-_FLAGS = ["--iree-hal-link-executables=false", "--iree-opt-const-eval=false"]
+_FLAGS = [
+    "--iree-hal-link-executables=false",
+    # IREE would evaluate constant expressions on this CPU, which cannot run another target's
+    # kernels. They are evaluated once, as the module loads.
+    "--iree-opt-const-eval=false",
+    # A small bfloat16 parameter inside a dispatch fails the pass that widens bfloat16 arithmetic.
+    "--iree-flow-inline-constants-max-byte-length=0",
+]
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from torch._library.custom_ops import OPDEFS
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
 
 from lorawave import jit
 from lorawave.codegen import abi
@@ -30,6 +31,12 @@ NAMESPACE = "lorawave_export"
 
 _LIBRARY = torch.library.Library(NAMESPACE, "DEF")
 _ALLOCATORS = torch.empty, torch.empty_like, torch.empty_permuted, Tensor.new_empty
+_SIXTEEN_BITS = torch.float16, torch.bfloat16
+# Torch computes these in float32 from 16-bit inputs. IREE would round after every addition.
+_SUMMING = (
+    *("sum", "mean", "var", "std", "cumsum", "logsumexp", "linalg_vector_norm"),
+    *("softmax", "log_softmax", "layer_norm", "rms_norm", "group_norm"),
+)
 _TYPES = {"r": "Tensor", "w": "Tensor", "i": "SymInt", "f": "float"}  # "w" is written.
 
 
@@ -56,7 +63,18 @@ def trace(
     # IREE knows neither of these two ops.
     with aot.extend_aot_decompositions(add_ops=[torch.ops.aten.logspace]) as table:
         table[torch.ops.aten.empty_permuted.default] = _empty_permuted
+        for node in program.graph.nodes:
+            if getattr(node.target, "_opname", None) in _SUMMING and node.target not in table:
+                table[node.target] = functools.partial(_in_float32, node.target)
         return program.run_decompositions(table), list(recorder.callees.values())
+
+
+def _in_float32(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    dtype_given = any(isinstance(arg, torch.dtype) for arg in (*args, *kwargs.values()))
+    if x.dtype not in _SIXTEEN_BITS or dtype_given:
+        return NotImplemented
+    wide, named = tree_map_only(Tensor, Tensor.float, ((x, *args), kwargs))
+    return op(*wide, **named).to(x.dtype)
 
 
 def _empty_permuted(shape: Sequence[int], order: Sequence[int], **options: Any) -> Tensor:
