@@ -297,7 +297,7 @@ COMPILED = ["everything compiled"]
 RING_ONLY = ["order", "overlap"]
 BRIEF = {
     2: ["everything", "b1ss", "111s", "empty rows", "inference", "mistakes", "order"],
-    3: ["1hss", "overlap", "subgroup", "mistakes"],
+    3: ["1hss", "table per query", "overlap", "subgroup", "mistakes"],
     4: ["one key head"],
 }
 
