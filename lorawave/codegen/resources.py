@@ -17,7 +17,9 @@ def reported(assembly: str) -> dict[str, int]:
     found = {name: int(n) for name, n in re.findall(r"^\s+\.(\w+):\s+(\d+)$", assembly, re.M)}
     if "vgpr_count" not in found:
         return {}
-    return {"registers": found["vgpr_count"], "spill_bytes": found["private_segment_fixed_size"]}
+    # LLVM may reserve a stack for scalar registers that it then keeps in a vector register's lanes.
+    stack = found["private_segment_fixed_size"] if found["vgpr_spill_count"] else 0
+    return {"registers": found["vgpr_count"], "spill_bytes": stack}
 
 
 def find_ptxas() -> str | None:

@@ -48,7 +48,7 @@ def stacked_down(
 
 
 @shipped
-@lw.kernel([lw.WorkgroupConstraint(N, 128), lw.WorkgroupConstraint(T), lw.TilingConstraint(P)])
+@lw.kernel([lw.WorkgroupConstraint(N, 64), lw.WorkgroupConstraint(T), lw.TilingConstraint(P)])
 def stacked_up(
     down: lw.Memory[T, J, P],
     b: lw.Memory[N, J, R],

@@ -13,13 +13,12 @@ import sympy
 
 import lorawave as lw
 from lorawave.dsl.values import Value
+from lorawave.kernels.dropout import MOST_DROPPED
 from lorawave.kernels.lora import K, N, P, R, S, T, adapted_product, dropped, slab, up_product
 from lorawave.kernels.tuning import LONG_SEQUENCE, shipped
 
 B, L, D = lw.symbols("B L D")  # sequences, their length, and the size of a head
 H, Q, G = lw.symbols("H Q G")  # all heads, query heads, and key or value heads
-
-MOST_DROPPED = 1 << 30  # Tokens, and features, of heads with dropout.
 
 
 def _write_heads(
@@ -81,7 +80,6 @@ def _over_features(total: Value, step: Callable[[Value], Value], **heads: Any) -
 
 
 def _kept(heads: lw.Memory, seed: lw.Memory | None, threshold: Any, head_dim: Any) -> Value:
-    """The limit, which no call reaches, lets the compiler hash 32-bit indices."""
     feature = lw.minimum(
         lw.self_index(H), MOST_DROPPED // max(head_dim, 1)
     ) * head_dim + lw.self_index(D)

@@ -16,7 +16,7 @@ import lorawave as lw
 from lorawave.dsl.derivative import derivative
 from lorawave.dsl.formula import replay
 from lorawave.dsl.values import Value
-from lorawave.kernels.dropout import keeps
+from lorawave.kernels.dropout import MOST_DROPPED, keeps
 
 B, H, G = lw.symbols("B H G")  # batch, query heads, key and value heads
 M, N = lw.symbols("M N")  # queries, keys
@@ -145,7 +145,8 @@ class Scores:
         o = self.options
         if o.seed is None:
             return list(tiles)
-        row = (lw.self_index(B) * self.heads + self.head) * self.rows + self.row
+        first = (lw.self_index(B) * self.heads + self.head) * self.rows
+        row = lw.clamp(first, 0, MOST_DROPPED) + self.row
         keep = keeps(lw.read(o.seed), o.threshold, row, self.key)
         return [lw.select(keep, tile, 0) for tile in tiles]
 

@@ -11,10 +11,11 @@ from torch import Tensor
 from lorawave.kernels.attention import attention
 from lorawave.kernels.attention_backward import attention_dbias, attention_dkv, attention_dq
 from lorawave.kernels.buckets import expand_buckets, fold_buckets
+from lorawave.kernels.dropout import MOST_DROPPED
 from lorawave.kernels.scores import Options
 from lorawave.kernels.tuning import SLAB_QUERIES, for_decoding
 from lorawave.ops import dropout, eager
-from lorawave.ops.arguments import scattered, with_unit_stride
+from lorawave.ops.arguments import invalid, scattered, with_unit_stride
 from lorawave.ops.bias import Buckets, t5_buckets
 
 _INPUTS = (
@@ -90,6 +91,10 @@ class Inputs(NamedTuple):
             seed=self.seed,
         )
         if self.seed is not None:
+            batch, heads, queries, _ = self.q.shape
+            whole = heads * queries if self.shard is None else self.shard[3] * self.shard[4]
+            if batch * whole > MOST_DROPPED:
+                raise invalid("q", "has over 2**30 rows in all, too many for dropout")
             p = self.dropout_p
             fields.update(threshold=dropout.threshold(p), keep_scale=dropout.keep_scale(p))
         if self.shard is not None:

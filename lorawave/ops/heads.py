@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from lorawave.kernels import heads as kernels
+from lorawave.kernels.dropout import MOST_DROPPED
 from lorawave.ops.arguments import invalid
 from lorawave.ops.dropout import NO_DROP, Drop
 
@@ -33,7 +34,7 @@ def _dropping(heads: Tensor, drop: Drop) -> tuple[Tensor | None, int | None, int
     """The head size makes a variant of the kernel, so it is given only where it matters."""
     if drop[0] is not None:
         batch, count, length, size = heads.shape
-        if max(batch * length, count * size) > kernels.MOST_DROPPED:
+        if max(batch * length, count * size) > MOST_DROPPED:
             raise invalid("attn_out", "has over 2**30 tokens or features, too many for dropout")
     return *drop, heads.shape[3] if drop[0] is not None and heads.shape[1] > 1 else 0
 

@@ -65,6 +65,11 @@ class Consumer(Emitter):
         self.outputs: dict[fx.Node, list[Held]] = {}
         self.indices = _indices_of_place(self.solution.program.graph)
 
+    def is_tight(self, region: fx.Graph) -> bool:
+        """Whether its inner loops need the registers that would keep its own values."""
+        nested = any(x.target is ops.loop for x in region.nodes)
+        return nested and self.solution.crowded and bool(self.solution.streams)
+
     def derive_again(self, node: fx.Node) -> None:
         """Recomputes the indices before `node`, so that no register carried them through a loop."""
         position = self.allocation.position
@@ -78,14 +83,14 @@ class Consumer(Emitter):
 
     def region(self, region: fx.Graph) -> None:
         solution, outermost = self.solution, region is self.solution.program.graph
-        crowded = solution.crowded and any(x.target is ops.loop for x in region.nodes)
-        if outermost or crowded:
+        afresh = outermost or self.is_tight(region)
+        if afresh:
             self.derive_again(next(iter(region.nodes)))
         for node in region.nodes:
             self.ir.locate(g.location(node))
             if node.target is ops.loop:
                 self.loop(node)
-                if outermost or crowded:
+                if afresh:
                     self.derive_again(node)
             elif node.target in ops.STORES:
                 self.store(node)
@@ -309,7 +314,8 @@ class Consumer(Emitter):
             ]
 
         def step(number: Value, values: list[Value]) -> list[Value]:
-            self.define(counter, number)
+            hide = self.is_tight(body) and number.type == "i32"  # Or LLVM carries its addresses.
+            self.define(counter, uniform(self.ir, number) if hide else number)
             self.held |= zip(zip(names, homes), restored(values))
             if any(isinstance(home, Tile) for home in homes) and not any(
                 x.target is ops.loop for x in body.nodes

@@ -3,8 +3,8 @@
 `Shifted` keeps an integer as a base plus a known offset. All of a thread's elements of `i - j`
 share one base, so equal diagonals are found to be equal, and a table indexed by them is read once
 per diagonal. The same form shows which neighbours make one wide access. `Half`, `Zeroed` and
-`Rounded` let 16-bit floats stay packed, and be masked and rounded in pairs. `Borrowed` takes no
-register until it is used.
+`Rounded` let 16-bit floats stay packed, and be masked and rounded in pairs. `Borrowed` and
+`Flag` take no register of their own until they are used.
 """
 
 from __future__ import annotations
@@ -67,7 +67,13 @@ class Borrowed:
     own: int = 0
 
 
-Element = Value | Shifted | Half | Zeroed | Rounded | Borrowed
+@dataclass(frozen=True)
+class Flag:
+    word: Value
+    bit: int
+
+
+Element = Value | Shifted | Half | Zeroed | Rounded | Borrowed | Flag
 
 
 def literal(element: Element) -> int | None:
@@ -105,6 +111,8 @@ class Elements:
                 return ir.add(base, offset)
             case Half(word, high):
                 return ir.resize(ir.op("arith.shrui", word, 16) if high else word, "i16")
+            case Flag(word, bit):
+                return ir.compare("ne", ir.op("arith.andi", word, 1 << bit), 0)
             case Zeroed(half, kept):
                 return ir.select(kept, self.value(half), 0)
             case Borrowed(value, lane, own):

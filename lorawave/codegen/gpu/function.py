@@ -28,9 +28,10 @@ def emit_function(allocation: Allocation, symbol: str) -> abi.Function:
     program, target, threads = solution.program, solution.target, solution.threads
     ir = Ir()
     ir.locate(program.location)
+    vendor = _VENDORS[target.driver](ir, program.exact)
     group = Workgroup(
-        _VENDORS[target.driver](ir, program.exact),
-        Arguments(ir, program, solution.spec, on_cpu=False),
+        vendor,
+        Arguments(ir, program, solution.spec, on_cpu=False, join=vendor.join),
         target,
         program.extents,
         ir.resize(ir.pure("gpu.thread_id x", "index"), "i32", signed=False),

@@ -108,6 +108,10 @@ class Nvidia(Vendor):
     def round_pair(self, low: Value, high: Value, to: torch.dtype) -> Value:
         return self._function(f"cvt.rn.{DTYPE_NAMES[to]}x2.f32", high, low, kind="i32")
 
+    def join(self, low: Value, high: Value) -> Value:
+        """ptxas then reads a parameter where it is needed, and keeps it in no register."""
+        return ptx(self.ir, "mov.b64 %out, %0;", [low, high], results=["i64"], pure=True)[0]
+
     def opaque(self, value: Value) -> Value:
         return (
             ptx(self.ir, "shfl.sync.bfly.b32 %out, %0, 0, 31, -1;", value, results=["i32"])[0]

@@ -24,7 +24,7 @@ from lorawave.codegen.targets import GpuTarget
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.errors import TargetError
-from lorawave.dsl.types import Axes, show_axes, union
+from lorawave.dsl.types import Axes, i1, show_axes, union
 from lorawave.passes.diagonals import follows_difference
 
 Form = Layout | Tile
@@ -258,9 +258,12 @@ class Solution:
     def _compacted(self, node: fx.Node, layout: Layout) -> Layout:
         """Lanes that would hold copies of a row may each hold a part, and lend it when asked."""
         axes = ops.axes(node)
-        if len(axes) != 1 or ops.dtype(node).itemsize != 4 or not self.target.matrix_loads:
+        if len(axes) != 1 or not self.target.matrix_loads:
             return layout
-        return layout.without_copies(axes[0], self.extents[axes[0]], 5)
+        (axis,), dtype = axes, ops.dtype(node)
+        if dtype == i1 and layout.mask(axis) < 32 and self.extents[axis] % 32 == 0:
+            return filled(deal(axis, 32, 1), self.threads)
+        return layout.without_copies(axis, self.extents[axis], 5) if dtype.itemsize == 4 else layout
 
     def _request_operands(self, node: fx.Node) -> None:
         operands = g.args(node)

@@ -37,6 +37,9 @@ class Vendor(Arithmetic, abc.ABC):
         """`value`, with its origin hidden from the optimiser where that is worth doing."""
         return value
 
+    def join(self, low: Value, high: Value) -> Value:
+        return self.ir.bitcast(self.ir.vector([low, high]), "i64")
+
     def pack(self, low: Value, high: Value) -> Value:
         return self.ir.bitcast(self.ir.vector([low, high]), "i32")
 

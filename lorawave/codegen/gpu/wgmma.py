@@ -140,7 +140,7 @@ class Products:
             ir.op("arith.shrui", address, 4), (next_chunk >> 4 << 16) + (tile.linear(corner) >> 4)
         )
         high = ir.constant(8 * tile.width >> 4 | _SWIZZLE_MODES[tile.width] << 30, "i32")
-        return ptx(ir, "mov.b64 %out, %0;", [low, high], results=["i64"], pure=True)[0]
+        return self.group.vendor.join(low, high)
 
     def _finish(self, last: _InFlight) -> None:
         """Results pass through the wait, so that LLVM cannot move a use of them ahead of it."""

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 
 import torch
 
-from lorawave.codegen.gpu.elements import Borrowed, Element, Elements, Half
+from lorawave.codegen.gpu.elements import Borrowed, Element, Elements, Flag, Half
 from lorawave.codegen.gpu.layout import Layout, Offsets
+from lorawave.codegen.gpu.nvidia import ptx
 from lorawave.codegen.gpu.vendor import Vendor
 from lorawave.codegen.mlir.arguments import Arguments
 from lorawave.codegen.mlir.ir import Value, register_type
 from lorawave.codegen.targets import GpuTarget
-from lorawave.dsl.types import Axes
+from lorawave.dsl.types import Axes, i1
 
 
 @dataclass
@@ -94,6 +95,8 @@ class Workgroup:
 
     def borrow(self, source: Fragment, layout: Layout) -> Fragment:
         """A row in `layout`, from the lanes that hold it in the layout without copies."""
+        if source.dtype == i1:
+            return self._voted(source, layout)
         found = dict[Offsets, Element]()
         moved = {
             1 << n: bit[1] for n, bit in enumerate(source.layout.bits) if bit and not layout.bits[n]
@@ -104,6 +107,18 @@ class Workgroup:
             held = source.at({source.axes[0]: offset & ~sum(moved.values())})
             found[(offset,)] = Borrowed(self.elements.value(held), lane, own)
         return Fragment(source.axes, source.dtype, layout, found)
+
+    def _voted(self, source: Fragment, layout: Layout) -> Fragment:
+        """Lane n holds every 32nd test from the nth on, so a vote gathers 32 neighbours."""
+        ir, start = self.ir, self.start(layout, source.axes[0])
+        words = {}
+        for (first,), test in source.elements.items():
+            text = "vote.sync.ballot.b32 %out, %0, -1;"
+            (votes,) = ptx(ir, text, self.elements.value(test), results=["i32"])
+            words[first] = ir.op("arith.shrui", votes, start)
+        offsets = layout.offsets(source.axes[0], self.extents[source.axes[0]])
+        flags: dict[Offsets, Element] = {(n,): Flag(words[n & -32], n % 32) for n in offsets}
+        return Fragment(source.axes, i1, layout, flags)
 
     def registers(self, fragment: Fragment) -> list[Value]:
         """The fragment as a loop carries it, with 16-bit neighbours packed."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from lorawave.codegen import abi
 from lorawave.codegen.mlir.ir import Integer, Ir, Value
 from lorawave.dsl.graph import Program
@@ -17,9 +19,19 @@ def pipeline_layout(slots: tuple[abi.Slot, ...], contiguous: bool, block: bool) 
 
 
 class Arguments:
-    """Emits its loads at once, so create it at the top of the function. Integers are i64."""
+    """Emits its loads at once, so create it at the top of the function. Integers are i64.
 
-    def __init__(self, ir: Ir, program: Program, spec: abi.Specialization, on_cpu: bool) -> None:
+    `join`, if given, makes an address or a stride from its low and high word.
+    """
+
+    def __init__(
+        self,
+        ir: Ir,
+        program: Program,
+        spec: abi.Specialization,
+        on_cpu: bool,
+        join: Callable[[Value, Value], Value] | None = None,
+    ) -> None:
         self.ir, self.spec, self.memories = ir, spec, program.memories
         self.slots = abi.slots(program, spec)
         block = on_cpu and not spec.contiguous
@@ -31,7 +43,7 @@ class Arguments:
             value = (
                 ir.load(ir.pointer(self.scratch, 0, 8 * n), "i64", 8)
                 if block
-                else self._constant(n)
+                else self._constant(n, join if slot.kind in ("address", "stride") else None)
             )
             if slot.kind == "scalar" and program.scalars[slot.name] == f32:
                 value = ir.convert("arith.bitcast", ir.resize(value, "i32"), "f32")
@@ -79,12 +91,10 @@ class Arguments:
         )
         return self.ir.address_of(self.ir.pure(text, "memref<i8>"), "i64")
 
-    def _constant(self, slot: int) -> Value:
+    def _constant(self, slot: int, join: Callable[[Value, Value], Value] | None) -> Value:
         ir, load = self.ir, f"hal.interface.constant.load layout({self._layout})"
-        low, high = (
-            ir.resize(
-                ir.pure(f"{load} ordinal({2 * slot + half}) : i32", "i32"), "i64", signed=False
-            )
-            for half in (0, 1)
-        )
+        words = [ir.pure(f"{load} ordinal({2 * slot + half}) : i32", "i32") for half in (0, 1)]
+        if join:
+            return join(*words)
+        low, high = (ir.resize(word, "i64", signed=False) for word in words)
         return ir.op("arith.ori", low, ir.op("arith.shli", high, 32))

@@ -18,7 +18,7 @@ from lorawave.emulators.lanes.ptx.table import (
     Slot,
     instruction,
 )
-from lorawave.emulators.lanes.values import I1, Fault, Lanes
+from lorawave.emulators.lanes.values import I1, I32, U32, Fault, Lanes
 
 _MBARRIER = rf"{ORDERING}\.{SHARED}\.b64"
 _ZERO, _ONE = np.int32(0), np.int32(1)
@@ -47,6 +47,16 @@ def _shuffle(statement: Statement, mode: str) -> Form:
         return team.shuffle(value, np.where(source <= bound, source, lane))
 
     return Form(run, [WORD] * 4, WORD)
+
+
+@instruction(r"vote\.sync\.ballot\.b32")
+def _ballot(statement: Statement) -> Form:
+    def run(team: Team, test: Lanes, members: Lanes) -> Lanes:
+        _converge(team, members)
+        bits = np.broadcast_to(test, team.size).astype(U32) << team.lane.astype(U32)
+        return np.bitwise_or.reduce(bits.reshape(-1, 32), axis=1).repeat(32).astype(I32)
+
+    return Form(run, [Slot(I1), WORD], WORD)
 
 
 @instruction(r"elect\.sync", hopper=True)
