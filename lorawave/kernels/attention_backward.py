@@ -168,7 +168,11 @@ def attention_dkv(
     dv: lw.Memory[B, G, N, E] | None,
     scores: Scores,
 ) -> None:
-    """A tile of keys stays in place while the queries of all heads that share it pass by."""
+    """A tile of keys stays in place while the queries of all heads that share it pass by.
+
+    No key's gradient touches another's, so padding is hidden once, at the end.
+    """
+    real, scores = scores.options.key_mask, Scores(scores.options._replace(key_mask=None))
     group = {G: _scalar_index(G)}
     key, value = lw.read(k, group), lw.read(v, group)
     start = {"dk": lw.Register[B, N, D](0)} if dk else {}
@@ -189,6 +193,8 @@ def attention_dkv(
 
     first = group[G] * (H // G)
     sums = _accumulate(H, start, one_head, start=first, stop=first + H // G)
+    if real is not None:
+        sums = {name: lw.select(lw.read(real), total, 0) for name, total in sums.items()}
     if dk:
         lw.write(sums["dk"] * scores.scale, dk, group)
     if dv:
@@ -201,6 +207,7 @@ def attention_dbias(by_query: bool, by_key: bool) -> lw.Kernel:
     own = [axis for axis, varies in ((N, by_key), (M, by_query)) if varies]
     summed = [axis for axis in (N, M) if axis not in own]
 
+    @shipped
     @lw.kernel(
         [
             *map(lw.WorkgroupConstraint, own),

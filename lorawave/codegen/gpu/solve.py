@@ -81,7 +81,9 @@ class Solution:
 
     def _resident(self, spare: int) -> set[fx.Node]:
         """A wave's own rows of an operand that a loop never changes, as far as registers last."""
-        found = set()
+        found, loops = set(), self.boxes.loops.values()
+        rows = (sum(len(ops.axes(x)) == 1 for x in g.args(loop)[2]) for loop in loops)
+        spare -= 2 * max(rows, default=0)  # A thread has two elements of each carried row.
         for node, each in self.products.items():
             a = each.roles.a
             cost = each.a.count(ops.axes(a), self.extents) // 2

@@ -57,6 +57,7 @@ def module(program: Program, functions: Sequence[abi.Function], target: Target) 
 
 def _executable(function: abi.Function, target: Target) -> str:
     entry, contiguous = function.entry, function.entry.specialization.contiguous
+    on_cuda = isinstance(target, GpuTarget) and target.driver == "cuda"
     launch = (
         f" workgroup_size = [{entry.threads}, 1, 1] subgroup_size = {target.wave}"
         if isinstance(target, GpuTarget)
@@ -68,7 +69,8 @@ def _executable(function: abi.Function, target: Target) -> str:
             entry.slots, contiguous, isinstance(target, CpuTarget) and not contiguous
         ),
         launch=launch,
-        extra=", nvvm.minctasm = 1 : i32" if entry.persistent else "",  # `setmaxnreg` needs it.
+        # `setmaxnreg` needs this. Without it, ptxas also spills to fit in one more workgroup.
+        extra=", nvvm.minctasm = 1 : i32" if on_cuda else "",
         body=function.body,
     )
 
