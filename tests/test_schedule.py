@@ -59,6 +59,36 @@ def test_a_store_that_a_loop_repeats_leaves_its_last_value(place):
     assert_equal(c, a[..., 192:].float() @ b[:, 192:].float().T)
 
 
+@lw.kernel([lw.WorkgroupConstraint(M, 128), lw.TilingConstraint(B, 1), lw.TilingConstraint(K, 64)])
+def around(a: lw.Memory[B, M, N], b: lw.Memory[M, K], d: lw.Memory[N, K], c: lw.Memory[B, M, N]):
+    @lw.iterate(B)
+    def _():
+        before = lw.cast(lw.read(a), lw.f32)
+        total = lw.iterate(K, [before])(lambda acc: lw.mma(lw.read(b), lw.read(d), acc))
+        lw.write(total * lw.read(a, {B: B - 1 - lw.self_index(B)}), c)
+
+
+def test_reads_on_both_sides_of_a_loop_share_slots_with_it(place):
+    a, b, d = (whole(shape, lw.bf16, place) for shape in ((3, 72, 64), (72, 136), (64, 136)))
+    around(a, b, d, c := poisoned(a.shape, lw.f32, place))
+    assert_equal(c, (a + b.float() @ d.float().T) * a.flip(0))
+
+
+@lw.kernel([lw.WorkgroupConstraint(M, 128), lw.TilingConstraint(K, 32)])
+def twins(a: lw.Memory[M, K], b: lw.Memory[N, K], d: lw.Memory[N, K], c: lw.Memory[M, N]):
+    @lw.iterate(K, [lw.Register[M, N, lw.f32](0.0)] * 2)
+    def totals(first, second):
+        return lw.mma(lw.read(a), lw.read(b), first), lw.mma(lw.read(a), lw.read(d), second)
+
+    lw.write(totals[0] - totals[1], c)
+
+
+def test_warp_groups_need_no_turns_without_a_producer(place):
+    a, b, d = (whole((rows, 67), lw.bf16, place) for rows in (72, 16, 16))  # Not aligned for TMA.
+    twins(a, b, d, c := poisoned((72, 16), lw.f32, place))
+    assert_equal(c, a.float() @ (b - d).float().T)
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="only ptxas on a GPU shows this fault")
 def test_unused_results_of_a_product_do_not_stand_in_for_constants():
     assert generate(15).check("cuda") is None

@@ -8,8 +8,8 @@ from lorawave.dsl.values import Value
 ROWS, COLUMNS = lw.symbols("ROWS COLUMNS")
 
 LEVELS = 1 << 16  # An element draws one of these, and is dropped if it is below the threshold.
-# The most rows or columns of a mask whose index is a product of sizes. A kernel clamps such an index
-# to it, so that the compiler can hash 32 bits.
+# The most rows or columns of a mask whose index is a product of sizes. A kernel clamps such an
+# index to it, so that the compiler can hash 32 bits.
 MOST_DROPPED = 1 << 30
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -31,6 +32,12 @@ def _lent(values: Sequence[Element], operands: Sequence[Fragment]) -> Borrowed |
     return first if isinstance(first, Borrowed) and not others else None
 
 
+def _stretch(node: fx.Node) -> tuple[fx.Graph, int]:
+    """The node's region, and how many loops come before it there."""
+    before = itertools.takewhile(lambda x: x is not node, node.graph.nodes)
+    return node.graph, sum(x.target is ops.loop for x in before)
+
+
 class Emitter(abc.ABC):
     def __init__(self, group: Workgroup, allocation: Allocation) -> None:
         self.group, self.ir, self.allocation, self.solution = (
@@ -39,10 +46,10 @@ class Emitter(abc.ABC):
             allocation,
             allocation.solution,
         )
-        # Rings that the same regions use, with as many slots, keep time together.
+        # Rings keep time together if they have as many slots, and no loop parts any of their uses.
         rings = {node: allocation.rings[node] for node in self.solution.streams}
         self.clocks: dict[fx.Node, Hashable] = {
-            node: (ring.slots, frozenset(x.graph for x in rings if rings[x] == ring))
+            node: (ring.slots, frozenset(_stretch(x) for x in rings if rings[x] == ring))
             for node, ring in rings.items()
         }
         self.distinct_clocks = list(dict.fromkeys(self.clocks.values()))

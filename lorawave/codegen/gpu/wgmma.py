@@ -36,7 +36,7 @@ class Products:
     def __init__(self, group: Workgroup, number: Value, count: int) -> None:
         self.group, self.ir, self.number, self.count = group, group.ir, number, count
         self._flying: list[_InFlight] = []
-        self._wants_turn = self._has_turn = False
+        self._takes_turns = self._wants_turn = self._has_turn = False
 
     def start(
         self,
@@ -178,7 +178,9 @@ class Products:
     # the other's products. Each waits at its own named barrier, at which the other arrives.
 
     def grant_first_turn(self) -> None:
-        if self.count == 2:
+        """Until this is called, `turn` does nothing."""
+        self._takes_turns = self.count == 2
+        if self._takes_turns:
             ptx(
                 self.ir,
                 "@%0 bar.arrive %1, %2;",
@@ -188,7 +190,7 @@ class Products:
             )
 
     def turn(self, begin: bool) -> None:
-        self._wants_turn = begin and self.count == 2
+        self._wants_turn = begin and self._takes_turns
         self._pass_turn()
 
     def _take_turn(self) -> None:
