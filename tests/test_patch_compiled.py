@@ -53,9 +53,12 @@ def test_step(place, kind):
 @pytest.mark.parametrize("kind", ["t5", "llama"])
 def test_bfloat16_step(place, kind):
     plain, patched, _ = pair(with_lora(base_model(kind).bfloat16()).to(place.device))
-    inputs = batch(plain)
-    exact = step(copy.deepcopy(plain).double(), inputs)
-    assert distance(step(patched, inputs), exact) <= 2 * distance(step(plain, inputs), exact)
+    wide, ours, theirs = copy.deepcopy(plain).double(), 0.0, 0.0
+    for _ in range(12):  # In one batch, a single ReLU that flips can triple either error.
+        exact = step(wide, inputs := batch(plain))
+        ours += distance(step(patched, inputs), exact)
+        theirs += distance(step(plain, inputs), exact)
+    assert ours <= 2 * theirs
 
 
 @full
