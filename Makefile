@@ -5,8 +5,9 @@ JOBS ?= $(shell n=$$(getconf _NPROCESSORS_ONLN); echo $$((n < 8 ? n : 8)))
 BIN := .venv/bin
 READY := .venv/.installed
 
-# Tests compile into a cache of their own, unless LORAWAVE_CACHE_DIR names one.
-PYTEST = cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && \
+# Tests compile into a cache of their own, unless LORAWAVE_CACHE_DIR names one. Idle threads of
+# torch sleep, since spinning would take the cores from the other jobs.
+PYTEST = cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && OMP_WAIT_POLICY=PASSIVE \
 	LORAWAVE_CACHE_DIR="$${LORAWAVE_CACHE_DIR:-$$cache}" $(BIN)/python -m pytest -q -n $(JOBS)
 
 .PHONY: demo test test-full lint
