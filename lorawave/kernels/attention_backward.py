@@ -36,8 +36,11 @@ def _scalar_index(axis: Any) -> Value:
     return lw.sum(lw.self_index(axis), axis)
 
 
-def _read_rows(shift: lw.Memory, lse_error: lw.Memory | None, delta: lw.Memory) -> Rows:
-    return Rows(lw.read(shift), None if lse_error is None else lw.read(lse_error), lw.read(delta))
+def _read_rows(
+    shift: lw.Memory, lse_error: lw.Memory | None, delta: lw.Memory, zero_lone: bool
+) -> Rows:
+    error = None if lse_error is None else lw.read(lse_error)
+    return Rows(lw.read(shift), error, lw.read(delta), zero_lone)
 
 
 def _is_high(entry: Value) -> Value:
@@ -74,6 +77,7 @@ def attention_dq(
     dlse: lw.Memory[B, H, M] | None,
     shift: lw.Memory[B, H, M, lw.f32],
     delta: lw.Memory[B, H, M, lw.f32],
+    zero_lone: bool,
     dq: lw.Memory[B, H, M, D] | None,
     dtable: lw.Memory[S, H, R, lw.f32] | None,
     dquery_table: lw.Memory[B, H, M, R, lw.f32] | None,
@@ -92,6 +96,7 @@ def attention_dq(
         lw.select(rounded == -math.inf, math.inf, rounded),
         None if lse_error is None else lw.read(lse_error),
         expected if dlse is None else expected - lw.read(dlse),
+        zero_lone,
     )
     lw.write(rows.shift, shift)
     lw.write(rows.delta, delta)
@@ -164,6 +169,7 @@ def attention_dkv(
     dout: lw.Memory[B, H, M, E],
     shift: lw.Memory[B, H, M, lw.f32],
     delta: lw.Memory[B, H, M, lw.f32],
+    zero_lone: bool,
     dk: lw.Memory[B, G, N, D] | None,
     dv: lw.Memory[B, G, N, E] | None,
     scores: Scores,
@@ -180,7 +186,7 @@ def attention_dkv(
 
     def step(sums: Sums) -> Sums:
         query, grad = lw.read(q), lw.read(dout)
-        rows = _read_rows(shift, lse_error, delta)
+        rows = _read_rows(shift, lse_error, delta, zero_lone)
         _, kept, dscore = scores.backward(query, key, value, grad, rows)
         if dv:
             sums["dv"] = lw.mma(lw.cast(kept, dout.dtype), grad, sums["dv"])
@@ -227,6 +233,7 @@ def attention_dbias(by_query: bool, by_key: bool) -> lw.Kernel:
         dout: lw.Memory[B, H, M, E],
         shift: lw.Memory[B, H, M, lw.f32],
         delta: lw.Memory[B, H, M, lw.f32],
+        zero_lone: bool,
         dbias: lw.Memory[DB, DH, DM, DN],
         scores: Scores,
     ) -> None:
@@ -244,7 +251,7 @@ def attention_dbias(by_query: bool, by_key: bool) -> lw.Kernel:
                 axis, limits = loops[depth]
                 return _accumulate(axis, sums, functools.partial(step, depth=depth + 1), **limits)
             key, value = lw.read(k, shared_head()), lw.read(v, shared_head())
-            rows = _read_rows(shift, lse_error, delta)
+            rows = _read_rows(shift, lse_error, delta, zero_lone)
             *_, dscore = scores.backward(lw.read(q), key, value, lw.read(dout), rows)
             return {"dbias": sums["dbias"] + lw.sum(dscore, B, H, *summed)}
 

@@ -66,6 +66,7 @@ class Rows(NamedTuple):
     shift: Value  # The lse; infinite for a row with no visible key, so that its weights are 0.
     error: Value | None  # What rounding the lse lost.
     delta: Value  # The sum of weight * dweight, less the lse's gradient.
+    zero_lone: bool  # Whether a key with all of a row's weight gets 0, not the rounding in `delta`.
 
 
 def with_options(body: Callable[..., None]) -> Callable[..., None]:
@@ -167,6 +168,8 @@ class Scores:
         weight = self.masked(lw.exp(exponent), 0)
         kept, dweight = self.dropped(weight, lw.mma(grad, value, lw.Register[B, H, M, N](0)))
         dscore = weight * (self.rescaled(dweight) - rows.delta)
+        if rows.zero_lone:
+            dscore = lw.select(weight >= 1, 0, dscore)
         if self.options.score_mod is not None:  # A hidden score's slope may be anything.
             dscore = lw.select(weight == 0, 0, dscore * derivative(score, biased))
         return weight, kept, dscore

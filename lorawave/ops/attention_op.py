@@ -197,8 +197,10 @@ def backward(
     dq, dk, dv = (_empty_heads(t, t.shape[3]) if w else None for t, w in zip(x[:3], wanted))
     shift, delta = torch.empty_like(lse), torch.empty_like(lse)
     sums = _zeroed_sums(x.q, options) if wanted[3] else (None, None, None)
-    attention_dq(x.q, x.k, x.v, out, lse, error, dout, dlse, shift, delta, dq, *sums, *options)
-    shared = x.q, x.k, x.v, error, dout, shift, delta
+    # Beside 16-bit products the test for a lone key would cost too much.
+    rows = shift, delta, dlse is None and x.q.dtype == torch.float32
+    attention_dq(x.q, x.k, x.v, out, lse, error, dout, dlse, *rows, dq, *sums, *options)
+    shared = x.q, x.k, x.v, error, dout, *rows
     if dk is not None or dv is not None:
         attention_dkv(*shared, dk, dv, *options)
     found = [gradient for gradient in (dq, dk, dv) if gradient is not None]
@@ -247,7 +249,7 @@ def _folded(x: Inputs, partial: Tensor) -> Tensor:
     return dbias
 
 
-def _dense_gradient(bias: Tensor, shared: tuple[Tensor | None, ...], options: Any) -> Tensor:
+def _dense_gradient(bias: Tensor, shared: tuple[Any, ...], options: Any) -> Tensor:
     """A vector or a scalar has too few tiles to fill a device, so it gets a sum for each head."""
     shape, dtype = (1,) * (4 - bias.dim()) + bias.shape, bias.dtype
     by_query, by_key = (own == size for own, size in zip(shape[2:], options.dense.shape[2:]))
