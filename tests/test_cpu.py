@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy
 import pytest
 import torch
+from sample_kernels import gemm
 from torch.testing import assert_close
 
 import lorawave as lw
@@ -36,15 +37,6 @@ def agrees(kernel, *args, tolerance=1e-4):
 
 def poisoned(*shape, dtype=torch.float32):
     return torch.full(shape, 77, dtype=dtype)
-
-
-@lw.kernel([lw.WorkgroupConstraint(M), lw.WorkgroupConstraint(N), lw.TilingConstraint(K)])
-def gemm(a: lw.Memory[M, K], b: lw.Memory[N, K], c: lw.Memory[M, N], alpha: float):
-    @lw.iterate(K, init_args=[lw.Register[M, N, lw.f32](0.0)])
-    def total(acc):
-        return lw.mma(lw.read(a), lw.read(b), acc)
-
-    lw.write(total * alpha, c)
 
 
 @lw.kernel([lw.WorkgroupConstraint(N)], exact=True)

@@ -23,9 +23,8 @@ from lorawave.ops.dropout import NO_DROP, Drop
 def empty_slabs(like: Tensor, tokens: int, features: int) -> tuple[Tensor, int]:
     """Room for partial sums of `like`'s shape, and the number of tokens in a slab."""
     count, size = slabs(tokens, features, like.numel() // max(features, 1))
-    return like.new_empty(
-        (count, *like.shape), dtype=torch.float32 if count > 1 else like.dtype
-    ), size
+    dtype = torch.float32 if count > 1 else like.dtype  # A single slab is the result itself.
+    return like.new_empty((count, *like.shape), dtype=dtype), size
 
 
 def total(partial: Tensor, like: Tensor) -> Tensor:
