@@ -13,7 +13,7 @@ import lorawave.check
 
 main = pytest.importorskip("lorawave.cli", reason="needs typer and rich").main
 
-GEMM = f"{Path(__file__).parent.parent}/playground/gemm.py:gemm"
+GEMM = f"{Path(__file__).parents[2]}/playground/gemm.py:gemm"
 ARGUMENTS = ["a=bf16[128,64]", "b=bfloat16[48, 64]", "c=f32[128,48]", "alpha=2"]
 
 

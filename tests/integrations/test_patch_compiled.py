@@ -137,5 +137,5 @@ def test_pretrained_model(place, name):
 def test_trainer_lowers_the_loss():
     downloaded(T5)
     runpy.run_path(
-        str(Path(__file__).parents[1] / "playground/finetune_t5.py"), run_name="__main__"
+        str(Path(__file__).parents[2] / "playground/finetune_t5.py"), run_name="__main__"
     )

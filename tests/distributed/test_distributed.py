@@ -369,7 +369,7 @@ def test_needs_a_process_group():
 @pytest.mark.full
 @pytest.mark.parametrize("mode", MODES)
 def test_torchrun_example(mode):
-    script = Path(__file__).parent.parent / "playground" / "context_parallel.py"
+    script = Path(__file__).parents[2] / "playground" / "context_parallel.py"
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     out = subprocess.check_output([*command, script, mode], env=os.environ | LOOPBACK, text=True)

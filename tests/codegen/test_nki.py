@@ -22,8 +22,8 @@ from lorawave.codegen.nki.source import broken
 from lorawave.dsl.errors import ArgumentError, ArtifactError, TargetError
 from lorawave.runtime import nki
 
-ROOT = Path(__file__).parent.parent
-SIGNATURES = json.loads((Path(__file__).parent / "data" / "nki_signatures.json").read_text())
+ROOT = Path(__file__).parents[2]
+SIGNATURES = json.loads((ROOT / "tests/data" / "nki_signatures.json").read_text())
 M, N, K, R, D = lw.symbols("M N K R D")
 full = pytest.mark.full
 
@@ -145,7 +145,7 @@ def test_generated_kernels_agree_with_the_interpreter(launched, seed):
 @full
 def test_the_language_tests_pass(monkeypatch):
     monkeypatch.setenv("LORAWAVE_TEST_PLACES", "trn2")
-    files = sorted(Path(__file__).parent.glob("test_language*.py"))
+    files = sorted(ROOT.glob("tests/dsl/test_language*.py"))
     done = subprocess.run([sys.executable, "-m", "pytest", "-q", *files], capture_output=True)
     assert done.returncode == 0, done.stdout.decode()
 
