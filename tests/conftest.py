@@ -41,6 +41,14 @@ def place(request):
         yield chosen
 
 
+def pytest_terminal_summary(terminalreporter):
+    reports = [r for outcome in ("passed", "skipped") for r in terminalreporter.getreports(outcome)]
+    ran = [r for r in reports if "test_differential" in r.nodeid and "agrees" in r.nodeid]
+    if ran:
+        skipped = sum(r.skipped for r in ran)
+        terminalreporter.line(f"Differential test: {skipped} of {len(ran)} kernels did not fit.")
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

@@ -8,7 +8,7 @@ from fuzz.lowered import lowered
 import lorawave as lw
 from lorawave import passes
 from lorawave.codegen.targets import GPUS
-from lorawave.dsl.errors import TargetError
+from lorawave.dsl.errors import ResourceError, TargetError
 
 
 def seeds(quick, full):
@@ -21,19 +21,33 @@ def test_the_passes_keep_a_kernels_meaning(seed):
     assert generate(seed).check(wrap=lambda kernel: lowered(kernel, seed)) is None
 
 
-def assert_right_or_too_large(refusal):
-    assert refusal is None or isinstance(refusal, TargetError), refusal
+def skip_if_too_large(refusal):
+    if refusal is not None:
+        pytest.skip(f"does not fit: {refusal.message}")
 
 
 @seeds(8, 100)
 def test_compiled_code_agrees(place, seed):
-    assert_right_or_too_large(generate(seed).check(place.device))
+    skip_if_too_large(generate(seed).check(place.device))
 
 
 @seeds(len(GPUS), 60)
 def test_an_emulated_gpu_agrees(seed):
     with lw.emulate(list(GPUS)[seed % len(GPUS)]):
-        assert_right_or_too_large(generate(seed).check())
+        skip_if_too_large(generate(seed).check())
+
+
+def test_only_a_kernel_that_does_not_fit_is_excused():
+    def raising(error):
+        def launch(*args):
+            raise error
+
+        return lambda kernel: launch
+
+    too_large = ResourceError("The tiles are too large.")
+    assert generate(0).check(wrap=raising(too_large)) is too_large
+    with pytest.raises(TargetError, match="INVALID_PTX"):
+        generate(0).check(wrap=raising(TargetError("CUDA_ERROR_INVALID_PTX")))
 
 
 def test_a_seed_fixes_its_kernel():

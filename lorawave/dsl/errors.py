@@ -95,7 +95,11 @@ class ArgumentError(KernelError, ValueError, TypeError):
 
 
 class TargetError(KernelError, ValueError):
-    """The target is unknown, or the kernel exceeds one of its limits."""
+    """The target is unknown, or it cannot run the kernel."""
+
+
+class ResourceError(TargetError):
+    """The kernel's tiles or its grid do not fit the target."""
 
 
 class ArtifactError(KernelError, ValueError):

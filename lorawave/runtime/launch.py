@@ -11,7 +11,7 @@ import torch
 
 from lorawave.codegen import targets
 from lorawave.codegen.abi import Entry
-from lorawave.dsl.errors import ArgumentError, TargetError
+from lorawave.dsl.errors import ArgumentError, ResourceError, TargetError
 from lorawave.runtime.binding import Call, strides
 
 Launch = Callable[[Sequence[torch.Tensor], Sequence[Any]], None]
@@ -62,7 +62,7 @@ def grid(entry: Entry, call: Call, limit: int, processors: int = 0) -> int:
         tiles = ", ".join(
             f"{call.sizes[a]} along {a} in tiles of {n}" for a, n in entry.grid.items()
         )
-        raise TargetError(
+        raise ResourceError(
             f"This call needs {count} workgroups ({tiles}), but the limit is {limit}. "
             "Use larger tiles."
         )

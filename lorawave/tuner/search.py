@@ -20,7 +20,7 @@ from lorawave import jit
 from lorawave.codegen import targets
 from lorawave.compiled import CompiledKernel, emulation
 from lorawave.dsl.constraints import is_count
-from lorawave.dsl.errors import ArgumentError, KernelError, TargetError
+from lorawave.dsl.errors import ArgumentError, KernelError, ResourceError, TargetError
 from lorawave.runtime import tuning
 from lorawave.runtime.binding import specialize
 from lorawave.runtime.launch import target_of
@@ -167,7 +167,7 @@ class Search:
         except KernelError as error:
             if trial.choice == Choice():
                 raise
-            if isinstance(error, TargetError):
+            if isinstance(error, ResourceError):
                 return "does not fit"
             return self._warn(trial, f"broken: {error.message}")
         if trial.choice == Choice():

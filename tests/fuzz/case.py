@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 import lorawave as lw
-from lorawave.dsl.errors import CompilerError, EmulationError
+from lorawave.dsl.errors import ResourceError
 
 
 @dataclass
@@ -72,15 +72,13 @@ class Case:
         return [storage.cpu() for storage in storages]
 
     def check(self, device="cpu", wrap=lambda kernel: kernel):
-        """Runs `wrap(kernel)` on the device. Gives the error, if it was clearly refused."""
+        """Runs `wrap(kernel)` on the device. Gives the error, if it does not fit."""
         kernel = self.kernel()
         with lw.emulate("interpreter"):
             expected = self.run(kernel, "cpu")
         try:
             found = self.run(wrap(kernel), device)
-        except (CompilerError, EmulationError):
-            raise
-        except lw.KernelError as refusal:
+        except ResourceError as refusal:
             return refusal
         for buffer, ours, right in zip(self.buffers, found, expected):
             _compare(buffer, ours, right)

@@ -23,7 +23,7 @@ from .lowered import lowered
 
 
 def attempt(seed, name, verbose):
-    """Gives an outcome (right, refused, wrong or error) and what to say about it."""
+    """Gives an outcome (right, skipped, wrong or error) and what to say about it."""
     try:
         case = generate(seed)
         if name == "lowered":
@@ -39,7 +39,7 @@ def attempt(seed, name, verbose):
         frame = traceback.extract_tb(error.__traceback__)[-1]
         origin = "" if isinstance(error, KernelError) else f" at {frame.filename}:{frame.lineno}"
         return "error", f"{type(error).__name__}{origin}: {' '.join(str(error).split())[:300]}"
-    return ("refused", refusal.message) if refusal else ("right", "")
+    return ("skipped", refusal.message) if refusal else ("right", "")
 
 
 def serve(connection):
@@ -129,4 +129,4 @@ def main():
         if outcome != "right":
             print(f"seed {seed} on {name}: {outcome}: {detail}", flush=True)
     print(", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
-    return int(not set(counts) <= {"right", "refused"})
+    return int(not set(counts) <= {"right", "skipped"})

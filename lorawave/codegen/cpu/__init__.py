@@ -22,7 +22,7 @@ from lorawave.codegen.cpu.emit import Emitter
 from lorawave.codegen.cpu.plan import best_plan
 from lorawave.codegen.cpu.widen import widen_operands
 from lorawave.codegen.targets import KIB, CpuTarget
-from lorawave.dsl.errors import TargetError
+from lorawave.dsl.errors import ResourceError
 from lorawave.dsl.graph import Program
 
 
@@ -44,7 +44,7 @@ def generate(
             break
     if used > abi.WORKER_BYTES:
         sizes = ", ".join(f"{axis} = {tile}" for axis, tile in tiled.tiles.items())
-        raise TargetError(
+        raise ResourceError(
             f"The tiles of '{program.name}' ({sizes}) need {used // KIB} KiB, but a CPU worker has "
             f"{abi.WORKER_BYTES // KIB} KiB. Use smaller tiles, or constrain a long axis.",
             program.location,

@@ -11,7 +11,7 @@ from lorawave.codegen.gpu.function import emit_function
 from lorawave.codegen.gpu.ordering import ordered_memories
 from lorawave.codegen.gpu.solve import Solution
 from lorawave.codegen.targets import GpuTarget
-from lorawave.dsl.errors import TargetError
+from lorawave.dsl.errors import ResourceError
 from lorawave.dsl.graph import Program
 from lorawave.passes import lower
 
@@ -42,7 +42,7 @@ def _first_that_fits(
         for copies in Copies if target.tma else [Copies.OPERANDS]:
             try:
                 allocation = Allocation(Solution(configuration, spec, target, copies, ordered))
-            except TargetError as too_large:
+            except ResourceError as too_large:
                 errors.append(too_large)
                 break
             if allocation.nbytes > target.shared_bytes:
@@ -58,9 +58,9 @@ def _first_that_fits(
     return cramped[0]
 
 
-def _no_room(program: Program, target: GpuTarget, nbytes: int) -> TargetError:
+def _no_room(program: Program, target: GpuTarget, nbytes: int) -> ResourceError:
     tiles = ", ".join(f"{axis} = {size}" for axis, size in program.tiles.items() if size > 1)
-    return TargetError(
+    return ResourceError(
         f"With tiles of {tiles}, '{program.name}' needs {nbytes} bytes of shared memory, but "
         f"{target.name} has {target.shared_bytes}. Use smaller tiles, or give a large axis a "
         "WorkgroupConstraint or a TilingConstraint.",

@@ -23,7 +23,7 @@ from lorawave.codegen.gpu.schedule import copy_async
 from lorawave.codegen.targets import GpuTarget
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
-from lorawave.dsl.errors import TargetError
+from lorawave.dsl.errors import ResourceError
 from lorawave.dsl.types import Axes, i1, show_axes, union
 from lorawave.passes.diagonals import follows_difference
 
@@ -339,7 +339,7 @@ class Solution:
     def _check(self, node: fx.Node, axes: Axes, layout: Layout) -> None:
         if layout.count(axes, self.extents) > MAX_ELEMENTS:
             shape = " x ".join(str(self.extents[axis]) for axis in axes)
-            raise TargetError(
+            raise ResourceError(
                 f"This tile over {show_axes(axes)} has {shape} elements, but {self.threads} "
                 f"threads of {self.target.name} hold at most {self.threads * MAX_ELEMENTS}. Use "
                 "smaller tiles, or give a large axis a WorkgroupConstraint or a TilingConstraint.",

@@ -24,7 +24,7 @@ from lorawave.codegen.nki import accesses, arithmetic, casts, control, fold, til
 from lorawave.codegen.nki.module import print_module
 from lorawave.codegen.nki.plan import best_plan
 from lorawave.codegen.targets import KIB, NkiTarget
-from lorawave.dsl.errors import TargetError
+from lorawave.dsl.errors import ResourceError
 from lorawave.dsl.graph import Program
 from lorawave.passes import (
     Pass,
@@ -61,7 +61,7 @@ def generate(program: Program, spec: abi.Specialization, target: NkiTarget) -> M
         if used <= target.sbuf_bytes:
             return Module(source, function, orders, stages | {"plan": str(plan), "nki": source})
     sizes = ", ".join(f"{axis} = {tile}" for axis, tile in tiled.tiles.items())
-    raise TargetError(
+    raise ResourceError(
         f"The tiles of '{program.name}' ({sizes}) need {used // KIB} KiB of each SBUF partition, "
         f"but the limit is {target.sbuf_bytes // KIB} KiB. "
         "Use smaller tiles, or constrain a long axis.",

@@ -20,7 +20,7 @@ from lorawave.codegen.nki.plan import Partition, Plan
 from lorawave.codegen.nki.source import Source, number, tidy
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
-from lorawave.dsl.errors import TargetError
+from lorawave.dsl.errors import ResourceError
 from lorawave.dsl.names import names
 from lorawave.dsl.types import i1, i32, show_axes
 
@@ -76,7 +76,7 @@ class Function:
         """Names the node's tile in one layout, without allocating it."""
         layout, dtype = self.plan.layout(node, partition), ops.dtype(node)
         if len(layout.free) > _FREE_DIMENSIONS:
-            raise TargetError(
+            raise ResourceError(
                 f"This value has the axes {show_axes(ops.axes(node))}, but the limit for an NKI "
                 f"tile is {_FREE_DIMENSIONS} free dimensions. Give some a tile size of 1.",
                 g.location(node),
