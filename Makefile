@@ -10,7 +10,7 @@ READY := .venv/.installed
 PYTEST = cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && OMP_WAIT_POLICY=PASSIVE \
 	LORAWAVE_CACHE_DIR="$${LORAWAVE_CACHE_DIR:-$$cache}" $(WRAPPER) $(BIN)/python -m pytest -q -n $(JOBS)
 
-.PHONY: demo test test-full sanitize lint
+.PHONY: demo test test-full sanitize lint codediff
 
 demo: $(READY)
 	$(BIN)/python playground/demo.py
@@ -34,6 +34,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Shows where the generated code has changed, as in `make codediff ARGS='main -t sm_90a'`.
+codediff: $(READY)
+	$(BIN)/python tools/codediff.py $(ARGS)
 
 # Without a GPU, torch is pinned to the release that the CPU tests are run with.
 $(READY): pyproject.toml
