@@ -10,7 +10,8 @@ from iree.compiler import ir
 
 from lorawave.dsl.errors import EmulationError
 from lorawave.emulators.lanes.machine.memory import GlobalMemory, Region
-from lorawave.emulators.lanes.machine.workgroup import Launch, Workgroup
+from lorawave.emulators.lanes.machine.team import run_workgroup
+from lorawave.emulators.lanes.machine.workgroup import Launch
 from lorawave.emulators.lanes.ops import Translator
 from lorawave.emulators.lanes.ops.translator import attribute
 
@@ -44,7 +45,7 @@ class LaneProgram:
         launch = Launch(workgroups, bindings, constants, GlobalMemory(regions))
         with np.errstate(all="ignore"):
             for index in range(workgroups):
-                Workgroup(self._kernel, launch, index).run()
+                run_workgroup(self._kernel, launch, index)
 
 
 def _find_function(op: ir.Operation, symbol: str) -> ir.Operation | None:

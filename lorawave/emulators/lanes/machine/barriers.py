@@ -9,7 +9,7 @@ import numpy as np
 
 from lorawave.emulators.lanes.machine.clocks import AGENTS, Clocks
 from lorawave.emulators.lanes.machine.shared import SharedMemory
-from lorawave.emulators.lanes.machine.team import Team, Wait
+from lorawave.emulators.lanes.machine.threads import Threads, Wait
 from lorawave.emulators.lanes.values import I64, Fault, Lanes
 
 _NAMED_BARRIERS = 16
@@ -59,7 +59,7 @@ class Barriers:
         self._meetings: dict[int, _Meeting] = {}
         self._mbarriers: dict[int, MBarrier] = {}
 
-    def arrive(self, team: Team, name: int, expected: int) -> _Meeting:
+    def arrive(self, team: Threads, name: int, expected: int) -> _Meeting:
         team.require_whole_waves("barrier")
         if not 0 <= name < _NAMED_BARRIERS:
             raise Fault(f"there is no barrier {name}: ids run from 0 to {_NAMED_BARRIERS - 1}")
@@ -75,7 +75,7 @@ class Barriers:
             del self._meetings[name]
         return meeting
 
-    def sync(self, team: Team, name: int = 0, expected: int | None = None) -> Iterator[Wait]:
+    def sync(self, team: Threads, name: int = 0, expected: int | None = None) -> Iterator[Wait]:
         """Waits for `expected` threads, or for the whole workgroup."""
         if expected is None and not team.active.full:
             raise Fault("barrier under divergent control flow: only some threads reach it")
@@ -89,7 +89,7 @@ class Barriers:
             self._shared.settle()
         self._clocks.acquire(team.active.distinct_waves, meeting.released)
 
-    def initialize(self, team: Team, address: Lanes, count: Lanes) -> None:
+    def initialize(self, team: Threads, address: Lanes, count: Lanes) -> None:
         state = np.tile(np.frombuffer(_MBARRIER_BYTES, I64), (team.size, 1))
         team.store(True, address, state, 8)
         for at, arrivals in zip(team.gather(address).tolist(), team.gather(count).tolist()):
@@ -99,7 +99,7 @@ class Barriers:
             agent = old.agent if old else self._clocks.new_copy_agent()
             self._mbarriers[at] = MBarrier(arrivals, agent)
 
-    def mbarrier(self, team: Team, address: int, waves: Lanes) -> MBarrier:
+    def mbarrier(self, team: Threads, address: int, waves: Lanes) -> MBarrier:
         """The mbarrier at `address`, whose initialisation `waves` must be ordered after."""
         if address not in self._mbarriers:
             raise Fault(f"no mbarrier was initialised at shared address {address}")
@@ -108,7 +108,7 @@ class Barriers:
             raise Fault(f"the mbarrier at shared address {address} was overwritten")
         return self._mbarriers[address]
 
-    def signal(self, team: Team, address: Lanes, arrivals: Lanes, nbytes: Lanes) -> None:
+    def signal(self, team: Threads, address: Lanes, arrivals: Lanes, nbytes: Lanes) -> None:
         """Each active thread announces `nbytes`, and then arrives `arrivals` times."""
         addresses, arrivals, nbytes = map(team.gather, (address, arrivals, nbytes))
         for at in set(addresses.tolist()):
@@ -118,7 +118,7 @@ class Barriers:
                 self._clocks.release(waves), int(arrivals[chosen].sum()), int(nbytes[chosen].sum())
             )
 
-    def wait(self, team: Team, address: Lanes, parity: Lanes) -> Iterator[Wait]:
+    def wait(self, team: Threads, address: Lanes, parity: Lanes) -> Iterator[Wait]:
         """Waits until the latest phase to end has the given parity."""
         at, waves = team.uniform(address, "the mbarrier waited on"), team.active.distinct_waves
         barrier, wanted = self.mbarrier(team, at, waves), team.uniform(parity, "the parity")

@@ -48,7 +48,7 @@ def _push_constant(out: Translator, op: ir.Operation) -> str:
 
 @rule("hal.interface.workgroup.id")
 def _workgroup_id(out: Translator, op: ir.Operation) -> str:
-    return out.call(np.int64, 0 if op.attributes["dimension"].value else "team.workgroup.index")
+    return out.call(np.int64, 0 if op.attributes["dimension"].value else "team.workgroup.number")
 
 
 @rule("hal.interface.workgroup.count")

@@ -10,7 +10,7 @@ from iree.compiler import ir
 
 from lorawave.dsl.errors import EmulationError, Location
 from lorawave.emulators.lanes import values
-from lorawave.emulators.lanes.machine.workgroup import Kernel
+from lorawave.emulators.lanes.machine.team import Kernel
 from lorawave.emulators.lanes.source import Source, Variable
 from lorawave.emulators.lanes.values import DType, Fault
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lorawave.emulators.lanes.machine.team import Team, Wait
+from lorawave.emulators.lanes.machine.team import Team
+from lorawave.emulators.lanes.machine.threads import Wait
 from lorawave.emulators.lanes.ptx.syntax import Address, Statement
 from lorawave.emulators.lanes.ptx.table import (
     ADDRESS,
