@@ -26,7 +26,7 @@ CASES = ROOT / "tools" / "codediff_cases.py"
 FOLDERS = "lorawave", "playground"
 CACHE = platformdirs.user_cache_path("lorawave-codediff")
 
-_NAME = re.compile(r"%[\w#:.-]+")
+_NAME = re.compile(r"%([a-z]*|cst_)\d+\b([#:]\d+)?")
 _OP = re.compile(r'^\s*(?:%[^=]*= |@!?%\w+ )?"?([a-z][\w.]*)', re.MULTILINE)
 
 

@@ -16,8 +16,8 @@ from tensors import assert_equal
 
 import lorawave as lw
 from lorawave import compiled
-from lorawave.codegen.gpu.access import Access
-from lorawave.codegen.gpu.vendor import Vendor
+from lorawave.codegen.gpu.emit.access import Access
+from lorawave.codegen.gpu.vendors.base import Vendor
 from lorawave.codegen.resources import find_ptxas
 from lorawave.codegen.targets import GPUS
 from lorawave.dsl.errors import EmulationError, TargetError

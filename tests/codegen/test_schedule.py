@@ -8,7 +8,7 @@ from tensors import assert_equal, poisoned, whole
 
 import lorawave as lw
 from lorawave import jit, ops
-from lorawave.codegen.gpu import function
+from lorawave.codegen.gpu.emit import function
 
 B, M, N, K = lw.symbols("B M N K")
 
@@ -63,7 +63,7 @@ def test_a_split_loop_does_not_hide_which_tiles_are_long(monkeypatch, tmp_path):
             lw.compile(kernel, *values, target="sm_90a")
 
     monkeypatch.setenv("LORAWAVE_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(function, "Grid", note)
+    monkeypatch.setattr(function, "TileScheduler", note)
     q = torch.empty(1, 2, 300, 24, dtype=lw.bf16, requires_grad=True)
     token = jit.interceptor.set(lower)
     try:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from lorawave.codegen import abi
-from lorawave.codegen.gpu import schedule
+from lorawave.codegen.gpu import pipeline
 from lorawave.codegen.gpu.allocate import Allocation
+from lorawave.codegen.gpu.analysis.ordering import ordered_memories
+from lorawave.codegen.gpu.analysis.tma_copies import TmaUse
 from lorawave.codegen.gpu.configure import configurations
-from lorawave.codegen.gpu.copies import Copies
-from lorawave.codegen.gpu.function import emit_function
-from lorawave.codegen.gpu.ordering import ordered_memories
+from lorawave.codegen.gpu.emit.function import emit_function
 from lorawave.codegen.gpu.solve import Solution
 from lorawave.codegen.targets import GpuTarget
 from lorawave.dsl.errors import ResourceError
@@ -36,12 +36,12 @@ def _first_that_fits(
     for configuration in configurations(program, spec, target):
         graphs: dict[str, str] = {}
         lowered = lower(
-            configuration.program, graphs, *schedule.passes(configuration, spec, target)
+            configuration.program, graphs, *pipeline.passes(configuration, spec, target)
         )
         configuration = configuration._replace(program=lowered)
-        for copies in Copies if target.tma else [Copies.OPERANDS]:
+        for use in TmaUse if target.tma else [TmaUse.OPERANDS]:
             try:
-                allocation = Allocation(Solution(configuration, spec, target, copies, ordered))
+                allocation = Allocation(Solution(configuration, spec, target, use, ordered))
             except ResourceError as too_large:
                 errors.append(too_large)
                 break

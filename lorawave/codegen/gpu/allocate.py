@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from torch import fx
 
-from lorawave.codegen.gpu.layout import Layout, Tile
-from lorawave.codegen.gpu.schedule import copy_async
+from lorawave.codegen.gpu.analysis.layout import Layout, Tile
+from lorawave.codegen.gpu.pipeline import copy_async
 from lorawave.codegen.gpu.solve import Solution
 from lorawave.codegen.tiling import round_up
 from lorawave.dsl import graph as g
@@ -18,15 +18,15 @@ from lorawave.dsl import ops
 
 WAVES = "#waves"  # The axis along which a reduction's waves leave their partial results.
 DESCRIPTOR_BYTES = 128
-DRAFTS = 8  # So many warps build descriptors at once.
+DESCRIPTOR_WARPS = 8  # So many warps build descriptors at once.
 WARP_BYTES = 16 * 128  # The largest `Tile.warp_block`.
 _ENOUGH_STAGES, _MAX_STAGES = 3, 8
-_AGENDA_SLOTS = 4
+_QUEUE_SLOTS = 4
 
 
 @dataclass(frozen=True)
 class Ring:
-    """Slots that TMA fills in turn. Each has a "full" and a "free" barrier, in two lists."""
+    """Slots that TMA fills in turn. Each has a "full" and an "empty" barrier, in two lists."""
 
     offset: int
     slot_bytes: int
@@ -57,8 +57,8 @@ def partial_tile(solution: Solution, node: fx.Node) -> tuple[Layout, Tile] | Non
 class Allocation:
     """`offsets` has a buffer for each `(node, tile)`, and for each of `copy_async`'s numbers.
 
-    At `outbox`, each warp has room for `outbox_blocks` blocks on their way to global memory. The
-    `agenda` carries the numbers of the next tiles. Its slots lie where descriptors were drafted.
+    At `staging`, each warp has room for `staging_blocks` blocks on their way to global memory. The
+    `tile_queue` carries the numbers of the next tiles. Its slots lie where descriptors were built.
     """
 
     def __init__(self, solution: Solution) -> None:
@@ -70,9 +70,9 @@ class Allocation:
         self.nbytes = 0
         self._place(self._buffers())
         self.rings: dict[fx.Node, Ring] = {}
-        self.agenda: Ring | None = None
-        self.stages = self.drafts = self.outbox = self.outbox_blocks = 0
-        if solution.streams:
+        self.tile_queue: Ring | None = None
+        self.stages = self.descriptor_offset = self.staging = self.staging_blocks = 0
+        if solution.tma_loads:
             self._add_rings()
         if self.nbytes:
             self.nbytes += self.alignment - 16  # Room to align the start.
@@ -133,7 +133,7 @@ class Allocation:
         """The nth largest tiles of all loops' steps share a ring. Any other tile has one slot."""
         solution, steps = self.solution, defaultdict[fx.Graph, list[fx.Node]](list)
         sizes = {
-            x: round_up(box.tile.nbytes, self.alignment) for x, box in solution.streams.items()
+            x: round_up(box.tile.nbytes, self.alignment) for x, box in solution.tma_loads.items()
         }
         keys: dict[fx.Node, fx.Node | int] = {}
         for node in sorted(sizes, key=sizes.__getitem__, reverse=True):
@@ -148,12 +148,14 @@ class Allocation:
 
         warps = solution.threads // solution.target.wave
         whole = max(
-            (-(-box.tile.nbytes // (warps * WARP_BYTES)) for box in solution.outflows.values()),
+            (-(-box.tile.nbytes // (warps * WARP_BYTES)) for box in solution.tma_stores.values()),
             default=0,
         )
         entry = 4 * (len(solution.program.division.workgroup) + 1)
-        drafts = round_up(max(DESCRIPTOR_BYTES * DRAFTS, _AGENDA_SLOTS * entry), 16)
-        fixed = self.nbytes + self.alignment + drafts + 16 * _AGENDA_SLOTS
+        descriptor_bytes = round_up(
+            max(DESCRIPTOR_BYTES * DESCRIPTOR_WARPS, _QUEUE_SLOTS * entry), 16
+        )
+        fixed = self.nbytes + self.alignment + descriptor_bytes + 16 * _QUEUE_SLOTS
         room = solution.target.shared_bytes - fixed
         hinted = solution.program.division.stages
         fitting = [
@@ -164,15 +166,19 @@ class Allocation:
             + blocks * warps * WARP_BYTES
             <= room
         ]
-        self.stages, self.outbox_blocks = max(
+        self.stages, self.staging_blocks = max(
             fitting,
             key=lambda x: (min(x[0], hinted or _ENOUGH_STAGES), x[1], x[0]),
             default=(1, whole),
         )
-        self.outbox, offset = self.nbytes, self.nbytes + self.outbox_blocks * warps * WARP_BYTES
-        self.drafts = offset + sum(slots(key, self.stages) * n for key, n in slot.items())
-        self.agenda = Ring(self.drafts, entry, _AGENDA_SLOTS, self.drafts + drafts)
-        barriers, rings = self.agenda.barriers + 16 * _AGENDA_SLOTS, {}
+        self.staging, offset = self.nbytes, self.nbytes + self.staging_blocks * warps * WARP_BYTES
+        self.descriptor_offset = offset + sum(
+            slots(key, self.stages) * n for key, n in slot.items()
+        )
+        self.tile_queue = Ring(
+            self.descriptor_offset, entry, _QUEUE_SLOTS, self.descriptor_offset + descriptor_bytes
+        )
+        barriers, rings = self.tile_queue.barriers + 16 * _QUEUE_SLOTS, {}
         for key, nbytes in slot.items():
             rings[key] = ring = Ring(offset, nbytes, slots(key, self.stages), barriers)
             offset, barriers = offset + nbytes * ring.slots, barriers + 16 * ring.slots

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch import fx
 
 from lorawave.codegen.abi import Specialization
-from lorawave.codegen.gpu.products import Roles, follows_product, roles
+from lorawave.codegen.gpu.analysis.products import Roles, follows_product, roles
 from lorawave.codegen.targets import GpuTarget
 from lorawave.codegen.tiling import fixed_tiles, round_up, with_tiles
 from lorawave.dsl import graph as g

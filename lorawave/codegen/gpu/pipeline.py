@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor, fx
 
 from lorawave.codegen.abi import Specialization
-from lorawave.codegen.gpu.boxes import Boxes
+from lorawave.codegen.gpu.analysis.boxes import Boxes
+from lorawave.codegen.gpu.analysis.products import follows_product
 from lorawave.codegen.gpu.configure import Configuration
-from lorawave.codegen.gpu.products import follows_product
 from lorawave.codegen.targets import GpuTarget
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
@@ -207,7 +207,7 @@ class _Overlap(_StepShift):
         total = g.carried(loop)[g.yields(body).index(late)][1]
         dependent = _after(body, [*early, total])
         independent = all(dependent.isdisjoint(x.all_input_nodes) for x in early)
-        private = read.graph is body and len(read.users) == 1 and self.boxes.stream(read)
+        private = read.graph is body and len(read.users) == 1 and self.boxes.tma_load(read)
         return (
             late
             if independent and private and computed.graph is body and follows_product(computed)

@@ -1,8 +1,8 @@
 """Layout solving: decides the form in which each value is computed, and those it is needed in.
 
-Forwards, a product fixes its result's layout, and that becomes the *home* of whatever is computed
+Forwards, a product fixes its result's layout, and that becomes the *anchor* of whatever is computed
 from it element by element. Backwards, each op asks for its operands in some form. A value with a
-home is converted to the others through shared memory. One without, such as a read or an index, is
+anchor is converted to the others through shared memory. One without, such as a read or an index, is
 simply computed in each layout that is asked for.
 """
 
@@ -14,12 +14,12 @@ from collections import defaultdict
 from torch import fx
 
 from lorawave.codegen.abi import ALIGNMENT, Specialization
-from lorawave.codegen.gpu.boxes import Boxes
+from lorawave.codegen.gpu.analysis.boxes import Boxes
+from lorawave.codegen.gpu.analysis.layout import Layout, Tile, blocked, deal, filled
+from lorawave.codegen.gpu.analysis.products import Product, follows_product, product, sources
+from lorawave.codegen.gpu.analysis.tma_copies import TmaUse, tma_loads, tma_stores
 from lorawave.codegen.gpu.configure import MARGIN, Configuration
-from lorawave.codegen.gpu.copies import Copies, outflows, streams
-from lorawave.codegen.gpu.layout import Layout, Tile, blocked, deal, filled
-from lorawave.codegen.gpu.products import Product, follows_product, product, sources
-from lorawave.codegen.gpu.schedule import copy_async
+from lorawave.codegen.gpu.pipeline import copy_async
 from lorawave.codegen.targets import GpuTarget
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
@@ -37,8 +37,8 @@ MAX_ELEMENTS = 512  # Of one value in one thread.
 class Solution:
     """`made[node]` are the forms a node is computed in, and `wanted[node]` those its users take.
 
-    `at[node]` is the layout in which a store, a reduction or a copy takes its operands. `streams`
-    are the reads that TMA copies, and `outflows` the stores.
+    `at[node]` is the layout in which a store, a reduction or a copy takes its operands. `tma_loads`
+    are the reads that TMA copies, and `tma_stores` the stores.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class Solution:
         configuration: Configuration,
         spec: Specialization,
         target: GpuTarget,
-        copies: Copies,
+        use: TmaUse,
         ordered: frozenset[str],
     ) -> None:
         program, threads, spare, _ = configuration
@@ -54,7 +54,7 @@ class Solution:
         self.program, self.spec, self.target, self.threads = program, spec, target, threads
         self.extents, self.nodes = program.extents, list(g.walk(program.graph))
         self.scalar, self.boxes = filled([], threads), Boxes(program, spec)
-        self.home: dict[fx.Node, Form] = {}
+        self.anchor: dict[fx.Node, Form] = {}
         self.made: dict[fx.Node, list[Form]] = {}
         self.wanted: dict[fx.Node, list[Form]] = defaultdict(list)
         self.at: dict[fx.Node, Layout] = {}
@@ -66,7 +66,7 @@ class Solution:
             node: product(node, program, target.matrix, threads, chained) for node in mmas
         }
         fed = target.tma and any(p.instruction for p in self.products.values())
-        self.streams = streams(self.boxes, copies) if fed else {}
+        self.tma_loads = tma_loads(self.boxes, use) if fed else {}
         self.resident = self._resident(spare)
         accessed = [
             ops.dtype(g.args(n)[0]).itemsize
@@ -76,8 +76,8 @@ class Solution:
         self.run = ALIGNMENT // min([4, *(n for n in accessed if n > 1)])
         self._settle()
         self._request(program.graph)
-        by_tma = self.streams and copies is Copies.ALL
-        self.outflows = outflows(self.boxes, self.at, ordered) if by_tma else {}
+        by_tma = self.tma_loads and use is TmaUse.ALL
+        self.tma_stores = tma_stores(self.boxes, self.at, ordered) if by_tma else {}
 
     def _resident(self, spare: int) -> set[fx.Node]:
         """A wave's own rows of an operand that a loop never changes, as far as registers last."""
@@ -100,7 +100,7 @@ class Solution:
     # Forwards
 
     def _settle(self) -> None:
-        """A carried value takes the home of its update, its start, or the next loop's value.
+        """A carried value takes the anchor of its update, its start, or the next loop's value.
 
         Without any, it gets a plain layout.
         """
@@ -109,19 +109,19 @@ class Solution:
         ]
         while True:
             self._propagate()
-            open_ = [(init, x, update) for init, x, update in carried if x not in self.home]
+            open_ = [(init, x, update) for init, x, update in carried if x not in self.anchor]
             if not open_:
                 return
-            known = {x: self.home[update] for _, x, update in open_ if self._can_carry(update)}
-            known = known or {x: self.home[init] for init, x, _ in open_ if self._can_carry(init)}
+            known = {x: self.anchor[update] for _, x, update in open_ if self._can_carry(update)}
+            known = known or {x: self.anchor[init] for init, x, _ in open_ if self._can_carry(init)}
             known = known or {
-                earlier: self.home[x]
+                earlier: self.anchor[x]
                 for init, x, _ in carried
                 if init.target is ops.result and self._held_in(x)
-                if (earlier := g.carried(g.args(init)[0])[g.args(init)[1]][1]) not in self.home
+                if (earlier := g.carried(g.args(init)[0])[g.args(init)[1]][1]) not in self.anchor
             }
             _, x, update = open_[0]
-            self.home |= known or {x: self._last_resort(x, update)}
+            self.anchor |= known or {x: self._last_resort(x, update)}
 
     def _last_resort(self, carried: fx.Node, update: fx.Node) -> Layout:
         """An exact division is so slow that lanes should not repeat it for copies of a row."""
@@ -132,25 +132,25 @@ class Solution:
         return self._compacted(update, self.plain(update)) if divided else self.plain(update)
 
     def _can_carry(self, node: fx.Node) -> bool:
-        return node in self.home and node not in self.streams
+        return node in self.anchor and node not in self.tma_loads
 
     def _propagate(self) -> None:
         for node in self.nodes:
             if node.op == "call_function" and g.is_tile(node):
-                self.home.pop(node, None)
-                if home := self._home(node):
-                    self.home[node] = home
+                self.anchor.pop(node, None)
+                if anchor := self._anchor(node):
+                    self.anchor[node] = anchor
 
-    def _home(self, node: fx.Node) -> Form | None:
+    def _anchor(self, node: fx.Node) -> Form | None:
         operands, axes = g.args(node), ops.axes(node)
-        if node in self.streams:
-            return self.streams[node].tile
+        if node in self.tma_loads:
+            return self.tma_loads[node].tile
         if node.target is copy_async:
             return (box := self.boxes.box(operands[0])) and box.tile
         if node.target is ops.mma:
             return self.products[node].c
         if node.target is ops.result:
-            return self.home.get(g.carried(operands[0])[operands[1]][1])
+            return self.anchor.get(g.carried(operands[0])[operands[1]][1])
         if node.target is ops.reduce:
             self.at[node] = self._held_in(operands[0]) or self.plain(operands[0])
             return self.at[node].only(axes)
@@ -159,8 +159,8 @@ class Solution:
         return self._inherited(node, axes)
 
     def _held_in(self, node: fx.Node) -> Layout | None:
-        home = self.home.get(node)
-        return home if isinstance(home, Layout) else None
+        anchor = self.anchor.get(node)
+        return anchor if isinstance(anchor, Layout) else None
 
     def _inherited(self, node: fx.Node, axes: Axes) -> Layout | None:
         same = (x for x in node.all_input_nodes if g.is_tile(x) and ops.axes(x) == axes)
@@ -180,7 +180,7 @@ class Solution:
         if held and (packed := held.packed_axis(axes, self.extents)):
             return sorted(axes, key=packed.__eq__)
         for source in sources(node):
-            if isinstance(tile := self.home.get(source), Tile):
+            if isinstance(tile := self.anchor.get(source), Tile):
                 return list(tile.order)
             if source.target is ops.read:
                 return self._order(source, axes)
@@ -200,8 +200,8 @@ class Solution:
 
     def tile(self, node: fx.Node, last: tuple[str | None, ...] = ()) -> Tile:
         """The value's form in shared memory. The axes in `last` are its innermost."""
-        if isinstance(home := self.home.get(node), Tile):
-            return home
+        if isinstance(anchor := self.anchor.get(node), Tile):
+            return anchor
         return Tile.of(
             sorted(self.order(node), key=last.__contains__), self.extents, ops.dtype(node).itemsize
         )
@@ -225,8 +225,8 @@ class Solution:
         for node in reversed(region.nodes):
             if node.target is ops.loop:
                 for init, x, update in g.carried(node):
-                    self._want(init, self.home[x])
-                    self._want(update, self.home[x])
+                    self._want(init, self.anchor[x])
+                    self._want(update, self.anchor[x])
                 self._request(g.args(node)[-1])
                 for bound in g.args(node)[:2]:
                     self._want(bound, self.scalar)
@@ -248,9 +248,9 @@ class Solution:
     def _made(self, node: fx.Node) -> list[Form]:
         layouts = [form for form in self.wanted[node] if isinstance(form, Layout)]
         compact = {x: y for x in layouts if (y := self._compacted(node, x)) != x}
-        if node in self.home:
-            self.compact[node] = {x: y for x, y in compact.items() if y == self.home[node]}
-            return [self.home[node]]
+        if node in self.anchor:
+            self.compact[node] = {x: y for x, y in compact.items() if y == self.anchor[node]}
+            return [self.anchor[node]]
         if node.target is ops.read:
             long = [x for x in compact if x.count(ops.axes(node), self.extents) >= _LONG_ROW]
             self.compact[node] = {x: compact[x] for x in long}
@@ -258,7 +258,7 @@ class Solution:
         return list(dict.fromkeys(layouts)) or ([self.plain(node)] if self.wanted[node] else [])
 
     def _compacted(self, node: fx.Node, layout: Layout) -> Layout:
-        """Lanes that would hold copies of a row may each hold a part, and lend it when asked."""
+        """Lanes that would hold copies of a row may each hold a part, and share it by shuffles."""
         axes = ops.axes(node)
         if len(axes) != 1 or not self.target.matrix_loads:
             return layout
@@ -325,14 +325,14 @@ class Solution:
         operand, layout = (roles.a, found.a) if first else (roles.b, found.b)
         if unit is not None and (first or unit.b is not None):
             # Work on a tile in shared memory is done in the operand's own layout.
-            fresh = first and operand not in self.home and operand.graph is node.graph
+            fresh = first and operand not in self.anchor and operand.graph is node.graph
             shared = [
-                isinstance(self.home.get(x), Tile)
+                isinstance(self.anchor.get(x), Tile)
                 for x in sources(operand)
                 if x.target is not ops.broadcast
             ]
             stays = first and operand in self.resident
-            if self.home.get(operand) == layout or (fresh and any(shared)) or stays:
+            if self.anchor.get(operand) == layout or (fresh and any(shared)) or stays:
                 return layout
         return self.tile(operand, (roles.row if first else roles.column, roles.k))
 

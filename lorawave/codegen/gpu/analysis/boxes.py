@@ -7,8 +7,8 @@ from typing import NamedTuple
 from torch import fx
 
 from lorawave.codegen.abi import ALIGNMENT, Specialization
-from lorawave.codegen.gpu.layout import Tile
-from lorawave.codegen.gpu.products import sources
+from lorawave.codegen.gpu.analysis.layout import Tile
+from lorawave.codegen.gpu.analysis.products import sources
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.types import f32
@@ -59,7 +59,7 @@ class Boxes:
             return None
         return Box(g.name(memory), tuple(origin), (major, minor), tile)
 
-    def stream(self, node: fx.Node) -> Box | None:
+    def tma_load(self, node: fx.Node) -> Box | None:
         """The box of a read that a producer warp can run ahead of the others and copy with TMA."""
         if node.target is not ops.read or g.name(node.args[0]) in self.written:
             return None
@@ -68,7 +68,7 @@ class Boxes:
             return None
         return box if all(self.is_foreseeable(x) for x in self.controls(node, box)) else None
 
-    def outflow(self, node: fx.Node) -> Box | None:
+    def tma_store(self, node: fx.Node) -> Box | None:
         """The box of a store that TMA can do in the tiles that its mask leaves whole."""
         memory, _, _, mask = g.args(node)
         if ops.axes(mask) and not self.ranges.throughout(mask):

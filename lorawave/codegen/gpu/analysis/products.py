@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from lorawave.codegen.gpu.layout import Bit, Layout, deal, filled
+from lorawave.codegen.gpu.analysis.layout import Bit, Layout, deal, filled
 from lorawave.codegen.instructions import MatrixInstruction, OperandLayout
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops

@@ -7,15 +7,15 @@ from collections.abc import Mapping
 
 from torch import fx
 
-from lorawave.codegen.gpu.boxes import Box, Boxes
-from lorawave.codegen.gpu.layout import Layout
+from lorawave.codegen.gpu.analysis.boxes import Box, Boxes
+from lorawave.codegen.gpu.analysis.layout import Layout
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 
-_LARGEST_SIDE_STREAM = 32768  # Bytes. A larger tile that is no operand is loaded plainly.
+_LARGEST_SIDE_LOAD = 32768  # Bytes. A larger tile that is no operand is loaded plainly.
 
 
-class Copies(enum.Enum):
+class TmaUse(enum.Enum):
     """How much goes through TMA. Each needs less shared memory than the one before."""
 
     ALL = enum.auto()
@@ -23,18 +23,18 @@ class Copies(enum.Enum):
     OPERANDS = enum.auto()
 
 
-def streams(boxes: Boxes, copies: Copies) -> dict[fx.Node, Box]:
+def tma_loads(boxes: Boxes, use: TmaUse) -> dict[fx.Node, Box]:
     """The products' operands, and with room the other tiles that a loop reads."""
     found = {}
     for node in g.walk(boxes.program.graph):
-        if box := boxes.stream(node):
-            beside = node.graph in boxes.loops and box.tile.nbytes <= _LARGEST_SIDE_STREAM
-            if node in boxes.operands or (beside and copies is not Copies.OPERANDS):
+        if box := boxes.tma_load(node):
+            beside = node.graph in boxes.loops and box.tile.nbytes <= _LARGEST_SIDE_LOAD
+            if node in boxes.operands or (beside and use is not TmaUse.OPERANDS):
                 found[node] = box
     return found
 
 
-def outflows(
+def tma_stores(
     boxes: Boxes, layouts: Mapping[fx.Node, Layout], ordered: frozenset[str]
 ) -> dict[fx.Node, Box]:
     """TMA's stores land in any order, so the `ordered` memories take none."""
@@ -42,7 +42,7 @@ def outflows(
         node: box
         for node in g.walk(boxes.program.graph)
         if node.target in ops.STORES and g.name(node.args[0]) not in ordered
-        if (box := boxes.outflow(node)) and _is_by_warp(box, layouts[node])
+        if (box := boxes.tma_store(node)) and _is_by_warp(box, layouts[node])
     }
 
 

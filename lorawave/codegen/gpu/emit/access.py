@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from torch import fx
 
-from lorawave.codegen.gpu.elements import Element, Shifted, literal, shifted
-from lorawave.codegen.gpu.layout import Layout, Offsets
-from lorawave.codegen.gpu.nvidia import ptx
-from lorawave.codegen.gpu.shared import SharedTile, access_type, packed, unpacked, widest
+from lorawave.codegen.gpu.analysis.layout import Layout, Offsets
+from lorawave.codegen.gpu.emit.elements import Element, Shifted, literal, shifted
+from lorawave.codegen.gpu.emit.shared import SharedTile, access_type, packed, unpacked, widest
+from lorawave.codegen.gpu.emit.workgroup import Fragment, Workgroup
 from lorawave.codegen.gpu.solve import spanned
-from lorawave.codegen.gpu.workgroup import Fragment, Workgroup
+from lorawave.codegen.gpu.vendors.nvidia import ptx
 from lorawave.codegen.mlir.ir import Value
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops

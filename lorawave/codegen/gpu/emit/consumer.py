@@ -9,20 +9,20 @@ from typing import Any
 
 from torch import fx
 
-from lorawave.codegen.gpu import multiply, reductions
 from lorawave.codegen.gpu.allocate import Allocation, partial_tile
-from lorawave.codegen.gpu.emit import Emitter
-from lorawave.codegen.gpu.layout import Layout, Tile
-from lorawave.codegen.gpu.nvidia import ptx, uniform
-from lorawave.codegen.gpu.outflow import store_by_warps
-from lorawave.codegen.gpu.products import sources
-from lorawave.codegen.gpu.schedule import copy_async
-from lorawave.codegen.gpu.shared import SharedTile
+from lorawave.codegen.gpu.analysis.layout import Layout, Tile
+from lorawave.codegen.gpu.analysis.products import sources
+from lorawave.codegen.gpu.emit import multiply, reductions
+from lorawave.codegen.gpu.emit.emitter import Emitter
+from lorawave.codegen.gpu.emit.hopper.tma import Slot
+from lorawave.codegen.gpu.emit.hopper.tma_store import store_by_warps
+from lorawave.codegen.gpu.emit.hopper.wgmma import Products
+from lorawave.codegen.gpu.emit.shared import SharedTile
+from lorawave.codegen.gpu.emit.toeplitz import read_by_diagonal
+from lorawave.codegen.gpu.emit.workgroup import Fragment, Workgroup
+from lorawave.codegen.gpu.pipeline import copy_async
 from lorawave.codegen.gpu.solve import Form
-from lorawave.codegen.gpu.tma import Slot
-from lorawave.codegen.gpu.toeplitz import read_by_diagonal
-from lorawave.codegen.gpu.wgmma import Products
-from lorawave.codegen.gpu.workgroup import Fragment, Workgroup
+from lorawave.codegen.gpu.vendors.nvidia import ptx, uniform
 from lorawave.codegen.mlir.ir import Value
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
@@ -68,12 +68,12 @@ class Consumer(Emitter):
     def is_tight(self, region: fx.Graph) -> bool:
         """Whether its inner loops need the registers that would keep its own values."""
         nested = any(x.target is ops.loop for x in region.nodes)
-        return nested and self.solution.crowded and bool(self.solution.streams)
+        return nested and self.solution.crowded and bool(self.solution.tma_loads)
 
     def derive_again(self, node: fx.Node) -> None:
         """Recomputes the indices before `node`, so that no register carried them through a loop."""
         position = self.allocation.position
-        if self.solution.streams:
+        if self.solution.tma_loads:
             self.derive(x for x in self.indices if position[x] < position[node])
 
     def derive(self, nodes: Iterable[fx.Node]) -> None:
@@ -102,11 +102,11 @@ class Consumer(Emitter):
                         (node, form): self.make(node, form) for form in solution.made[node]
                     }
                 self.convert(node)
-            for stream in [x for x in self.slots if self.allocation.last_use(x) is node]:
-                self.products.after_reading(self.arrived(stream), self.slots.pop(stream).release)
+            for load in [x for x in self.slots if self.allocation.last_use(x) is node]:
+                self.products.after_reading(self.arrived(load), self.slots.pop(load).release)
 
     def store(self, node: fx.Node) -> None:
-        layout, box = self.solution.at[node], self.solution.outflows.get(node)
+        layout, box = self.solution.at[node], self.solution.tma_stores.get(node)
         _, indices, source, condition = g.args(node)
         value, mask = self.fragment(source, layout), self.fragment(condition, layout)
 
@@ -166,7 +166,7 @@ class Consumer(Emitter):
         if node.target is ops.result:
             return self.outputs[operands[0]][operands[1]]
         if isinstance(form, Tile):
-            return self.copy(node, form) if node.target is copy_async else self.stream(node, form)
+            return self.copy(node, form) if node.target is copy_async else self.tma_load(node, form)
         match node.target:
             case ops.mma:
                 return self.product(node)
@@ -211,7 +211,7 @@ class Consumer(Emitter):
         """Gives a value the forms that it was not computed in, by shuffles or shared memory."""
         solution = self.solution
         for layout, compact in solution.compact.get(node, {}).items():
-            self.held[node, layout] = self.group.borrow(self.fragment(node, compact), layout)
+            self.held[node, layout] = self.group.shuffle(self.fragment(node, compact), layout)
         for form in solution.conversions(node):
             tile, source = (
                 form if isinstance(form, Tile) else solution.tile(node),
@@ -229,11 +229,11 @@ class Consumer(Emitter):
 
     def load(self, node: fx.Node, tile: Tile, layout: Layout) -> Fragment:
         found = self.held[node, tile].load(layout, {})
-        if node in self.slots and tile == self.solution.home[node]:
+        if node in self.slots and tile == self.solution.anchor[node]:
             self.products.finish_loads(self.held[node, tile])
         return found
 
-    def stream(self, node: fx.Node, tile: Tile) -> SharedTile:
+    def tma_load(self, node: fx.Node, tile: Tile) -> SharedTile:
         slot = self.slots[node] = self.next_slot(node)
 
         def wait() -> None:
@@ -243,8 +243,8 @@ class Consumer(Emitter):
         found = SharedTile(self.group, tile, ops.dtype(node), slot.address, wait=wait)
         return found
 
-    def arrived(self, stream: fx.Node) -> SharedTile:
-        tile = self.held[stream, self.solution.home[stream]]
+    def arrived(self, load: fx.Node) -> SharedTile:
+        tile = self.held[load, self.solution.anchor[load]]
         tile.prepare_read()
         return tile
 
@@ -289,15 +289,15 @@ class Consumer(Emitter):
     def loop(self, node: fx.Node) -> None:
         first, last, inits, body = g.args(node)
         counter, *names = g.parameters(body)
-        homes = [self.solution.home[x] for x in names]
-        like = [self.held[pair] for pair in zip(inits, homes)]
+        anchors = [self.solution.anchor[x] for x in names]
+        like = [self.held[pair] for pair in zip(inits, anchors)]
 
         def flattened(nodes: Sequence[fx.Node]) -> list[list[Value]]:
             return [
-                self.group.registers(self.fragment(x, home))
-                if isinstance(home, Layout)
-                else [self.held[x, home].address]
-                for x, home in zip(nodes, homes)
+                self.group.registers(self.fragment(x, anchor))
+                if isinstance(anchor, Layout)
+                else [self.held[x, anchor].address]
+                for x, anchor in zip(nodes, anchors)
             ]
 
         def joined(parts: list[list[Value]]) -> list[Value]:
@@ -305,7 +305,7 @@ class Consumer(Emitter):
 
         def restored(values: list[Value]) -> list[Held]:
             rest = iter(values)
-            self.counts = dict(zip(self.distinct_clocks, rest))
+            self.counts = dict(zip(self.distinct_counters, rest))
             return [
                 self.group.from_registers(x, [next(rest) for _ in part])
                 if isinstance(x, Fragment)
@@ -316,16 +316,16 @@ class Consumer(Emitter):
         def step(number: Value, values: list[Value]) -> list[Value]:
             hide = self.is_tight(body) and number.type == "i32"  # Or LLVM carries its addresses.
             self.define(counter, uniform(self.ir, number) if hide else number)
-            self.held |= zip(zip(names, homes), restored(values))
-            if any(isinstance(home, Tile) for home in homes) and not any(
+            self.held |= zip(zip(names, anchors), restored(values))
+            if any(isinstance(anchor, Tile) for anchor in anchors) and not any(
                 x.target is ops.loop for x in body.nodes
             ):
                 self.finish_copies()
             self.region(body)
             return joined(flattened(g.yields(body)))
 
-        for stream in self.slots:  # A wait inside the loop might never run.
-            self.arrived(stream)
+        for load in self.slots:  # A wait inside the loop might never run.
+            self.arrived(load)
         parts = flattened(inits)
         self.outputs[node] = restored(
             self.group.loop(self.scalar(first), self.scalar(last), 1, joined(parts), step)

@@ -3,7 +3,7 @@
 `Shifted` keeps an integer as a base plus a known offset. All of a thread's elements of `i - j`
 share one base, so equal diagonals are found to be equal, and a table indexed by them is read once
 per diagonal. The same form shows which neighbours make one wide access. `Half`, `Zeroed` and
-`Rounded` let 16-bit floats stay packed, and be masked and rounded in pairs. `Borrowed` and
+`Rounded` let 16-bit floats stay packed, and be masked and rounded in pairs. `Shuffled` and
 `Flag` take no register of their own until they are used.
 """
 
@@ -16,8 +16,8 @@ from typing import Any
 
 import torch
 
-from lorawave.codegen.gpu.nvidia import ptx
-from lorawave.codegen.gpu.vendor import Vendor
+from lorawave.codegen.gpu.vendors.base import Vendor
+from lorawave.codegen.gpu.vendors.nvidia import ptx
 from lorawave.codegen.mlir.ir import Value, register_type
 from lorawave.dsl import ops
 from lorawave.dsl.types import bf16, f16, i1, i32, i64, wrap
@@ -59,7 +59,7 @@ class Rounded:
 
 
 @dataclass(frozen=True)
-class Borrowed:
+class Shuffled:
     """What another lane holds in `value`. Its number is `lane`, with our bits in `own`."""
 
     value: Value
@@ -73,7 +73,7 @@ class Flag:
     bit: int
 
 
-Element = Value | Shifted | Half | Zeroed | Rounded | Borrowed | Flag
+Element = Value | Shifted | Half | Zeroed | Rounded | Shuffled | Flag
 
 
 def literal(element: Element) -> int | None:
@@ -115,7 +115,7 @@ class Elements:
                 return ir.compare("ne", ir.op("arith.andi", word, 1 << bit), 0)
             case Zeroed(half, kept):
                 return ir.select(kept, self.value(half), 0)
-            case Borrowed(value, lane, own):
+            case Shuffled(value, lane, own):
                 text = "shfl.sync.idx.b32 %out, %0, %1, %2, -1;"
                 return ptx(ir, text, value, lane, own << 8 | 31, results=[value.type], pure=True)[0]
             case Rounded(value, dtype):
@@ -124,7 +124,7 @@ class Elements:
         return element
 
     def settled(self, element: Element) -> Element:
-        return self.value(element) if isinstance(element, Borrowed) else element
+        return self.value(element) if isinstance(element, Shuffled) else element
 
     def words(self, elements: Sequence[Element]) -> list[Value]:
         """16-bit elements, two to a 32-bit word."""

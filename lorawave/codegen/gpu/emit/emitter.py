@@ -10,13 +10,13 @@ from typing import Any
 
 from torch import fx
 
-from lorawave.codegen.gpu.access import Access
 from lorawave.codegen.gpu.allocate import Allocation
-from lorawave.codegen.gpu.elements import Borrowed, Element, Shifted, Zeroed
-from lorawave.codegen.gpu.layout import Layout
+from lorawave.codegen.gpu.analysis.layout import Layout
+from lorawave.codegen.gpu.emit.access import Access
+from lorawave.codegen.gpu.emit.elements import Element, Shifted, Shuffled, Zeroed
+from lorawave.codegen.gpu.emit.hopper.tma import Descriptors, Slot
+from lorawave.codegen.gpu.emit.workgroup import Fragment, Workgroup
 from lorawave.codegen.gpu.solve import Form
-from lorawave.codegen.gpu.tma import Descriptors, Slot
-from lorawave.codegen.gpu.workgroup import Fragment, Workgroup
 from lorawave.codegen.mlir.ir import Value, register_type
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
@@ -26,10 +26,10 @@ from lorawave.passes.ranges import Linear
 _FAR = 1 << 30  # An index beyond this is as much out of range as any.
 
 
-def _lent(values: Sequence[Element], operands: Sequence[Fragment]) -> Borrowed | None:
-    """Work on one borrowed float and on scalars is better done once, by the lane that lends it."""
+def _shuffled(values: Sequence[Element], operands: Sequence[Fragment]) -> Shuffled | None:
+    """Work on one shuffled float and on scalars is better done once, by the lane that holds it."""
     first, *others = (x for x, operand in zip(values, operands) if operand.axes)
-    return first if isinstance(first, Borrowed) and not others else None
+    return first if isinstance(first, Shuffled) and not others else None
 
 
 def _stretch(node: fx.Node) -> tuple[fx.Graph, int]:
@@ -47,19 +47,19 @@ class Emitter(abc.ABC):
             allocation.solution,
         )
         # Rings keep time together if they have as many slots, and no loop parts any of their uses.
-        rings = {node: allocation.rings[node] for node in self.solution.streams}
-        self.clocks: dict[fx.Node, Hashable] = {
+        rings = {node: allocation.rings[node] for node in self.solution.tma_loads}
+        self.counters: dict[fx.Node, Hashable] = {
             node: (ring.slots, frozenset(_stretch(x) for x in rings if rings[x] == ring))
             for node, ring in rings.items()
         }
-        self.distinct_clocks = list(dict.fromkeys(self.clocks.values()))
+        self.distinct_counters = list(dict.fromkeys(self.counters.values()))
         self.descriptors = Descriptors(group, self.solution)
         self.counts: dict[Hashable, Value] = {}
         self.held: dict[tuple[fx.Node, Form], Any] = {}
 
     def work(self, numbers: Callable[[str], Value], counts: list[Value]) -> list[Value]:
-        """One tile of the grid, given its number along each axis and each clock's count."""
-        self.tile_number, self.counts = numbers, dict(zip(self.distinct_clocks, counts))
+        """One tile of the grid, given its number along each axis and each counter's count."""
+        self.tile_number, self.counts = numbers, dict(zip(self.distinct_counters, counts))
         self.region(self.solution.program.graph)
         return list(self.counts.values())
 
@@ -67,13 +67,15 @@ class Emitter(abc.ABC):
     def region(self, region: fx.Graph) -> None: ...
 
     def next_slot(self, node: fx.Node) -> Slot:
-        ring, clock = self.allocation.rings[node], self.clocks[node]
-        slot = Slot(self.group, ring, self.counts[clock])
+        ring, counter = self.allocation.rings[node], self.counters[node]
+        slot = Slot(self.group, ring, self.counts[counter])
         if (
             node
-            is [x for x in self.clocks if self.clocks[x] == clock and x.graph is node.graph][-1]
+            is [x for x in self.counters if self.counters[x] == counter and x.graph is node.graph][
+                -1
+            ]
         ):
-            self.counts[clock] = slot.following
+            self.counts[counter] = slot.following
         return slot
 
     def fragment(self, node: fx.Node, layout: Layout) -> Fragment:
@@ -130,10 +132,10 @@ class Emitter(abc.ABC):
                 found[key] = values[0]
             elif node.target is ops.cast:
                 found[key] = elements.cast(values[0], operands[0].dtype, ops.dtype(node), small)
-            elif axes and ops.dtype(node) == f32 and (lent := _lent(values, operands)):
-                ours = [x.value if isinstance(x, Borrowed) else x for x in values]
+            elif axes and ops.dtype(node) == f32 and (remote := _shuffled(values, operands)):
+                ours = [x.value if isinstance(x, Shuffled) else x for x in values]
                 found[key] = dataclasses.replace(
-                    lent, value=elements.value(elements.apply(g.op(node), ours, small))
+                    remote, value=elements.value(elements.apply(g.op(node), ours, small))
                 )
             else:
                 found[key] = elements.apply(g.op(node), values, small)

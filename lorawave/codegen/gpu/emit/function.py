@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from lorawave.codegen import abi
-from lorawave.codegen.gpu import persistent, tma
 from lorawave.codegen.gpu.allocate import Allocation
-from lorawave.codegen.gpu.amd import Amd
-from lorawave.codegen.gpu.consumer import Consumer
-from lorawave.codegen.gpu.grid import Grid
-from lorawave.codegen.gpu.nvidia import Nvidia, ptx, uniform
-from lorawave.codegen.gpu.producer import Producer
-from lorawave.codegen.gpu.schedule import copy_async
-from lorawave.codegen.gpu.wgmma import WARP_GROUP, Products
-from lorawave.codegen.gpu.workgroup import Workgroup
+from lorawave.codegen.gpu.emit.consumer import Consumer
+from lorawave.codegen.gpu.emit.hopper import persistent, tma
+from lorawave.codegen.gpu.emit.hopper.producer import Producer
+from lorawave.codegen.gpu.emit.hopper.wgmma import WARP_GROUP, Products
+from lorawave.codegen.gpu.emit.tile_scheduler import TileScheduler
+from lorawave.codegen.gpu.emit.workgroup import Workgroup
+from lorawave.codegen.gpu.pipeline import copy_async
+from lorawave.codegen.gpu.vendors.amd import Amd
+from lorawave.codegen.gpu.vendors.nvidia import Nvidia, ptx, uniform
 from lorawave.codegen.mlir.arguments import Arguments
 from lorawave.codegen.mlir.ir import Ir, Value
 from lorawave.dsl import ops
@@ -42,13 +42,17 @@ def emit_function(allocation: Allocation, symbol: str) -> abi.Function:
     number = uniform(ir, number) if target.tma and solution.products else number
     products = Products(group, number, threads // WARP_GROUP)
     group.drain = products.drain
-    consumer, grid, scratch = Consumer(group, allocation, products), Grid(group, program), 0
-    if solution.streams:
+    consumer, scheduler, scratch = (
+        Consumer(group, allocation, products),
+        TileScheduler(group, program),
+        0,
+    )
+    if solution.tma_loads:
         producer = Producer(group, allocation)
-        _specialize(producer, consumer, grid)
+        _specialize(producer, consumer, scheduler)
         threads, scratch = threads + WARP_GROUP, producer.descriptors.nbytes
     else:
-        consumer.work(grid.only_tile().__getitem__, [])
+        consumer.work(scheduler.only_tile().__getitem__, [])
         if any(node.target is copy_async for node in solution.nodes):
             consumer.finish_copies()
     entry = abi.Entry(
@@ -57,7 +61,7 @@ def emit_function(allocation: Allocation, symbol: str) -> abi.Function:
         group.arguments.slots,
         {axis: program.tiles[axis] for axis in program.division.workgroup},
         threads,
-        persistent=bool(solution.streams),
+        persistent=bool(solution.tma_loads),
         scratch_bytes=scratch,
         resources={"threads": threads, "shared_bytes": allocation.nbytes},
     )
@@ -72,15 +76,15 @@ def _shared_memory(ir: Ir, allocation: Allocation) -> Value:
     return ir.op("arith.andi", ir.add(start, allocation.alignment - 1), -allocation.alignment)
 
 
-def _specialize(producer: Producer, consumer: Consumer, grid: Grid) -> None:
+def _specialize(producer: Producer, consumer: Consumer, scheduler: TileScheduler) -> None:
     """The last warp group feeds the others, and gives them its registers. All of them persist."""
     group, ir, products = consumer.group, consumer.ir, consumer.products
     threads, allocation = consumer.solution.threads, consumer.allocation
     solution, descriptors, wave = consumer.solution, consumer.descriptors, group.target.wave
     warp = uniform(ir, ir.div(group.thread, wave))
-    descriptors.build(allocation.drafts, warp)
+    descriptors.build(allocation.descriptor_offset, warp)
     with ir.when(ir.compare("eq", group.thread, threads)):
-        rings = dict.fromkeys([*allocation.rings.values(), allocation.agenda])
+        rings = dict.fromkeys([*allocation.rings.values(), allocation.tile_queue])
         tma.init_barriers(group, filter(None, rings), threads // wave)
     group.barrier()
     assert isinstance(group.vendor, Nvidia)
@@ -90,18 +94,18 @@ def _specialize(producer: Producer, consumer: Consumer, grid: Grid) -> None:
         if products.count in _REGISTERS:
             ptx(ir, "setmaxnreg.dec.sync.aligned.u32 %0;", _REGISTERS[products.count][0])
         with ir.when(ir.compare("eq", warp, threads // wave)):
-            descriptors.acquire(solution.streams)
+            descriptors.acquire(solution.tma_loads)
             with ir.when(ptx(ir, "elect.sync _|%out, -1;", results=["i1"])[0]):
-                persistent.lead(producer, grid)
+                persistent.produce(producer, scheduler)
 
     def consume() -> None:
         if products.count in _REGISTERS:
             ptx(ir, "setmaxnreg.inc.sync.aligned.u32 %0;", _REGISTERS[products.count][1])
         if any(node.target is ops.turn for node in consumer.solution.nodes):
             products.grant_first_turn()
-        descriptors.acquire(solution.outflows)
-        persistent.follow(consumer, grid)
-        if solution.outflows:
+        descriptors.acquire(solution.tma_stores)
+        persistent.consume(consumer, scheduler)
+        if solution.tma_stores:
             ptx(ir, "cp.async.bulk.wait_group 0;")
 
     ir.branch(ir.compare("eq", products.number, products.count), produce, consume)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping
 
-from lorawave.codegen.gpu.elements import Element
-from lorawave.codegen.gpu.layout import Layout
-from lorawave.codegen.gpu.products import Product
-from lorawave.codegen.gpu.shared import SharedTile, Window
-from lorawave.codegen.gpu.workgroup import Fragment, Workgroup
+from lorawave.codegen.gpu.analysis.layout import Layout
+from lorawave.codegen.gpu.analysis.products import Product
+from lorawave.codegen.gpu.emit.elements import Element
+from lorawave.codegen.gpu.emit.shared import SharedTile, Window
+from lorawave.codegen.gpu.emit.workgroup import Fragment, Workgroup
 from lorawave.codegen.mlir.ir import Value
 from lorawave.dsl import ops
 from lorawave.dsl.types import Axes, f32

@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from lorawave.codegen.gpu.allocate import WAVES
-from lorawave.codegen.gpu.elements import Element
-from lorawave.codegen.gpu.layout import Layout, Offsets
-from lorawave.codegen.gpu.shared import SharedTile
-from lorawave.codegen.gpu.vendor import SHARED
-from lorawave.codegen.gpu.workgroup import Fragment, Workgroup
+from lorawave.codegen.gpu.analysis.layout import Layout, Offsets
+from lorawave.codegen.gpu.emit.elements import Element
+from lorawave.codegen.gpu.emit.shared import SharedTile
+from lorawave.codegen.gpu.emit.workgroup import Fragment, Workgroup
+from lorawave.codegen.gpu.vendors.base import SHARED
 from lorawave.codegen.mlir.ir import Value, register_type
 from lorawave.dsl import ops
 from lorawave.dsl.types import Axes, union

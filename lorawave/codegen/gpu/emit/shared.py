@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 
 import torch
 
-from lorawave.codegen.gpu.elements import Element, Elements, Half
-from lorawave.codegen.gpu.layout import Bit, Layout, Offsets, Tile
-from lorawave.codegen.gpu.nvidia import ptx
-from lorawave.codegen.gpu.vendor import SHARED
-from lorawave.codegen.gpu.workgroup import Fragment, Workgroup
+from lorawave.codegen.gpu.analysis.layout import Bit, Layout, Offsets, Tile
+from lorawave.codegen.gpu.emit.elements import Element, Elements, Half
+from lorawave.codegen.gpu.emit.workgroup import Fragment, Workgroup
+from lorawave.codegen.gpu.vendors.base import SHARED
+from lorawave.codegen.gpu.vendors.nvidia import ptx
 from lorawave.codegen.mlir.ir import Value, memory_type
 from lorawave.dsl.types import i1
 

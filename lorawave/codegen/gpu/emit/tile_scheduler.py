@@ -6,7 +6,7 @@ six tiles pair as 6 + 1, 5 + 2 and 4 + 3, and five as 5 alone, 4 + 1 and 3 + 2. 
 some idle for a whole pair at the end, so the last pairs are broken up, sorted by length, and dealt
 out forwards and backwards in turn.
 
-Otherwise tiles go in bands of a few columns, which keeps a product's operands in the L2 cache.
+Otherwise tiles go in groups of a few columns, which keeps a product's operands in the L2 cache.
 """
 
 from __future__ import annotations
@@ -15,15 +15,15 @@ import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from lorawave.codegen.gpu.nvidia import ptx
-from lorawave.codegen.gpu.workgroup import Workgroup
+from lorawave.codegen.gpu.emit.workgroup import Workgroup
+from lorawave.codegen.gpu.vendors.nvidia import ptx
 from lorawave.codegen.mlir.ir import Value
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 
 Numbers = dict[str, Value]  # A tile's number along each workgroup axis.
 
-_BAND = 8
+_GROUP = 8
 
 
 class _Pairs(NamedTuple):
@@ -32,14 +32,14 @@ class _Pairs(NamedTuple):
     broken: Value  # The pairs that those rounds leave.
 
 
-class Grid:
+class TileScheduler:
     def __init__(self, group: Workgroup, program: g.Program) -> None:
         self.group, self.ir = group, group.ir
         self.tiles = {axis: program.tiles[axis] for axis in program.division.workgroup}
         self.uneven, self.grows = program.uneven, program.grows
         multiplies = any(node.target is ops.mma for node in g.walk(program.graph))
         planar = sum(tile > 1 for tile in list(self.tiles.values())[:2]) == 2
-        self.banded = multiplies and planar and not self.uneven
+        self.grouped = multiplies and planar and not self.uneven
         self.number, self.size = (
             self.ir.resize(group.arguments.workgroup(what), "i32") for what in ("id", "count")
         )
@@ -52,7 +52,7 @@ class Grid:
             numbers[axis] = self._mirrored(numbers[axis], counts[axis])
         return numbers
 
-    def turns(self) -> Value:
+    def iterations(self) -> Value:
         """How many times this workgroup of a persistent grid asks for a tile."""
         ir, counts = self.ir, self._counts()
         if not self.uneven:
@@ -60,13 +60,13 @@ class Grid:
         pairs = self._pairs(counts)
         return ir.add(ir.mul(pairs.rounds, 2), self._ceil(ir.mul(pairs.broken, 2), self.size))
 
-    def tile(self, turn: Value) -> tuple[Numbers, Value | None]:
-        """The tile for one of the `turns`, and whether there is one, if that is in doubt."""
-        ir, counts = self.ir, self._counts(turn)
+    def tile(self, iteration: Value) -> tuple[Numbers, Value | None]:
+        """The tile for one of the `iterations`, and whether there is one, if that is in doubt."""
+        ir, counts = self.ir, self._counts(iteration)
         if not (axis := self.uneven):
-            return self._decode(ir.add(ir.mul(turn, self.size), self.number), counts), None
+            return self._decode(ir.add(ir.mul(iteration, self.size), self.number), counts), None
         pairs, count = self._pairs(counts), counts.pop(axis)
-        pair, second, exists = self._pair(turn, pairs)
+        pair, second, exists = self._pair(iteration, pairs)
         # The lines with broken pairs are interleaved, so that pairs come in order of length.
         lines = self._ceil(pairs.broken, pairs.per_line)
         interleaved = ir.compare("ult", pair, ir.mul(lines, pairs.per_line))
@@ -78,14 +78,17 @@ class Grid:
         numbers[axis] = place if self.grows else self._mirrored(place, count)
         return numbers, ir.select(ir.compare("slt", place, 0), 0, exists)
 
-    def _pair(self, turn: Value, pairs: _Pairs) -> tuple[Value, Value, Value]:
+    def _pair(self, iteration: Value, pairs: _Pairs) -> tuple[Value, Value, Value]:
         """A pair's number, whether to take its short tile, and whether it exists."""
         ir, broken = self.ir, pairs.broken
-        late, odd = ir.sub(turn, ir.mul(pairs.rounds, 2)), ir.compare("ne", ir.rem(turn, 2), 0)
+        late, odd = (
+            ir.sub(iteration, ir.mul(pairs.rounds, 2)),
+            ir.compare("ne", ir.rem(iteration, 2), 0),
+        )
         seat = ir.select(odd, self._mirrored(self.number, self.size), self.number)
         rank, early = ir.add(ir.mul(late, self.size), seat), ir.compare("slt", late, 0)
         short = ir.compare("sge", rank, broken)
-        whole = ir.add(broken, ir.add(ir.mul(ir.div(turn, 2), self.size), self.number))
+        whole = ir.add(broken, ir.add(ir.mul(ir.div(iteration, 2), self.size), self.number))
         part = ir.select(short, self._mirrored(rank, ir.mul(broken, 2)), rank)
         exists = ir.compare("slt", rank, ir.mul(broken, 2))
         return ir.select(early, whole, part), ir.select(early, odd, short), exists
@@ -105,13 +108,13 @@ class Grid:
     def _mirrored(self, number: Value, count: Value) -> Value:
         return self.ir.sub(self.ir.add(count, -1), number)
 
-    def _counts(self, turn: Value | None = None) -> Numbers:
-        """With `turn` they seem to depend on it, so that no registers hold work done ahead."""
+    def _counts(self, iteration: Value | None = None) -> Numbers:
+        """With `iteration` they seem to depend on it, so that no registers hold work done ahead."""
         ir, arguments = self.ir, self.group.arguments
         counts = {a: ir.resize(arguments.tile_count(a, n), "i32") for a, n in self.tiles.items()}
-        if turn is None:
+        if iteration is None:
             return counts
-        (zero,) = ptx(ir, "shr.u32 %out, %0, 31;", turn, results=["i32"])
+        (zero,) = ptx(ir, "shr.u32 %out, %0, 31;", iteration, results=["i32"])
         return {axis: ir.add(count, zero) for axis, count in counts.items()}
 
     def _decode(self, number: Value, counts: Numbers) -> Numbers:
@@ -119,11 +122,11 @@ class Grid:
         for n, (axis, count) in enumerate(counts.items()):
             numbers[axis] = number if n + 1 == len(counts) else ir.rem(number, count)
             number = ir.div(number, count)
-        if self.banded:
+        if self.grouped:
             across, down = list(counts)[:2]
             flat = ir.add(ir.mul(numbers[down], counts[across]), numbers[across])
-            left = ir.mul(ir.div(ir.div(flat, counts[down]), _BAND), _BAND)
-            width = ir.op("arith.minui", ir.sub(counts[across], left), _BAND)
+            left = ir.mul(ir.div(ir.div(flat, counts[down]), _GROUP), _GROUP)
+            width = ir.op("arith.minui", ir.sub(counts[across], left), _GROUP)
             within = ir.sub(flat, ir.mul(left, counts[down]))
             numbers |= {across: ir.add(left, ir.rem(within, width)), down: ir.div(within, width)}
         return numbers

@@ -1,7 +1,7 @@
 """Reads whose index depends on `i - j` alone, such as a table of relative positions.
 
 A warp's block of 16 x 128 scores has only 143 diagonals. Its lanes read them side by side, in a few
-windows of 32, and each element is then borrowed from the lane that has its diagonal.
+windows of 32, and each element is then shuffled from the lane that has its diagonal.
 """
 
 from __future__ import annotations
@@ -11,10 +11,10 @@ from collections.abc import Callable
 
 from torch import fx
 
-from lorawave.codegen.gpu.access import Access
-from lorawave.codegen.gpu.elements import Borrowed, Element, Shifted
-from lorawave.codegen.gpu.layout import Layout, Offsets
-from lorawave.codegen.gpu.workgroup import Fragment, Workgroup
+from lorawave.codegen.gpu.analysis.layout import Layout, Offsets
+from lorawave.codegen.gpu.emit.access import Access
+from lorawave.codegen.gpu.emit.elements import Element, Shifted, Shuffled
+from lorawave.codegen.gpu.emit.workgroup import Fragment, Workgroup
 from lorawave.codegen.mlir.ir import register_type
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
@@ -66,7 +66,7 @@ def read_by_diagonal(
     found: dict[Offsets, Element] = {}
     for key in keys:
         first = window[_diagonal(key)]
-        found[key] = Borrowed(
+        found[key] = Shuffled(
             elements.value(windows[first]), ir.add(own, _diagonal(key) - _diagonal(first))
         )
     return Fragment(axes, ops.dtype(node), layout, found)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from lorawave.codegen.gpu.elements import Borrowed, Element, Elements, Flag, Half
-from lorawave.codegen.gpu.layout import Layout, Offsets
-from lorawave.codegen.gpu.nvidia import ptx
-from lorawave.codegen.gpu.vendor import Vendor
+from lorawave.codegen.gpu.analysis.layout import Layout, Offsets
+from lorawave.codegen.gpu.emit.elements import Element, Elements, Flag, Half, Shuffled
+from lorawave.codegen.gpu.vendors.base import Vendor
+from lorawave.codegen.gpu.vendors.nvidia import ptx
 from lorawave.codegen.mlir.arguments import Arguments
 from lorawave.codegen.mlir.ir import Value, register_type
 from lorawave.codegen.targets import GpuTarget
@@ -93,7 +93,7 @@ class Workgroup:
             else None
         )
 
-    def borrow(self, source: Fragment, layout: Layout) -> Fragment:
+    def shuffle(self, source: Fragment, layout: Layout) -> Fragment:
         """A row in `layout`, from the lanes that hold it in the layout without copies."""
         if source.dtype == i1:
             return self._voted(source, layout)
@@ -105,7 +105,7 @@ class Workgroup:
         for (offset,) in layout.registers(source.axes, self.extents):
             lane = sum(bit for bit, stride in moved.items() if offset & stride)
             held = source.at({source.axes[0]: offset & ~sum(moved.values())})
-            found[(offset,)] = Borrowed(self.elements.value(held), lane, own)
+            found[(offset,)] = Shuffled(self.elements.value(held), lane, own)
         return Fragment(source.axes, source.dtype, layout, found)
 
     def _voted(self, source: Fragment, layout: Layout) -> Fragment:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from lorawave.codegen.gpu.vendor import Vendor
+from lorawave.codegen.gpu.vendors.base import Vendor
 from lorawave.codegen.instructions import MatrixInstruction
 from lorawave.codegen.mlir.ir import Value
 from lorawave.dsl.types import DTYPE_NAMES

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from lorawave.codegen.gpu.vendor import GLOBAL, Vendor, size_of
+from lorawave.codegen.gpu.vendors.base import GLOBAL, Vendor, size_of
 from lorawave.codegen.instructions import MatrixInstruction
 from lorawave.codegen.mlir.ir import Ir, Value
 from lorawave.dsl.types import DTYPE_NAMES

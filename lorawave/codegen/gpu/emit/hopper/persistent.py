@@ -8,40 +8,40 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from lorawave.codegen.gpu.emit import Emitter
-from lorawave.codegen.gpu.grid import Grid
-from lorawave.codegen.gpu.tma import Slot
+from lorawave.codegen.gpu.emit.emitter import Emitter
+from lorawave.codegen.gpu.emit.hopper.tma import Slot
+from lorawave.codegen.gpu.emit.tile_scheduler import TileScheduler
 from lorawave.codegen.mlir.ir import Value
 
 
-def lead(producer: Emitter, grid: Grid) -> None:
-    def step(turn: Value, counts: list[Value]) -> list[Value]:
-        numbers, exists = grid.tile(turn)
-        flags = [] if exists is None else [grid.ir.resize(exists, "i32", signed=False)]
-        _slot(producer, turn).post([*(numbers[axis] for axis in grid.tiles), *flags])
+def produce(producer: Emitter, scheduler: TileScheduler) -> None:
+    def step(iteration: Value, counts: list[Value]) -> list[Value]:
+        numbers, exists = scheduler.tile(iteration)
+        flags = [] if exists is None else [scheduler.ir.resize(exists, "i32", signed=False)]
+        _slot(producer, iteration).post([*(numbers[axis] for axis in scheduler.tiles), *flags])
         return _work(producer, numbers.__getitem__, exists, counts)
 
-    _repeat(producer, grid, step)
+    _repeat(producer, scheduler, step)
 
 
-def follow(consumer: Emitter, grid: Grid) -> None:
-    ir, axes = grid.ir, list(grid.tiles)
+def consume(consumer: Emitter, scheduler: TileScheduler) -> None:
+    ir, axes = scheduler.ir, list(scheduler.tiles)
 
-    def step(turn: Value, counts: list[Value]) -> list[Value]:
-        slot = _slot(consumer, turn)
+    def step(iteration: Value, counts: list[Value]) -> list[Value]:
+        slot = _slot(consumer, iteration)
         slot.wait_until_full()
-        exists = ir.compare("ne", slot.word(len(axes)), 0) if grid.uneven else None
+        exists = ir.compare("ne", slot.word(len(axes)), 0) if scheduler.uneven else None
         counts = _work(consumer, lambda axis: slot.word(axes.index(axis)), exists, counts)
         slot.release()
         return counts
 
-    _repeat(consumer, grid, step)
+    _repeat(consumer, scheduler, step)
 
 
-def _slot(emitter: Emitter, turn: Value) -> Slot:
-    ring = emitter.allocation.agenda
+def _slot(emitter: Emitter, iteration: Value) -> Slot:
+    ring = emitter.allocation.tile_queue
     assert ring is not None
-    return Slot(emitter.group, ring, emitter.ir.rem(turn, 2 * ring.slots))
+    return Slot(emitter.group, ring, emitter.ir.rem(iteration, 2 * ring.slots))
 
 
 def _work(
@@ -54,7 +54,9 @@ def _work(
 
 
 def _repeat(
-    emitter: Emitter, grid: Grid, step: Callable[[Value, list[Value]], list[Value]]
+    emitter: Emitter, scheduler: TileScheduler, step: Callable[[Value, list[Value]], list[Value]]
 ) -> None:
     zero = emitter.ir.constant(0, "i32")
-    emitter.group.loop(zero, grid.turns(), 1, [zero] * len(emitter.distinct_clocks), step)
+    emitter.group.loop(
+        zero, scheduler.iterations(), 1, [zero] * len(emitter.distinct_counters), step
+    )

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from torch import fx
 
-from lorawave.codegen.gpu.allocate import DESCRIPTOR_BYTES, DRAFTS, Ring
-from lorawave.codegen.gpu.boxes import Box
-from lorawave.codegen.gpu.nvidia import Operand, ptx, uniform
+from lorawave.codegen.gpu.allocate import DESCRIPTOR_BYTES, DESCRIPTOR_WARPS, Ring
+from lorawave.codegen.gpu.analysis.boxes import Box
+from lorawave.codegen.gpu.emit.workgroup import Workgroup
 from lorawave.codegen.gpu.solve import Solution
-from lorawave.codegen.gpu.vendor import SHARED
-from lorawave.codegen.gpu.workgroup import Workgroup
+from lorawave.codegen.gpu.vendors.base import SHARED
+from lorawave.codegen.gpu.vendors.nvidia import Operand, ptx, uniform
 from lorawave.codegen.mlir.ir import Value
 
 # By size, as a copy only moves bits. 7 is f32, for adding.
@@ -51,11 +51,11 @@ class Descriptors:
     def __init__(self, group: Workgroup, solution: Solution) -> None:
         self.group = group
         self.of = {
-            node: Descriptor.of(box, box.tile.rows) for node, box in solution.streams.items()
+            node: Descriptor.of(box, box.tile.rows) for node, box in solution.tma_loads.items()
         }
         self.of |= {
             node: Descriptor.of(box, box.tile.warp_block().rows)
-            for node, box in solution.outflows.items()
+            for node, box in solution.tma_stores.items()
         }
         self.distinct = list(dict.fromkeys(self.of.values()))
         self.nbytes = len(self.distinct) * DESCRIPTOR_BYTES
@@ -65,13 +65,13 @@ class Descriptors:
         own = ir.add(arguments.scratch, ir.mul(arguments.workgroup("id"), self.nbytes))
         return ir.add(own, self.distinct.index(descriptor) * DESCRIPTOR_BYTES)
 
-    def build(self, drafts: int, warp: Value) -> None:
+    def build(self, offset: int, warp: Value) -> None:
         """The warps share the work. A barrier must follow."""
         ir = self.group.ir
         for n, descriptor in enumerate(self.distinct):
-            with ir.when(ir.compare("eq", warp, n % DRAFTS)):
-                draft = ir.add(self.group.shared, drafts + n % DRAFTS * DESCRIPTOR_BYTES)
-                _build(self.group, descriptor, draft, self.address(descriptor))
+            with ir.when(ir.compare("eq", warp, n % DESCRIPTOR_WARPS)):
+                local = ir.add(self.group.shared, offset + n % DESCRIPTOR_WARPS * DESCRIPTOR_BYTES)
+                _build(self.group, descriptor, local, self.address(descriptor))
 
     def acquire(self, users: Iterable[fx.Node]) -> None:
         for descriptor in dict.fromkeys(self.of[node] for node in users):
@@ -83,8 +83,8 @@ class Descriptors:
             )
 
 
-def _build(group: Workgroup, descriptor: Descriptor, draft: Value, final: Value) -> None:
-    """One warp drafts it in shared memory and publishes it, so the host passes only integers."""
+def _build(group: Workgroup, descriptor: Descriptor, local: Value, final: Value) -> None:
+    """One warp builds it in shared memory and publishes it, so the host passes only integers."""
     ir, arguments, (memory, dims, shape, itemsize, swizzle) = group.ir, group.arguments, descriptor
     lane = ir.op("arith.andi", group.thread, 31)
 
@@ -94,14 +94,14 @@ def _build(group: Workgroup, descriptor: Descriptor, draft: Value, final: Value)
         ptx(
             ir,
             f"tensormap.replace.tile.{field}.shared::cta.b1024.b{width} [%0], {listed};",
-            draft,
+            local,
             *operands,
         )
 
     ptx(
         ir,
         "bar.warp.sync -1; st.shared.b32 [%0], 0; bar.warp.sync -1;",
-        ir.add(draft, ir.mul(lane, 4)),
+        ir.add(local, ir.mul(lane, 4)),
     )
     with ir.when(ir.compare("eq", lane, 0)):
         put("global_address", arguments.address(memory))
@@ -127,7 +127,7 @@ def _build(group: Workgroup, descriptor: Descriptor, draft: Value, final: Value)
         "bar.warp.sync -1; tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic"
         ".release.gpu.sync.aligned [%0], [%1], %2;"
         " cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;",
-        final, draft, DESCRIPTOR_BYTES,
+        final, local, DESCRIPTOR_BYTES,
     )  # fmt: skip
 
 
@@ -157,7 +157,7 @@ class Slot:
         self.following = ir.select(ir.compare("eq", step, 2 * ring.slots), 0, step)
         self.address = ir.add(ir.add(group.shared, ir.mul(number, ring.slot_bytes)), ring.offset)
         self._full = ir.add(ir.add(group.shared, ir.mul(number, 8)), ring.barriers)
-        self._free = ir.add(self._full, 8 * ring.slots)
+        self._empty = ir.add(self._full, 8 * ring.slots)
 
     def _wait(self, barrier: Value, parity: Value) -> None:
         spin = (
@@ -168,7 +168,7 @@ class Slot:
     def fill(self, descriptor: Value, box: Box, origin: Sequence[Value]) -> None:
         """The producer's part. `origin` is in the descriptor's order."""
         ir, tile = self.ir, box.tile
-        self._wait(self._free, ir.op("arith.xori", self.parity, 1))
+        self._wait(self._empty, ir.op("arith.xori", self.parity, 1))
         ptx(ir, "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;", self._full, tile.nbytes)
         for column in range(0, tile.shape[1], tile.width // tile.itemsize):
             ptx(
@@ -183,7 +183,7 @@ class Slot:
 
     def post(self, words: Sequence[Value]) -> None:
         """The producer's part, in a ring that carries a few i32 scalars."""
-        self._wait(self._free, self.ir.op("arith.xori", self.parity, 1))
+        self._wait(self._empty, self.ir.op("arith.xori", self.parity, 1))
         for n, word in enumerate(words):
             self.group.vendor.write([word], self.address, SHARED, 4 * n)
         ptx(self.ir, "mbarrier.arrive.shared::cta.b64 _, [%0];", self._full)
@@ -205,5 +205,5 @@ class Slot:
             self.ir,
             "@%0 mbarrier.arrive.shared::cta.b64 _, [%1];",
             first,
-            self._free,
+            self._empty,
         )

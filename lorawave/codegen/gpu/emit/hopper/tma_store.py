@@ -7,10 +7,10 @@ import itertools
 from collections.abc import Sequence
 
 from lorawave.codegen.gpu.allocate import WARP_BYTES, Allocation
-from lorawave.codegen.gpu.layout import Layout, Tile
-from lorawave.codegen.gpu.nvidia import ptx
-from lorawave.codegen.gpu.shared import SharedTile
-from lorawave.codegen.gpu.workgroup import Fragment, Workgroup
+from lorawave.codegen.gpu.analysis.layout import Layout, Tile
+from lorawave.codegen.gpu.emit.shared import SharedTile
+from lorawave.codegen.gpu.emit.workgroup import Fragment, Workgroup
+from lorawave.codegen.gpu.vendors.nvidia import ptx
 from lorawave.codegen.mlir.ir import Value
 from lorawave.dsl.types import union
 
@@ -28,13 +28,13 @@ def store_by_warps(
     """`origin` is in the descriptor's order: the column, the row, then the rest.
 
     Each block is a group of copies, even if it is empty, and their number is a multiple of the
-    outbox's room. So a block's place is free once all but the last few groups have been read.
+    staging buffer's room. So a block's place is free once all but the last few groups are read.
     """
     ir, (row, column), axes = group.ir, tile.order, union(tile.order)
-    room, block = allocation.outbox_blocks, tile.warp_block()
+    room, block = allocation.staging_blocks, tile.warp_block()
     lanes, warps = Layout(layout.bits[:5]), Layout((*[None] * 5, *layout.bits[5:]))
     within = lanes.registers(axes, dict(zip(block.order, block.shape)))
-    outbox = ir.add(group.shared, ir.mul(ir.div(group.thread, 32), room * WARP_BYTES))
+    staging = ir.add(group.shared, ir.mul(ir.div(group.thread, 32), room * WARP_BYTES))
     leader = ir.compare("eq", ir.op("arith.andi", group.thread, 31), 0)
     starts = [ir.add(at, group.start(warps, axis)) for at, axis in zip(origin, (column, row))]
     steps = zip(tile.order, tile.shape, block.shape)
@@ -47,7 +47,7 @@ def store_by_warps(
     for n, (top, left) in enumerate(corners):
         corner, address = (
             {row: top, column: left},
-            ir.add(outbox, allocation.outbox + n % room * WARP_BYTES),
+            ir.add(staging, allocation.staging + n % room * WARP_BYTES),
         )
         at = [ir.add(starts[0], left), ir.add(starts[1], top), *origin[2:]]
         elements = {key: value.at({a: corner[a] + k for a, k in zip(axes, key)}) for key in within}

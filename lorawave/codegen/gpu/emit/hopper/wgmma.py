@@ -6,14 +6,14 @@ import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from lorawave.codegen.gpu.layout import Layout, Offsets
-from lorawave.codegen.gpu.multiply import Operand, corners, moved, summed
-from lorawave.codegen.gpu.nvidia import Operand as PtxOperand
-from lorawave.codegen.gpu.nvidia import ptx
-from lorawave.codegen.gpu.products import Product
-from lorawave.codegen.gpu.shared import SharedTile
-from lorawave.codegen.gpu.vendor import SHARED
-from lorawave.codegen.gpu.workgroup import Fragment, Workgroup
+from lorawave.codegen.gpu.analysis.layout import Layout, Offsets
+from lorawave.codegen.gpu.analysis.products import Product
+from lorawave.codegen.gpu.emit.multiply import Operand, corners, moved, summed
+from lorawave.codegen.gpu.emit.shared import SharedTile
+from lorawave.codegen.gpu.emit.workgroup import Fragment, Workgroup
+from lorawave.codegen.gpu.vendors.base import SHARED
+from lorawave.codegen.gpu.vendors.nvidia import Operand as PtxOperand
+from lorawave.codegen.gpu.vendors.nvidia import ptx
 from lorawave.codegen.mlir.ir import Value
 from lorawave.dsl.types import DTYPE_NAMES, f32
 

@@ -1,0 +1,1 @@
+"""The last stage: prints one thread's program as MLIR."""

@@ -1,0 +1,1 @@
+"""What only Hopper has: TMA, `wgmma`, a producer warp and a persistent grid."""

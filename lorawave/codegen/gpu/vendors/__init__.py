@@ -1,0 +1,1 @@
+"""The instructions in which NVIDIA's and AMD's GPUs differ."""
