@@ -21,6 +21,7 @@ from lorawave.dsl.definition import Definition
 from lorawave.dsl.errors import ArgumentError, DefinitionError
 from lorawave.dsl.graph import Program
 from lorawave.dsl.types import Const, MemoryType
+from lorawave.runtime import overlap
 from lorawave.runtime.binding import Call, Interface, check_tensor, specialize
 from lorawave.runtime.launch import target_of
 from lorawave.runtime.repeats import Fingerprint, Repeats, fingerprint, picker, remember
@@ -149,7 +150,8 @@ class Kernel:
         if call.writes_nothing:
             return lambda values: None
         compiled = self._variant(program, constants, call, target)
-        launch, names = compiled._launcher(call).prepare(call), list(self._definition.kinds)
+        launch = overlap.prepare(compiled._launcher(call), call, program.in_place)
+        names = list(self._definition.kinds)
         tensors_of, scalars_of, written_of = (
             picker([names.index(x) for x in group])
             for group in (call.tensors, call.scalars, call.written)

@@ -12,6 +12,7 @@ from lorawave.codegen import targets
 from lorawave.codegen.abi import ALIGNMENT
 from lorawave.compiled import check_device, describe, emulation, native_launcher
 from lorawave.dsl.errors import ArgumentError, ArtifactError
+from lorawave.runtime import overlap
 from lorawave.runtime.artifact import Artifact
 from lorawave.runtime.binding import Call, satisfies, specialize
 from lorawave.runtime.nki import NkiModule
@@ -72,7 +73,7 @@ class LoadedKernel:
             for x, entry in zip(self._launchers, entries)
             if satisfies(found, entry.specialization)
         )
-        launcher.prepare(call)(list(call.tensors.values()), list(call.scalars.values()))
+        overlap.prepare(launcher, call)(list(call.tensors.values()), list(call.scalars.values()))
         for name in interface.written:
             original = given.tensors[name].detach()
             if original.data_ptr() != call.tensors[name].data_ptr():

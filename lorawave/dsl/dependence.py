@@ -12,7 +12,7 @@ from torch import fx
 
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
-from lorawave.dsl.errors import AxisError
+from lorawave.dsl.errors import AxisError, TraceError
 
 Dependence = dict[fx.Node, frozenset[str]]
 
@@ -49,7 +49,13 @@ def dependence(program: g.Program) -> Dependence:
 
 
 def check_writes(program: g.Program) -> None:
-    """Refuses a write in which workgroups would put different values in the same place."""
+    """Refuses a kernel without stores, and a write of different values to the same place."""
+    if not program.written:
+        raise TraceError(
+            f"'{program.name}' stores nothing with these arguments. "
+            "Store its results with lw.write or lw.atomic_add.",
+            program.location,
+        )
     found = dependence(program)
     for node in g.walk(program.graph):
         if node.target is ops.write:

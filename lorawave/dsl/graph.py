@@ -59,6 +59,26 @@ class Program:
         return frozenset(name(n.args[0]) for n in walk(self.graph) if n.target in ops.STORES)
 
     @property
+    def in_place(self) -> frozenset[str]:
+        """Of a traced program, the memories that may be the very tensor that it writes.
+
+        It has one store, a plain `write` outside loops. Each element of these memories reaches only
+        the element in its own place, which is therefore stored after it was read.
+        """
+        nodes = list(walk(self.graph))
+        store, *others = (node for node in nodes if node.target in ops.STORES)
+        indices = args(store)[1]
+        places = {index.at for index in indices if index.at.target is ops.self_index}
+        plain = store.target is ops.write and len(places) == len(indices)
+        if others or store.graph is not self.graph or not plain:
+            return frozenset()
+        mixing = (x for x in nodes if not is_elementwise(x) and x is not store)
+        mixed = ancestors(*(operand for x in mixing for operand in inputs(x)))
+        reads = (node for node in nodes if node.target is ops.read)
+        moved = {name(x.args[0]) for x in reads if x in mixed or x.args[1] != indices}
+        return frozenset(self.memories) - moved
+
+    @property
     def tile_axes(self) -> Axes:
         return union(self.held, self.division.tile_sizes)
 

@@ -274,6 +274,18 @@ def test_a_kernel_returns_nothing():
         wrong(torch.ones(2))
 
 
+def test_a_kernel_stores_something():
+    @lw.kernel([])
+    def optional(a: lw.Memory[M], out: lw.Memory[M] | None):
+        doubled = lw.read(a) * 2
+        if out is not None:
+            lw.write(doubled, out)
+
+    optional(torch.ones(2), torch.ones(2))
+    with pytest.raises(TraceError, match=r"'optional' stores nothing .* lw.write"):
+        optional(torch.ones(2), None)
+
+
 def test_ops_need_a_kernel():
     with pytest.raises(TraceError, match=r"only works inside .* @lw.kernel"):
         lw.self_index(M)

@@ -26,6 +26,8 @@ def ordered_memories(program: g.Program) -> frozenset[str]:
                 accesses[g.name(memory)] += [node.target] * (1 if looped <= moves else 2)
 
     visit(program.graph, frozenset())
+    if any(ops.read in accesses[name] for name in program.written):
+        return program.written  # A store to any of them may land where that one is read.
     return frozenset(
         name
         for name, kinds in accesses.items()

@@ -38,7 +38,7 @@ Region = range | str  # Bytes of shared memory, or a memory argument by name.
 def _overlap(a: Region, b: Region) -> bool:
     if isinstance(a, range) and isinstance(b, range):
         return a.start < b.stop and b.start < a.stop
-    return a == b
+    return isinstance(a, str) and isinstance(b, str)  # Two arguments may be one tensor.
 
 
 @dataclass

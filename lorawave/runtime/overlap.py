@@ -1,0 +1,56 @@
+"""Keeps a kernel's stores from the arguments that it only reads.
+
+Compiled code moves such a read wherever it is cheapest, and orders it against no store. So a call
+in which one shares memory with a written argument reads a copy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lorawave.runtime.binding import Call, storage
+from lorawave.runtime.launch import Launch, Launcher, span
+
+
+def prepare(launcher: Launcher, call: Call, in_place: Collection[str] = ()) -> Launch:
+    """As `launcher.prepare`. The memories `in_place` need no copy if they are the output itself."""
+    launch, names = launcher.prepare(call), list(call.tensors)
+    examples, address = list(call.tensors.values()), Tensor.data_ptr
+    used = [n for n, tensor in enumerate(examples) if tensor.numel()]
+    # An input, an output, the distances between which they overlap, and a distance that is safe.
+    pairs = [
+        (source, out, -span(x), span(y), 0 if names[source] in in_place and _alike(x, y) else None)
+        for source in used
+        for out in used
+        if names[source] not in call.written and names[out] in call.written
+        for x, y in [(examples[source], examples[out])]
+    ]
+    blank = call._replace(tensors={})  # Holding on to the tensors would keep their memory.
+
+    def guarded(tensors: Sequence[Tensor], scalars: Sequence[Any]) -> None:
+        at, copies = list(map(address, tensors)), {}
+        for source, out, low, high, safe in pairs:
+            if low < at[source] - at[out] < high and at[source] - at[out] != safe:
+                copies[source] = copies[source] if source in copies else _copy(tensors[source])
+        if not copies:
+            return launch(tensors, scalars)
+        apart = [copies.get(n, tensor) for n, tensor in enumerate(tensors)]
+        launcher.prepare(blank._replace(tensors=dict(zip(names, apart))))(apart, scalars)
+
+    return guarded if pairs else launch
+
+
+def _alike(a: Tensor, b: Tensor) -> bool:
+    return (a.itemsize, a.shape, a.stride()) == (b.itemsize, b.shape, b.stride())
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """Dense, with the same dimension of stride 1, so that the same code can read it."""
+    minor = storage(tensor, alignment_matters=False).minor
+    order = sorted(range(tensor.dim()), key=lambda dim: dim == minor)
+    copy = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device)
+    return copy.copy_(tensor.detach())
