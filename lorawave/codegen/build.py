@@ -46,7 +46,8 @@ def build(program: Program, variants: Sequence[abi.Specialization], target: Targ
     stages["emitted"] = module(program, functions, target)
     stages["mlir"] = toolchain.clean(stages["emitted"], program.location)
     symbols = [function.entry.symbol for function in functions]
-    output = toolchain.compile_module(stages["mlir"], symbols, target, program.location)
+    finish = toolchain.compile_module if variants[0].contiguous else toolchain.compile_kernel
+    output = finish(stages["mlir"], symbols, target, program.location)
     stages["asm"] = "\n".join(output.assembly.values())
     entries = tuple(
         dataclasses.replace(

@@ -269,11 +269,11 @@ def test_a_kernel_that_has_run_can_be_copied_and_pickled():
 # Ctrl-C
 
 
-def processes_that_mention(folder):
+def processes_in(folder):
     found = []
-    for file in Path("/proc").glob("[0-9]*/cmdline"):
+    for process in Path("/proc").glob("[0-9]*"):
         try:
-            found += [file.parent.name] * (str(folder).encode() in file.read_bytes())
+            found += [process.name] * (process / "cwd").readlink().is_relative_to(folder)
         except OSError:  # It has just ended.
             continue
     return found
@@ -287,13 +287,13 @@ def test_ctrl_c_during_a_compile_leaves_nothing_behind(compiles, tmp_path, whom)
     (folder := tmp_path / "temporary").mkdir()
 
     def interrupt():
-        while not processes_that_mention(folder):
+        while not processes_in(folder):
             time.sleep(0.002)
         os.kill(os.getpid() if whom == "the process" else -os.getpid(), signal.SIGINT)
 
     def start(command, popen=subprocess.Popen, **options):
         process = popen(command, **options)
-        if str(folder) in " ".join(command):
+        if str(folder) in str(options.get("cwd")):
             subprocess.Popen = popen
             signal.raise_signal(signal.SIGINT)
         return process
@@ -308,7 +308,7 @@ def test_ctrl_c_during_a_compile_leaves_nothing_behind(compiles, tmp_path, whom)
             threading.Thread(target=interrupt, daemon=True).start()
         with pytest.raises(KeyboardInterrupt), ThreadPoolExecutor(1) as pool:
             pool.submit(check_afresh).result() if "thread" in whom else check_afresh()
-        assert (processes_that_mention(folder), os.listdir(folder)) == ([], [])
+        assert (processes_in(folder), os.listdir(folder)) == ([], [])
         assert not cache.directory().exists()
         with pytest.raises(ChildProcessError):
             os.wait()

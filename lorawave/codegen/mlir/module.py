@@ -21,7 +21,7 @@ _CUDA_DEVICE = """util.global private @lorawave.device = #hal.device.target<"cud
     max_workgroup_memory_bytes = {shared}, max_workgroup_counts = [2147483647, 65535, 65535]>>}}>
 ]> : !hal.device"""
 
-_EXECUTABLE = """hal.executable.source private @{symbol} {{
+_EXECUTABLE = """hal.executable.source {visibility} @{symbol} {{
   hal.executable.export public @{symbol} ordinal(0) layout({layout})
       count(%device: !hal.device, %count: index) -> (index, index, index) {{
     %one = arith.constant 1 : index
@@ -36,15 +36,33 @@ _EXECUTABLE = """hal.executable.source private @{symbol} {{
   }}
 }}"""
 
+# Runs a CPU kernel on a block of slots. In the stream dialect, it needs none of IREE's front end.
+_LAUNCH = """util.func public @main(%view: !hal.buffer_view, %count: index) {{
+  %zero = arith.constant 0 : index
+  %size = hal.buffer_view.dim<%view : !hal.buffer_view>[0] : index
+  %block = stream.tensor.import %view : !hal.buffer_view
+    -> tensor<?xi8>{{%size}} in !stream.resource<external>{{%size}}
+  %done = stream.cmd.execute with(%block as %slots: !stream.resource<external>{{%size}}) {{
+    stream.cmd.dispatch @{symbol}::@{symbol}[%count] {{
+      rw %slots[%zero for %size] : !stream.resource<external>{{%size}}
+    }}
+  }} => !stream.timepoint
+  %ready = stream.timepoint.await %done => %block : !stream.resource<external>{{%size}}
+  util.optimization_barrier %ready : !stream.resource<external>
+  util.return
+}}"""
+
 BYTES = "tensor<?xi8>"
 
 
 def module(program: Program, functions: Sequence[abi.Function], target: Target) -> str:
-    """Contiguous variants get the host function of a saved kernel; any other, one over slots."""
+    """Contiguous variants get the host function of a saved kernel. A GPU needs none otherwise."""
     entries = [function.entry for function in functions]
-    stock = entries[0].specialization.contiguous
-    host = _Stock(program, entries, target).text() if stock else _raw(entries[0], target)
-    parts = [*(_executable(function, target) for function in functions), host]
+    parts = [_executable(function, target) for function in functions]
+    if entries[0].specialization.contiguous:
+        parts.append(_Stock(program, entries, target).text())
+    elif isinstance(target, CpuTarget):
+        parts.append(_LAUNCH.format(symbol=entries[0].symbol))
     if isinstance(target, GpuTarget) and target.driver == "cuda":
         head = (
             "module attributes {stream.affinity.default = #hal.device.affinity<@lorawave.device>} {"
@@ -65,6 +83,7 @@ def _executable(function: abi.Function, target: Target) -> str:
     )
     return _EXECUTABLE.format(
         symbol=entry.symbol,
+        visibility="private" if contiguous else "public",  # No host function may refer to it.
         layout=pipeline_layout(
             entry.slots, contiguous, isinstance(target, CpuTarget) and not contiguous
         ),
@@ -73,22 +92,6 @@ def _executable(function: abi.Function, target: Target) -> str:
         extra=", nvvm.minctasm = 1 : i32" if on_cuda else "",
         body=function.body,
     )
-
-
-def _raw(entry: abi.Entry, target: Target) -> str:
-    words = [
-        f"%word{n}" for n in range(0 if isinstance(target, CpuTarget) else 2 * len(entry.slots))
-    ]
-    declared = "".join(f", {word}: i32" for word in words)
-    return f"""util.func public @main(%view: !hal.buffer_view, %count: index{declared})
-    -> !hal.buffer_view attributes {{iree.abi.stub}} {{
-  %size = hal.buffer_view.dim<%view : !hal.buffer_view>[0] : index
-  %block = hal.tensor.import %view : !hal.buffer_view -> {BYTES}{{%size}}
-  %done = flow.dispatch @{entry.symbol}::@{entry.symbol}[%count]({", ".join([*words, "%block"])})
-    : ({"i32, " * len(words)}{BYTES}{{%size}}) -> %block{{%size}}
-  %result = hal.tensor.export %done : {BYTES}{{%size}} -> !hal.buffer_view
-  util.return %result : !hal.buffer_view
-}}"""
 
 
 class _Stock:
