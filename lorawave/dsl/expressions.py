@@ -10,6 +10,7 @@ import sympy
 
 from lorawave.dsl import ops
 from lorawave.dsl.errors import TraceError
+from lorawave.dsl.sizes import BITWISE, OtherSize, SameSize
 from lorawave.dsl.types import f32, i64
 
 _FOLDS = {
@@ -23,6 +24,9 @@ _FOLDS = {
     sympy.Mod: ops.mod,
     sympy.Eq: ops.eq,
     sympy.Ne: ops.ne,
+    SameSize: ops.eq,
+    OtherSize: ops.ne,
+    **dict(zip(BITWISE.values(), (ops.and_, ops.or_, ops.xor, ops.shl, ops.shr))),
 }
 _FUNCTIONS = {sympy.Abs: ops.abs_, sympy.exp: ops.exp, sympy.log: ops.log, sympy.tanh: ops.tanh}
 

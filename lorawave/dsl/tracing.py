@@ -27,6 +27,7 @@ from lorawave.dsl.errors import (
     raised_at,
 )
 from lorawave.dsl.names import Namer
+from lorawave.dsl.sizes import size_operators
 from lorawave.dsl.types import Axes, MemoryType, TileType, union
 
 MAX_OPS = 5000
@@ -158,7 +159,9 @@ def record(
     tracer.builder.location = location
     token = _current.set(tracer)
     try:
-        returned = run({key: tracer.builder.parameter(key, kind) for key, kind in types.items()})
+        nodes = {key: tracer.builder.parameter(key, kind) for key, kind in types.items()}
+        with size_operators():
+            returned = run(nodes)
     except KernelError:
         raise
     except Exception as error:
@@ -177,7 +180,7 @@ def record(
 _FIXES = (
     (
         "truth value of Relational",
-        "Sizes are symbolic here: use lw.conditional, or a bool argument.",
+        "Sizes are symbolic here: use lw.select or lw.conditional, or a bool argument.",
     ),
     (
         "convert expression to|convert symbols to",

@@ -97,6 +97,11 @@ def python_if_on_a_size(a, b, out):
         lw.write(1, out)
 
 
+def python_if_on_an_equal_size(a, b, out):
+    if D == 3:  # here
+        lw.write(1, out)
+
+
 def python_error(a, b, out):
     lw.write({}["missing"], out)  # here
 
@@ -118,6 +123,10 @@ MISTAKES = [
     (loop_in_itself, AxisError, "already inside a loop over K"),
     (python_if, TraceError, "no truth value.*lw.select, lw.conditional"),
     (python_if_on_a_size, TraceError, "Sizes are symbolic"),
+    (python_if_on_an_equal_size, TraceError, "Sizes are symbolic"),
+    (lambda a, b, out: D % 2 and 1, TraceError, "Mod.* no truth value"),
+    (lambda a, b, out: (D > 1) & (M > 1) and 1, TraceError, "no truth value"),
+    (lambda a, b, out: D in (3, 4), TraceError, "Sizes are symbolic"),
     (python_error, TraceError, "KeyError: 'missing'"),
     (conditional_result, TraceError, "conditional returns nothing"),
     (lambda a, b, out: lw.read(b), AxisError, r"K .* only inside its loop.*iterate\(K\)"),

@@ -204,6 +204,42 @@ def test_apply_expr_indices_and_sizes(place):
     assert_equal(list(out), expected)
 
 
+SIZES = ["M", "F", "M // 2", "M % 3", "2 * M - 4", "least(M, 9)", "up(M / 3)", "M - M + 4", "M > 2"]
+
+
+@pytest.mark.parametrize(
+    "symbol",
+    ["==", "!=", "<", "<=", ">", ">=", "+", "-", "*", "//", "%", "&", "|", "^", "<<", ">>"],
+)
+def test_sizes_mix_with_numbers_and_values_as_integers_do(symbol):
+    sizes = SIZES if symbol in "== != + *" else SIZES[:-1]
+    texts = [f"({a}) {symbol} ({b})" for a in sizes for b in (*sizes[:3], "4", "2", "i")]
+    texts += [f"{a} {symbol} ({b})" for a in ("4", "2", "i") for b in sizes]
+    texts += ["~M", "~(M == F)", "(M != F) & (M == 4)", "lw.select(M == 4, 1.0, 0.0)"]
+    names = {"M": M, "F": F, "least": sympy.Min, "up": sympy.ceiling, "lw": lw}
+    functions = [lambda t, x, y, text=text: eval(text, names | {"i": x}) for text in texts]
+    i, out = torch.arange(1, 5), torch.zeros(len(texts), 4, dtype=lw.i64)
+    with lw.emulate("interpreter"):
+        table(i, i, out, tuple(functions))
+    names = {"M": 4, "F": len(texts), "least": min, "up": math.ceil}
+    expected = [[eval(text, names | {"i": n}) for n in range(1, 5)] for text in texts[:-3]]
+    wrapped = [[(n + 2**63) % 2**64 - 2**63 for n in row] for row in expected]
+    assert dict(zip(texts, out.tolist())) == dict(zip(texts, wrapped + [[1] * 4] * 3))
+
+
+def test_axes_keep_their_identity_in_python():
+    def listed(t, x, y):
+        assert M in [F, M] and N not in (M, F, None) and [F, M].index(M) == 1
+        assert [axis for axis in (F, M) if axis != M] == [F] and {M: 1, F: 2}[F] == 2
+        return t.apply_expr(x, lambda p: sympy.Piecewise((7, p == 1), (p & 2, True)))
+
+    out = torch.zeros(1, 4)
+    with lw.emulate("interpreter"):
+        table(torch.arange(4), torch.arange(4), out, (listed,))
+    assert out.tolist() == [[0, 7, 2, 2]]
+    assert (M == 4) is False and sympy.And(M, F) == (M & F)  # sympy is itself again.
+
+
 def test_scalar_arguments_are_run_time_values(place):
     @lw.kernel([lw.WorkgroupConstraint(M)])
     def affine(a: lw.Memory[M], out: lw.Memory[M], ids: lw.Memory[M], scale: float, shift: int = 4):
