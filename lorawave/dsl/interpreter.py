@@ -42,12 +42,20 @@ class Frame:
         self.values.update(zip(g.parameters(region), arguments))
         for node in g.statements(region):
             if node not in self.skipped and isinstance(node.target, ops.Op):
-                self.operands = node.args
-                self.values[node] = node.target(self, *g.map_nodes(node.args, self.values.get))
+                self.values[node] = self.compute(node)
         return tuple(self.values[node] for node in g.yields(region))
 
+    def compute(self, node: fx.Node) -> Any:
+        self.operands = node.args
+        return g.op(node)(self, *g.map_nodes(node.args, self.values.get))
 
-def interpret(program: g.Program, arguments: Mapping[str, Any], sizes: Mapping[str, int]) -> None:
+
+def interpret(
+    program: g.Program,
+    arguments: Mapping[str, Any],
+    sizes: Mapping[str, int],
+    kind: type[Frame] = Frame,
+) -> None:
     """Runs every workgroup in turn on CPU tensors. `program.tiles` must be filled in."""
     values = [
         arguments[g.name(node)].detach()
@@ -62,7 +70,7 @@ def interpret(program: g.Program, arguments: Mapping[str, Any], sizes: Mapping[s
     counts = [max(1, -(-sizes[axis] // program.tiles[axis])) for axis in spread]
     with torch.autocast("cpu", enabled=False):
         for numbers in itertools.product(*map(range, counts)):
-            frame = Frame(program, sizes, dict(zip(spread, numbers)))
+            frame = kind(program, sizes, dict(zip(spread, numbers)))
             frame.skipped = {
                 store
                 for store, axes in stores.items()

@@ -276,7 +276,8 @@ def mma(frame: Frame, a: Tensor, b: Tensor, acc: Tensor) -> Tensor:
     summed = [frame.dims[axis] for axis in contracted(*frame.operands)]
     every = list(range(len(frame.dims)))
     kept = [dim for dim in every if dim not in summed]
-    total = torch.einsum(frame.ranked(a).float(), every, frame.ranked(b).float(), every, kept)
+    a, b = (frame.ranked(x).to(acc.dtype) for x in (a, b))
+    total = torch.einsum(a, every, b, every, kept)
     for dim in sorted(summed):
         total = total.unsqueeze(dim)
     return acc + total

@@ -41,7 +41,10 @@ def _write_heads(
             - lw.minimum(lw.self_index(B) * (L // LONG_SEQUENCE), T // LONG_SEQUENCE)
             * LONG_SEQUENCE
         )
-        touched = lw.iterate(B, start=lw.min(token, T) // L, stop=lw.max(token, T) // L + 1)
+        length = L // LONG_SEQUENCE * LONG_SEQUENCE
+        touched = lw.iterate(
+            B, start=lw.min(token, T) // length, stop=lw.max(token, T) // length + 1
+        )
         touched(lambda: lw.write(value, heads, {L: row, D: column}))
 
 

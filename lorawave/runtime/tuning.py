@@ -19,6 +19,7 @@ from lorawave.dsl.constraints import MAX_TILE, HardwareConstraint, is_count, is_
 from lorawave.dsl.definition import Definition
 from lorawave.dsl.errors import ArtifactError
 from lorawave.dsl.graph import Program
+from lorawave.dsl.invariance import check_tiles
 from lorawave.dsl.types import DTYPE_NAMES, DTYPES, Const, MemoryType
 from lorawave.runtime.files import check_version, write_atomically
 
@@ -72,10 +73,13 @@ def typed_arguments(definition: Definition) -> list[str]:
 def applied(program: Program, tunings: Iterable[Tuning]) -> Program:
     """Later tunings override earlier ones, and all override the kernel's constraints."""
     sizes, hints = dict(program.division.tile_sizes), program.division.hints
+    by_hand: dict[str, int] = {}
     for tuning in tunings:
         sizes |= tuning.tiles
+        by_hand |= {} if any(tuning.key[1:]) else tuning.tiles
         if tuning.stages or tuning.waves:
             hints = (HardwareConstraint(waves_per_block=tuning.waves, stages=tuning.stages), *hints)
+    check_tiles(program, sizes, by_hand)
     division = dataclasses.replace(program.division, tile_sizes=sizes, hints=hints)
     return dataclasses.replace(program, division=division)
 

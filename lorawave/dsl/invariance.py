@@ -1,0 +1,212 @@
+"""Refuses results that depend on a tile size which the kernel's author did not fix.
+
+A reduction over a divided axis gives a *partial* value, which differs with the tiles. A walk over
+the graph proves most kernels free of that: their partial sums, maxima and minima only meet others
+of their kind, in a loop's carried value or in `atomic_add`. It also finds the plain mistake, a
+partial value that is written along its own axis.
+
+What remains may be right through algebra, as an online softmax is. `trials` looks for an input on
+which two tile sizes disagree.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from lorawave.dsl import graph as g
+from lorawave.dsl import ops
+from lorawave.dsl.errors import AxisError, DefinitionError, Location
+from lorawave.dsl.trials import differing
+from lorawave.dsl.types import i1
+
+
+class _Fold(NamedTuple):
+    """`carried`, if there is one, combined with a term for each element of the tile."""
+
+    combine: ops.Op | None
+    carried: fx.Node | None = None
+
+
+_PARTIAL = "partial"  # Any other function of the tile as a whole.
+_UNPROVEN = "unproven"  # It comes from a loop, whose steps may or may not add up to the same.
+
+_Kind = _Fold | str | None  # None is for a value that no tile size changes.
+
+_verdicts: weakref.WeakKeyDictionary[fx.Graph, dict[str, Any]] = weakref.WeakKeyDictionary()
+
+
+def _lost(*kinds: _Kind) -> _Kind:
+    """For an arbitrary function of values of these kinds."""
+    if any(x is _PARTIAL or (isinstance(x, _Fold) and x.combine) for x in kinds):
+        return _PARTIAL
+    return _UNPROVEN if any(kinds) else None
+
+
+def _combined(combine: ops.Op, *kinds: _Kind) -> _Kind:
+    folds = [x for x in kinds if isinstance(x, _Fold) and x.combine in (None, combine)]
+    carried = [x.carried for x in folds if x.carried]
+    if len(folds) < len(kinds) or len(carried) > 1:
+        return _lost(*kinds)
+    return _Fold(combine, *carried)
+
+
+class _Walk:
+    """For one axis. `wrong` are the stores that depend on its tiles, and `suspects` may."""
+
+    def __init__(self, program: g.Program, axis: str) -> None:
+        self.axis, self.written = axis, program.written
+        self.kinds: dict[fx.Node, _Kind] = {}
+        self.wrong: dict[fx.Node, None] = {}
+        self.suspects: dict[fx.Node, None] = {}
+        self.slabs: dict[str, int] = {}
+        self.region(program.graph, looped=False, guarded=False)
+
+    def of(self, *nodes: fx.Node) -> list[_Kind]:
+        return list(map(self.kinds.get, nodes))
+
+    def region(self, region: fx.Graph, looped: bool, guarded: bool) -> None:
+        """It is `looped` over the axis, and `guarded` if the tile decides whether it runs."""
+        for node in g.statements(region):
+            if node.target is ops.iterate:
+                self.loop(node, looped, guarded)
+            elif node.target is ops.conditional:
+                self.region(g.args(node)[1], looped, guarded or any(self.of(g.args(node)[0])))
+            elif node.target in ops.STORES:
+                self.store(node, looped, guarded)
+            elif g.is_tile(node):
+                kind = self.value(node, looped)
+                self.kinds[node] = _lost(kind) if self.axis in ops.axes(node) else kind
+
+    def loop(self, node: fx.Node, looped: bool, guarded: bool) -> None:
+        (axis, *bounds, _, body), carried, kinds = g.args(node), g.carried(node), self.kinds
+        own, bounded = axis == self.axis, any(self.of(*bounds))
+        kinds |= {x: _Fold(None, x) if own else kinds.get(init) for init, x, _ in carried}
+        while True:
+            self.region(body, looped or own, guarded or bounded)
+            grown = {x: self.either(init, x, new) for init, x, new in carried if not own}
+            if grown.items() <= kinds.items():
+                break
+            kinds |= grown
+        for init, x, new in carried:
+            if own:
+                folds = isinstance(kind := kinds.get(new), _Fold) and kind.carried is x
+                kinds[x] = None if folds and not kinds.get(init) else _UNPROVEN
+            kinds[x] = _UNPROVEN if bounded else kinds[x]
+
+    def either(self, init: fx.Node, x: fx.Node, new: fx.Node) -> _Kind:
+        """For a value that a loop over another axis carries."""
+        before, after = self.of(x, new)
+        if before is None and after == _Fold(ops.add) and g.literal(init) == 0:
+            return after
+        if isinstance(after, _Fold) and before in (after, after._replace(combine=None)):
+            return after
+        return _lost(before, after)
+
+    def value(self, node: fx.Node, looped: bool) -> _Kind:
+        operands, kinds = g.args(node), self.of(*node.all_input_nodes)
+        match node.target:
+            case ops.tile_size if operands[0] == self.axis:
+                return _UNPROVEN
+            case ops.result:
+                return self.kinds[g.carried(operands[0])[operands[1]][1]]
+            case ops.read if g.name(operands[0]) in self.written and self.crosses(node, looped):
+                return _lost(_UNPROVEN, *kinds)
+            case ops.reduce if self.axis in operands[2]:
+                return _PARTIAL if kinds[0] else _Fold(operands[1])
+            case ops.reduce if kinds == [_Fold(operands[1])]:
+                return kinds[0]
+            case ops.mma if self.axis in ops.contracted(*operands):
+                if any(self.of(*operands[:2])):
+                    return _PARTIAL
+                start = [] if g.literal(operands[2]) == 0 else self.of(operands[2])
+                return _combined(ops.add, _Fold(ops.add), *start)
+            case ops.add | ops.maximum | ops.minimum:
+                return _combined(g.op(node), *self.of(*operands))
+            case ops.sub if self.of(operands[1]) == [_Fold(ops.add)]:
+                return _combined(ops.add, *self.of(*operands))
+            case ops.mul if set(self.of(*operands)) == {None, _Fold(ops.add)}:
+                return _Fold(ops.add)
+            case ops.broadcast:
+                return kinds[0]
+            case ops.cast if operands[1] != i1 and (
+                operands[1].is_floating_point or not ops.dtype(operands[0]).is_floating_point
+            ):
+                return kinds[0]
+        return _lost(*kinds)
+
+    def crosses(self, read: fx.Node, looped: bool) -> bool:
+        """Whether a read may meet what another tile stored."""
+        moved = (x.at for x in g.args(read)[1] if x.at.target is not ops.self_index)
+        return (looped and self.axis not in ops.axes(read)) or any(
+            self.axis in ops.axes(at) and all(x.target is not ops.read for x in g.ancestors(at))
+            for at in moved
+        )
+
+    def store(self, node: fx.Node, looped: bool, guarded: bool) -> None:
+        memory, indices, value, _ = g.args(node)
+        adds, kind = node.target is ops.atomic_add, self.kinds.get(value)
+        along = any(self.axis in ops.axes(index.at) for index in indices)
+        moved = [n for n, index in enumerate(indices) if self.kinds.get(index.at)]
+        if adds and len(moved) == 1 and _picks_slab(indices[moved[0]].at, memory, moved[0]):
+            self.slabs[g.name(memory)] = moved.pop()
+        if along:
+            right = kind is None
+        else:
+            right = kind == _Fold(ops.add) if adds and (kind or looped) else kind is None
+        if (along and _lost(kind) is _PARTIAL) or (moved and not along):
+            self.wrong[node] = None
+        elif guarded or moved or not right:
+            self.suspects[node] = None
+
+
+def _picks_slab(index: fx.Node, memory: fx.Node, dim: int) -> bool:
+    """`{S: anything % S}` drops nothing, so the sum over S is the same whatever it picks."""
+    size = g.args(index)[1] if index.target is ops.mod else index
+    return size.target is ops.size and size.args == (ops.axes(memory)[dim],)
+
+
+def _dependent_store(program: g.Program, axis: str) -> tuple[str, Location | None] | None:
+    """The memory and the line of a store that depends on the axis's tile size."""
+    known = _verdicts.setdefault(program.graph, {})
+    if axis not in known:
+        walk = _Walk(program, axis)
+        lines = {g.name(x.args[0]): g.location(x) for x in reversed(walk.wrong or walk.suspects)}
+        name = next(iter(lines), None)
+        if name and not walk.wrong:
+            name = differing(program, axis, list(lines), walk.slabs)
+        known[axis] = (name, lines[name]) if name else None
+    return known[axis]
+
+
+def check_tiles(program: g.Program, tuned: Mapping[str, Any], by_hand: Mapping[str, int]) -> None:
+    """`tuned` are the tile sizes after tuning, and `by_hand` those that were set for every call.
+
+    A tile symbol that the body uses is a parameter of the kernel, which `by_hand` may fix.
+    """
+    asked = program.division.tile_sizes
+    for axis, size in asked.items():
+        kept = isinstance(size, int) and tuned[axis] == size
+        if kept or not (store := _dependent_store(program, axis)):
+            continue
+        used = (x for x in g.walk(program.graph) if x.target is ops.tile_size)
+        named = any(asked[g.args(x)[0]] == size for x in used)
+        fixed, (memory, line) = by_hand.get(axis) if named else size, store
+        if not isinstance(fixed, int):
+            otherwise = f", or with kernel.tuned({{{size}: size}})" if named else ""
+            raise AxisError(
+                f"What this stores to '{memory}' depends on the tile size of {axis}, which is left "
+                f"to the target: a reduction or a loop's step covers only one tile. Hold {axis} "
+                "whole by removing its constraint, or finish the reduction with lw.iterate or "
+                f"lw.atomic_add. If tiles are meant, fix their size in the constraint{otherwise}.",
+                line,
+            )
+        if tuned[axis] != fixed:
+            raise DefinitionError(
+                f"A tuning changes the tile size of {axis} from {fixed} to {tuned[axis]}, but what "
+                f"this stores to '{memory}' depends on it. Leave {axis} out of the tuning.",
+                line,
+            )
