@@ -199,7 +199,8 @@ class CompiledKernel:
             "cpu": [host.machine, *host.features] if self.target == "cpu" else [],
         }
         if self._nki is not None:
-            write_atomically(Path(path), dataclasses.replace(self._nki, extra=extra).to_bytes())
+            module, _ = _nki_module(program, dataclasses.replace(self._spec, tiles={}), self.target)
+            write_atomically(Path(path), dataclasses.replace(module, extra=extra).to_bytes())
             return
         artifact = dataclasses.replace(
             _artifact(program, variants, self.target), stages={}, extra=extra

@@ -31,12 +31,17 @@ class Storage(NamedTuple):
 
 @dataclass(frozen=True)
 class Specialization:
-    """`sizes` are those of the held axes. `wide` is `Program.wide`."""
+    """`sizes` are those of the held axes. `wide` is `Program.wide`.
+
+    `tiles` are those to try first. Unlike the rest, they make no call wrong, only slower. Without
+    them a back end takes every axis to be long.
+    """
 
     sizes: dict[str, int]
     storage: dict[str, Storage]
     wide: tuple[str, ...]
     contiguous: bool = False
+    tiles: dict[str, int] = field(default_factory=dict)
 
 
 def saved_variants(program: Program, spec: Specialization) -> list[Specialization]:
@@ -102,7 +107,7 @@ class Entry:
     def from_json(cls, data: dict[str, Any]) -> Entry:
         spec = data["specialization"]
         storage = {name: Storage(*known) for name, known in spec["storage"].items()}
-        spec = Specialization(spec["sizes"], storage, tuple(spec["wide"]), spec["contiguous"])
+        spec = Specialization(**spec | {"storage": storage, "wide": tuple(spec["wide"])})
         data = data | {"specialization": spec, "slots": tuple(Slot(*s) for s in data["slots"])}
         return cls(**data)
 

@@ -35,10 +35,12 @@ class GpuTarget:
     accumulators: int  # registers that a thread can spare for products' results and operands
     matrix: matrix.MatrixInstruction
     max_workgroups: int
+    processors: int  # of a typical card, for when there is no device to ask
+    multiplies: int  # 16-bit multiply-adds of one processor in a clock
+    memory_bytes: int  # one processor's share of what global memory moves in a clock
     tma: bool = False  # Has a copy engine for tiles, which a producer warp drives.
     async_copy: bool = False  # Threads can copy from global to shared memory without waiting.
     matrix_loads: bool = False  # Has `ldmatrix`.
-    processors: int = 0  # The size of a persistent grid where the device cannot be asked.
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,9 @@ _SM_80 = GpuTarget(
     accumulators=176,
     matrix=matrix.MMA_SYNC,
     max_workgroups=(1 << 31) - 1,
+    processors=108,
+    multiplies=1024,
+    memory_bytes=13,
     async_copy=True,
     matrix_loads=True,
 )
@@ -70,8 +75,20 @@ _GFX942 = GpuTarget(
     accumulators=176,
     matrix=matrix.MFMA_16X16X16,
     max_workgroups=(1 << 22) - 1,  # HIP counts a grid's threads in 32 bits.
+    processors=304,
+    multiplies=1024,
+    memory_bytes=8,
 )
-_GFX1201 = replace(_GFX942, name="gfx1201", wave=32, accumulators=112, matrix=matrix.WMMA_RDNA4)
+_GFX1201 = replace(
+    _GFX942,
+    name="gfx1201",
+    wave=32,
+    accumulators=112,
+    matrix=matrix.WMMA_RDNA4,
+    processors=64,
+    multiplies=512,
+    memory_bytes=4,
+)
 
 GPUS = {
     target.name: target
@@ -85,10 +102,19 @@ GPUS = {
             matrix=matrix.WGMMA,
             tma=True,
             processors=132,
+            multiplies=2048,
         ),
         _GFX942,
-        replace(_GFX942, name="gfx950", shared_bytes=160 * KIB, matrix=matrix.MFMA_16X16X32),
-        replace(_GFX1201, name="gfx1100", matrix=matrix.WMMA_RDNA3),
+        replace(
+            _GFX942,
+            name="gfx950",
+            shared_bytes=160 * KIB,
+            matrix=matrix.MFMA_16X16X32,
+            processors=256,
+            multiplies=2048,
+            memory_bytes=13,
+        ),
+        replace(_GFX1201, name="gfx1100", matrix=matrix.WMMA_RDNA3, processors=96, multiplies=256),
         _GFX1201,
     )
 }

@@ -13,6 +13,11 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
+def power_of_two(n: int) -> int:
+    """The least that is at least `n`."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
 def fixed_tiles(program: Program) -> dict[str, int]:
     """The tiles that are not the target's to choose: held axes, and integers in constraints."""
     asked = {axis: n for axis, n in program.division.tile_sizes.items() if isinstance(n, int)}
@@ -20,9 +25,15 @@ def fixed_tiles(program: Program) -> dict[str, int]:
 
 
 def specialized(program: Program, specialization: Specialization) -> Program:
+    """Until `with_tiles`, its `tiles` are the largest that a back end should try."""
+    wide = frozenset(specialization.wide)
     return dataclasses.replace(
-        program, sizes=specialization.sizes, wide=frozenset(specialization.wide)
+        program, sizes=specialization.sizes, wide=wide, tiles=specialization.tiles
     )
+
+
+def limited(program: Program, preferred: Mapping[str, int]) -> dict[str, int]:
+    return {axis: min(tile, program.tiles.get(axis, tile)) for axis, tile in preferred.items()}
 
 
 def with_tiles(

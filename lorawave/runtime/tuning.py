@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from lorawave.codegen import targets
 from lorawave.dsl.constraints import MAX_TILE, HardwareConstraint, is_count, is_tile_size
 from lorawave.dsl.definition import Definition
@@ -22,6 +24,7 @@ from lorawave.dsl.graph import Program
 from lorawave.dsl.invariance import check_tiles
 from lorawave.dsl.types import DTYPE_NAMES, DTYPES, Const, MemoryType
 from lorawave.runtime.files import check_version, write_atomically
+from lorawave.runtime.launch import target_of
 
 FORMAT, VERSION = "lorawave-tuning", 1
 
@@ -82,6 +85,13 @@ def applied(program: Program, tunings: Iterable[Tuning]) -> Program:
     check_tiles(program, sizes, by_hand)
     division = dataclasses.replace(program.division, tile_sizes=sizes, hints=hints)
     return dataclasses.replace(program, division=division)
+
+
+def processors(device: torch.device, target: str) -> int | None:
+    """The multiprocessors of the GPU that `target`'s code is for, if the tensors are on one."""
+    if device.type == "cuda" and target == target_of(device):
+        return torch.cuda.get_device_properties(device).multi_processor_count
+    return None
 
 
 def stored_for(definition: Definition, path: Path) -> list[Tuning]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from lorawave.codegen import targets
 from lorawave.codegen.abi import Specialization
-from lorawave.codegen.cpu import tiles as cpu_tiles
+from lorawave.codegen.chooser import Chooser
 from lorawave.codegen.gpu.configure import configurations
 from lorawave.codegen.tiling import specialized
 from lorawave.dsl import graph as g
@@ -61,6 +61,7 @@ class Neighbourhood:
         self, program: g.Program, spec: Specialization, target: str, sizes: Mapping[str, int]
     ) -> None:
         self.program, self.spec = specialized(program, spec), spec
+        self.chosen = Chooser(program, spec, target).choose(sizes).tiles
         self.target = targets.named(target)
         self.products = any(node.target is ops.mma for node in g.walk(program.graph))
         groups: dict[Any, list[str]] = {}
@@ -71,14 +72,8 @@ class Neighbourhood:
         self.lengths = {a: max(sizes.get(x, 1) for x in axes) for axes in self.groups for a in axes}
 
     def start(self) -> Choice:
-        """The target's first proposal, without tiles that are twice as long as their axes."""
-        if isinstance(self.target, targets.CpuTarget):
-            first = next(
-                cpu_tiles.candidates(self.program, self.spec, self.target, cpu_tiles.BUDGET)
-            )
-        else:
-            first = next(configurations(self.program, self.spec, self.target)).program
-        tiles = {axis: first.tiles[axis] for axis in self.lengths}
+        """The target's own choice, without tiles that are twice as long as their axes."""
+        tiles = dict(self.chosen)
         for axis, length in self.lengths.items():
             while tiles[axis] >= 2 * max(length, _PRODUCT_TILE):
                 tiles[axis] //= 2

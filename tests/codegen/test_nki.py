@@ -253,7 +253,7 @@ def test_tiles_that_cannot_fit_sbuf_are_refused():
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     path = tmp_path_factory.mktemp("nki") / "gemm.py"
-    compiled = lw.compile(gemm, *operands(8, 8, 8), 1.0, target="trn2")
+    compiled = lw.compile(gemm, *operands(8, 1024, 128), 1.0, target="trn2")
     assert (next(iter(compiled.stages)), list(compiled.stages)[-1]) == ("graph", "nki")
     compiled.save(path)
     assert path.read_text().startswith(compiled.stages["nki"])

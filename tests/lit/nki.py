@@ -55,7 +55,7 @@ def gemm(a: lw.Memory[K, M], b: lw.Memory[K, N], c: lw.Memory[M, N], alpha: floa
 # CHECK-NEXT: nisa.tensor_scalar(dst=scaled, data=acc, op0=nl.multiply, operand0=alpha)
 # CHECK: store(dst=c, src=scaled, index=(m_range, n_range), dims=(0, 1))
 # CHECK-NEXT: return c
-show(gemm, (9, 9), (9, 9), (9, 9), dtypes=[lw.bf16] * 3, numbers=[2.0])
+show(gemm, *[(1024, 1024)] * 3, dtypes=[lw.bf16] * 3, numbers=[2.0])
 
 
 @lw.kernel(ROWS)

@@ -10,7 +10,7 @@ import torch
 
 import lorawave as lw
 from lorawave.dsl.errors import ArgumentError, ArtifactError, DefinitionError, TargetError
-from lorawave.kernels.lora import lora_down
+from lorawave.kernels.quantize import quantize
 from lorawave.runtime import tuning
 from lorawave.runtime.binding import specialize
 from lorawave.tuner import timing
@@ -106,7 +106,9 @@ def test_trials_limit_the_search_and_fixed_tiles_stay(clock):
         assert len(search.trials) == count
 
 
-def test_a_wrong_result_is_reported_and_never_chosen(clock):
+def test_a_wrong_result_is_reported_and_never_chosen(clock, monkeypatch):
+    monkeypatch.setattr(tuning, "check_tiles", lambda *_: None)  # As for a fault of the compiler.
+
     @lw.kernel([lw.WorkgroupConstraint(M, BLOCK)])
     def leaky(x: lw.Memory[M], out: lw.Memory[M]):
         lw.write(lw.read(x), out, {M: lw.select(lw.self_index(M) < BLOCK, lw.self_index(M), -1)})
@@ -301,10 +303,10 @@ def test_missing_files_and_stale_entries_are_errors(tmp_path):
         total.tuned(written(tmp_path / "t.json", {"kernel": "total", "tiles": {"Z": 8}}))
 
 
-@pytest.mark.parametrize(("rank", "tile"), [(0, 16), (16, 16), (24, 32), (40, 64), (256, 64)])
-def test_the_library_ships_its_choices(rank, tile):
-    args = torch.ones(1, 1), torch.ones(rank, 1), torch.ones(1, rank), 1.0, None, None
-    assert chosen(lora_down, *args).tile_sizes["P"] == tile
+def test_the_library_ships_its_exceptions():
+    weight, a, b, size = map(torch.ones, [(1, 1, 1, 128), (8, 1, 1, 128), (1, 8), (1, 1, 1)])
+    args = weight, a, b, None, b[:, :0], None, size, 15.0, 0.0, weight
+    assert chosen(quantize, *args).tile_sizes["C"] == 64
 
 
 def test_the_command_prints_and_stores_its_choice(clock, tmp_path, capsys, monkeypatch):

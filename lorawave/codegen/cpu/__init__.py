@@ -34,8 +34,8 @@ def generate(
     stages: dict[str, str],
 ) -> abi.Function:
     """Takes the first choice of tiles that fits the budget, or else the smallest."""
-    budget = tiles.SAVED_BUDGET if spec.contiguous else tiles.BUDGET
-    for tiled in tiles.candidates(program, spec, target, budget):
+    budget = tiles.budget(spec)
+    for tiled in tiles.candidates(program, spec, target):
         graphs: dict[str, str] = {}
         plan = best_plan(widen_operands(passes.lower(tiled, graphs)), spec, target)
         emitter = Emitter(plan, spec, target)

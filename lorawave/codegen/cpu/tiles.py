@@ -12,15 +12,20 @@ from lorawave.codegen.targets import KIB, CpuTarget
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 
-BUDGET = 1280 * KIB  # Of scratch. Only part of it is in use at any one time.
-SAVED_BUDGET = 256 * KIB  # IREE's own tools give a worker as much as its L2 cache holds.
+_BUDGET = 1280 * KIB  # Of scratch. Only part of it is in use at any one time.
+_SAVED_BUDGET = 256 * KIB  # IREE's own tools give a worker as much as its L2 cache holds.
 
 _STREAMED = 8192  # The most elements of one value in a kernel without products.
 _FEW_PROCESSORS = 4
+_THIN = 64  # An axis with no larger a tile adds little to an accumulator.
+
+
+def budget(spec: abi.Specialization) -> int:
+    return _SAVED_BUDGET if spec.contiguous else _BUDGET
 
 
 def candidates(
-    program: g.Program, spec: abi.Specialization, target: CpuTarget, budget: int
+    program: g.Program, spec: abi.Specialization, target: CpuTarget
 ) -> Iterator[g.Program]:
     """The program with ever smaller tiles, the preferred ones first."""
     nodes = list(g.walk(program.graph))
@@ -33,8 +38,10 @@ def candidates(
     fixed = tiling.fixed_tiles(program)
     free = [axis for axis in program.division.tile_sizes if axis not in fixed]
     if products:
-        chosen = {axis: _for_products(axis, program, products, free, target) for axis in free}
-        limit = budget // 16  # Four f32 tiles of this many elements would fill the budget.
+        long = [axis for axis in free if program.tiles.get(axis, math.inf) > _THIN]
+        chosen = {axis: _for_products(axis, program, products, long, target) for axis in free}
+        chosen = spec.tiles.copy() or tiling.limited(program, chosen)
+        limit = budget(spec) // 16  # Four f32 tiles of this many elements would fill the budget.
     else:
         chosen = {axis: _for_streaming(axis, program, minor) for axis in free}
         limit = _STREAMED
@@ -57,12 +64,12 @@ def candidates(
 
 
 def _for_products(
-    axis: str, program: g.Program, products: list[fx.Node], free: list[str], target: CpuTarget
+    axis: str, program: g.Program, products: list[fx.Node], long: list[str], target: CpuTarget
 ) -> int:
     roles = {sum(axis in ops.axes(x) for x in g.args(product)) for product in products}
     if 2 not in roles:  # An axis that products only batch over gains nothing from a tile.
         return 1 if 3 in roles else 64
-    results = [set(ops.axes(product)).intersection(free) for product in products]
+    results = [set(ops.axes(product)).intersection(long) for product in products]
     if any(axes.intersection(program.division.tiled) for axes in results):
         return 64  # Each step has a result of its own to work on, which should stay in L1.
     # A larger accumulator copies each operand less often, but leaves fewer workgroups to share.

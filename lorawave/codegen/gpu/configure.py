@@ -1,21 +1,27 @@
-"""Proposes tile sizes and thread counts for a GPU, best first. The first that fits is used."""
+"""Proposes tile sizes and thread counts for a GPU.
+
+`proposals` are tiles that suit the registers, among which `codegen/chooser.py` picks for a call's
+sizes. `configurations` go on from that pick, and the first that fits shared memory is used.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from torch import fx
 
 from lorawave.codegen.abi import Specialization
 from lorawave.codegen.gpu.analysis.products import Roles, follows_product, roles
+from lorawave.codegen.sizes import GRANULE, fitted, widths
 from lorawave.codegen.targets import GpuTarget
-from lorawave.codegen.tiling import fixed_tiles, round_up, with_tiles
+from lorawave.codegen.tiling import fixed_tiles, power_of_two, round_up, with_tiles
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.constraints import WaveConstraint
+from lorawave.dsl.types import Axes
 
 MARGIN = 24  # Registers that resident operands leave for masks and biases.
 _CROWDED = 16
@@ -36,52 +42,26 @@ class Configuration(NamedTuple):
         return self.spare < _CROWDED
 
 
-def _power_of_two(n: int) -> int:
-    return 1 << max(n - 1, 0).bit_length()
+class Proposal(NamedTuple):
+    tiles: dict[str, int]
+    rows: int = 0  # The fewest of any product.
 
 
 def _even(axis: str, tile: int) -> int:
     """Extents are powers of two or multiples of 32, so that threads divide them evenly."""
-    return _power_of_two(tile) if tile <= 32 else round_up(tile, max(32, _power_of_two(tile) // 8))
+    return power_of_two(tile) if tile <= 32 else round_up(tile, max(32, power_of_two(tile) // 8))
 
 
 def configurations(
     program: g.Program, spec: Specialization, target: GpuTarget
 ) -> Iterator[Configuration]:
-    fixed, unit = fixed_tiles(program), target.matrix
-    guess = dict.fromkeys(program.division.tile_sizes, _UNDECIDED) | fixed
-    products = {
-        n: roles(n, program, guess, unit.rows) for n in g.walk(program.graph) if n.target is ops.mma
-    }
-    matrices = [found for found in products.values() if found.suits_instruction]
-
-    def pad(axis: str, tile: int) -> int:
-        units = [unit.rows for r in matrices if r.row == axis]
-        units += [unit.depth for r in matrices if r.k == axis]
-        units += [16 for r in matrices if r.column == axis]
-        return round_up(_even(axis, tile), max(units, default=1)) if tile > 1 else 1
-
-    options = (
-        _product_options(program, products, target) if products else _plain_options(program, spec)
-    )
-    free = [axis for axis in program.division.tile_sizes if axis not in fixed]
-    ranked = []
-    for sizes in itertools.product(*(options.get(axis, (1,)) for axis in free)):
-        tiled = with_tiles(program, dict(zip(free, sizes)), pad)
-        for order, threads in enumerate(_thread_counts(tiled, matrices, target)):
-            budget = target.accumulators * 256 // max(threads, 256)
-            spare = budget - _accumulators(tiled, products, threads)
-            spans = [
-                math.prod(tiled.tiles[getattr(r, role)] for r in matrices)
-                for role in ("row", "column")
-            ]
-            ranked.append(
-                (
-                    (max(0, -spare), -spans[0], -spans[1], -math.prod(sizes), order),
-                    Configuration(tiled, threads, spare),
-                )
-            )
-    best = [configuration for _, configuration in sorted(ranked, key=lambda pair: pair[0])]
+    """Starts from `program.tiles`, if it has them, and otherwise from those for long axes."""
+    space = _Space(program, spec, target, program.tiles)
+    options = space.options()
+    for axis in options.keys() & program.tiles.keys():
+        tile = program.tiles[axis]
+        options[axis] = (tile, *(x for x in options[axis] if x < tile))
+    best = space.ranked(options)
     yield from best[:_MAX_ATTEMPTS]
     # Last, the smallest tiles with no prefetching, and then with no padding for the instruction.
     least = min(best, key=lambda x: (sum(x.program.tiles.values()), -x.threads))._replace(
@@ -91,80 +71,202 @@ def configurations(
     yield least._replace(program=with_tiles(program, least.program.tiles, _even))
 
 
-def _product_options(
-    program: g.Program, products: Mapping[fx.Node, Roles], target: GpuTarget
-) -> dict[str, tuple[int, ...]]:
-    """An axis with no role in any product gets tiles of 1. Later entries win."""
-    options: dict[str | None, tuple[int, ...]] = {}
-    asynchronous, fixed = target.matrix.b is None, fixed_tiles(program)
-    # Thin products wait for memory alone. They want many workgroups, and long steps.
-    thin = all(fixed.get(found.column or "", _UNDECIDED) <= 32 for found in products.values())
-    for role in ("k", "column", "row"):
-        for found in products.values():
-            axis = getattr(found, role)
-            if not found.suits_instruction:
-                options.setdefault(axis, (32, 16) if role == "k" else (64, 32, 16))
-            elif role == "k":
-                options[axis] = (256, 128, 64, 32) if thin and asynchronous else (64, 32)
-            elif role == "row":
-                options[axis] = (64,) if thin else (128, 64) if asynchronous else (128, 64, 32)
-            elif axis in program.division.tiled:
-                options[axis] = (128, 64, 32, 16) if asynchronous else (64, 32, 16)
-            else:
-                options[axis] = (256, 128, 64, 32) if asynchronous else (128, 64, 32)
-    return {axis: sizes for axis, sizes in options.items() if axis}
-
-
-def _plain_options(program: g.Program, spec: Specialization) -> dict[str, tuple[int, ...]]:
-    """Gives the room that fixed tiles leave to the axes that are contiguous in some memory."""
-    fixed = fixed_tiles(program)
-    values = [ops.axes(node) for node in g.walk(program.graph) if g.is_tile(node)]
-    room = max(
-        1,
-        _ELEMENTS
-        // _power_of_two(max(math.prod(fixed.get(a, 1) for a in axes) for axes in [(), *values])),
-    )
-    free = [axis for axis in program.division.tile_sizes if axis not in fixed]
-    orders = [
-        [*m.axes, m.axes[dim]]
-        for k, m in program.memories.items()
-        if (dim := spec.storage[k].minor) is not None
+def proposals(
+    program: g.Program, spec: Specialization, target: GpuTarget, narrow: Mapping[str, int]
+) -> list[Proposal]:
+    """The best tiles for these narrow widths and long lengths, then others for `cost` to judge."""
+    space = _Space(program, spec, target, {a: fitted(_UNDECIDED, n) for a, n in narrow.items()})
+    options = {
+        axis: tuple(dict.fromkeys(fitted(x, narrow[axis]) if axis in narrow else x for x in tiles))
+        for axis, tiles in space.options().items()
+    }
+    found = space.ranked(options)[:1]
+    if not _hinted_waves(found[0].program):  # Such a hint was given for the usual tiles.
+        found += (space.other_products if space.products else space.other_shapes)(found[0], narrow)
+    return [
+        Proposal(tiles, min((tiles[r.row or ""] for r in space.matrices), default=0))
+        for tiles in (x.program.tiles for x in found)
     ]
-    orders.sort(key=len, reverse=True)
-    nearest = [order[-n] for n in range(1, 7) for order in orders if n <= len(order)]
-    wide = [axis for axis in dict.fromkeys([*nearest, *free]) if axis in free][:2]
-    if len(wide) < 2:
-        return dict.fromkeys(wide, (min(room, 2048),))
-    first = min(room, 64 if sum(order[-1] == wide[1] for order in orders) else 256)
-    return {wide[0]: (first,), wide[1]: (room // first,)}
 
 
-def _thread_counts(program: g.Program, matrices: list[Roles], target: GpuTarget) -> list[int]:
-    extents, unit = program.extents, target.matrix
-    largest = max(
-        [
-            1,
-            *(
-                math.prod(extents[a] for a in ops.axes(n))
-                for n in g.walk(program.graph)
-                if g.is_tile(n)
-            ),
+class _Space:
+    """A kernel's possible configurations. `expected` has tiles that are roughly known."""
+
+    def __init__(
+        self,
+        program: g.Program,
+        spec: Specialization,
+        target: GpuTarget,
+        expected: Mapping[str, int],
+    ) -> None:
+        self.program, self.spec, self.target = program, spec, target
+        fixed, nodes = fixed_tiles(program), list(g.walk(program.graph))
+        self.free = [axis for axis in program.division.tile_sizes if axis not in fixed]
+        guess = dict.fromkeys(self.free, _UNDECIDED) | dict(expected) | fixed
+        self.products = {
+            n: roles(n, program, guess, target.matrix.rows) for n in nodes if n.target is ops.mma
+        }
+        self.matrices = [found for found in self.products.values() if found.suits_instruction]
+        self.shapes = {(), *(ops.axes(node) for node in nodes if g.is_tile(node))}
+        self.asynchronous = target.matrix.b is None
+        # Thin products wait for memory alone. They want many workgroups, and long steps.
+        self.thin = all(guess.get(x.column or "", _UNDECIDED) <= 32 for x in self.products.values())
+
+    def options(self) -> dict[str, tuple[int, ...]]:
+        found = self._product_options() if self.products else self._plain_options()
+        return {axis: found.get(axis, (1,)) for axis in self.free}
+
+    def ranked(self, options: Mapping[str, tuple[int, ...]]) -> list[Configuration]:
+        """Those whose accumulators fit come first, and of these the largest."""
+
+        def rank(x: Configuration) -> tuple[int, ...]:
+            tiles = x.program.tiles
+            rows = math.prod(tiles[r.row or ""] for r in self.matrices)
+            columns = math.prod(tiles[r.column or ""] for r in self.matrices)
+            return max(0, -x.spare), -rows, -columns, -math.prod(tiles.values())
+
+        every = (dict(zip(options, sizes)) for sizes in itertools.product(*options.values()))
+        return sorted((x for tiles in every for x in self._configured(tiles)), key=rank)
+
+    def other_products(
+        self, usual: Configuration, narrow: Mapping[str, int]
+    ) -> list[Configuration]:
+        """Smaller tiles make more workgroups, and taller ones fewer."""
+        tiles, spread = usual.program.tiles, self.program.division.workgroup
+        axes = [axis for axis in self.free if axis in spread and self._has_role(axis)]
+        smaller = (dict.fromkeys([tiles[a], *(n for n in (128, 64) if n < tiles[a])]) for a in axes)
+        changes = [dict(zip(axes, sizes)) for sizes in itertools.product(*smaller)][1:]
+        rows = {r.row for r in self.matrices}
+        columns = [a for a in axes if a in narrow and a not in rows] if self.asynchronous else []
+        changes += [{axis: 192} for axis in columns if tiles[axis] > 192]
+
+        def fitting(changes: Iterable[Mapping[str, int]]) -> list[Configuration]:
+            first = (self._configured({**tiles, **change})[0] for change in changes)
+            return [x for x in first if x.spare >= min(usual.spare, 2 * MARGIN)]
+
+        found = fitting(changes)
+        if columns and len(tall := [axis for axis in axes if axis in rows]) == 1:
+            if self.thin:  # A step keeps its bytes.
+                loops = [a for a in self.free if a not in spread and tiles[a] > GRANULE]
+                shrunk = [{axis: power_of_two(tiles[axis]) // 2 for axis in loops}]
+            else:  # As many columns as the registers hold.
+                shrunk = [{columns[0]: n} for n in range(tiles[columns[0]], GRANULE, -32)]
+            found += fitting({tall[0]: 2 * tiles[tall[0]], **change} for change in shrunk)[:1]
+        return found
+
+    def other_shapes(self, usual: Configuration, narrow: Mapping[str, int]) -> list[Configuration]:
+        """As many elements, shared otherwise by two axes. Rows in memory stay a cache line long."""
+        tiles, wide = usual.program.tiles, list(self._plain_options())
+        if len(wide) < 2:
+            return []
+        room = math.prod(tile for (tile,) in self._plain_options().values())
+        rows = {order[-1] for order in self._orders() if set(wide) <= set(order)}
+        least = {a: min(GRANULE, tiles[a], narrow.get(a, GRANULE)) for a in wide if a in rows}
+        sizes = sorted((4**n for n in range(7)), key=lambda n: abs(math.log2(n / tiles[wide[0]])))
+        changes = (dict(zip(wide, (n, room // n))) for n in sizes if n <= room)
+        return [
+            self._configured(tiles | change)[0]
+            for change in changes
+            if all(change[axis] >= tile for axis, tile in least.items())
         ]
-    )
-    if not matrices:
-        counts = [
-            min(max(_power_of_two(largest // 8), target.wave), 256 if largest <= 16384 else 1024)
-        ]
-    elif unit.b is None:
-        tall = all(extents[r.row or ""] % (2 * unit.rows) == 0 for r in matrices)
-        counts = [2 * unit.threads] if tall else [unit.threads, 2 * unit.threads]
-        if waves := program.division.waves:
-            counts = [min(max(_power_of_two(waves) * target.wave, unit.threads), _MAX_THREADS)]
-    else:
-        counts = [n for n in (4 * target.wave, 8 * target.wave) if n <= 256]
-    if (hinted := _hinted_waves(program)) and not (matrices and unit.b is None):
-        counts.insert(0, min(_power_of_two(hinted) * target.wave, _MAX_THREADS))
-    return counts
+
+    def _configured(self, tiles: Mapping[str, int]) -> list[Configuration]:
+        tiled, found = with_tiles(self.program, tiles, self._pad), []
+        for threads in self._thread_counts(tiled):
+            budget = self.target.accumulators * 256 // max(threads, 256)
+            spare = budget - _accumulators(tiled, self.products, threads)
+            found.append(Configuration(tiled, threads, spare))
+        return found
+
+    def _pad(self, axis: str, tile: int) -> int:
+        units = [self.target.matrix.rows for r in self.matrices if r.row == axis]
+        units += [self.target.matrix.depth for r in self.matrices if r.k == axis]
+        units += [16 for r in self.matrices if r.column == axis]
+        return round_up(_even(axis, tile), max(units, default=1)) if tile > 1 else 1
+
+    def _has_role(self, axis: str) -> bool:
+        return any(axis in (r.row, r.column) for r in self.matrices)
+
+    def _product_options(self) -> dict[str, tuple[int, ...]]:
+        """Later entries win. An axis that products only batch over is left out."""
+        options: dict[str | None, tuple[int, ...]] = {}
+        asynchronous, tiled = self.asynchronous, self.program.division.tiled
+        # Along a length the operands lie transposed, and work on steps so deep would spill.
+        deepest = dict.fromkeys(widths(self.program), (256,))
+        for role in ("k", "column", "row"):
+            for found in self.products.values():
+                axis = getattr(found, role)
+                if not found.suits_instruction:
+                    options.setdefault(axis, (32, 16) if role == "k" else (64, 32, 16))
+                elif self.thin and asynchronous and axis in tiled and role != "column":
+                    options[axis] = (*deepest.get(axis, ()), 128, 64, 32)
+                elif role == "k":
+                    options[axis] = (64, 32)
+                elif role == "row":
+                    options[axis] = (
+                        (64,) if self.thin else (128, 64) if asynchronous else (128, 64, 32)
+                    )
+                elif axis in tiled:
+                    options[axis] = (128, 64, 32, 16) if asynchronous else (64, 32, 16)
+                else:
+                    options[axis] = (256, 128, 64, 32) if asynchronous else (128, 64, 32)
+        found_options = {axis: sizes for axis, sizes in options.items() if axis}
+        return found_options | self._beside_products(found_options)
+
+    def _beside_products(
+        self, options: Mapping[str, tuple[int, ...]]
+    ) -> dict[str, tuple[int, ...]]:
+        """Axes that no product has take the room that is left in the values that have them."""
+        multiplied = {a for node in self.products for x in g.args(node) for a in ops.axes(x)}
+        tiles = {axis: sizes[0] for axis, sizes in options.items()} | fixed_tiles(self.program)
+        found = {}
+        for axis in self._by_contiguity():
+            if axis not in multiplied and (shapes := [x for x in self.shapes if axis in x]):
+                tiles[axis] = min(_room(shapes, tiles, 2 * _ELEMENTS), _UNDECIDED)
+                found[axis] = (tiles[axis], *(n for n in (16, 1) if n < tiles[axis]))
+        return found
+
+    def _plain_options(self) -> dict[str, tuple[int, ...]]:
+        """Gives the room that fixed tiles leave to the axes that are contiguous in some memory."""
+        room = _room(self.shapes, fixed_tiles(self.program), _ELEMENTS)
+        wide = self._by_contiguity()[:2]
+        if len(wide) < 2:
+            return dict.fromkeys(wide, (min(room, 2048),))
+        first = min(room, 64 if any(order[-1] == wide[1] for order in self._orders()) else 256)
+        return {wide[0]: (first,), wide[1]: (room // first,)}
+
+    def _orders(self) -> list[list[str]]:
+        """The axes of each memory, and then its contiguous one again. The longest come first."""
+        minors = ((m, self.spec.storage[k].minor) for k, m in self.program.memories.items())
+        orders = [[*m.axes, m.axes[dim]] for m, dim in minors if dim is not None]
+        return sorted(orders, key=len, reverse=True)
+
+    def _by_contiguity(self) -> list[str]:
+        orders = self._orders()
+        nearest = [order[-n] for n in range(1, 7) for order in orders if n <= len(order)]
+        return [axis for axis in dict.fromkeys([*nearest, *self.free]) if axis in self.free]
+
+    def _thread_counts(self, program: g.Program) -> list[int]:
+        extents, unit, wave = program.extents, self.target.matrix, self.target.wave
+        if not self.matrices:
+            largest = max(math.prod(extents[axis] for axis in axes) for axes in self.shapes)
+            counts = [min(max(power_of_two(largest // 8), wave), 256 if largest <= 16384 else 1024)]
+        elif self.asynchronous:
+            tall = all(extents[r.row or ""] % (2 * unit.rows) == 0 for r in self.matrices)
+            counts = [2 * unit.threads] if tall else [unit.threads, 2 * unit.threads]
+            if waves := program.division.waves:
+                counts = [min(max(power_of_two(waves) * wave, unit.threads), _MAX_THREADS)]
+        else:
+            counts = [n for n in (4 * wave, 8 * wave) if n <= 256]
+        if (hinted := _hinted_waves(program)) and not (self.matrices and self.asynchronous):
+            counts.insert(0, min(power_of_two(hinted) * wave, _MAX_THREADS))
+        return counts
+
+
+def _room(shapes: Iterable[Axes], tiles: Mapping[str, int], elements: int) -> int:
+    """How much longer values of these shapes may get, along the axes that `tiles` lacks."""
+    taken = max(math.prod(tiles.get(axis, 1) for axis in axes) for axes in shapes)
+    return max(1, elements // power_of_two(taken))
 
 
 def _hinted_waves(program: g.Program) -> int | None:

@@ -50,10 +50,7 @@ class Module(NamedTuple):
 
 def generate(program: Program, spec: abi.Specialization, target: NkiTarget) -> Module:
     """Takes the first choice of tiles that fits SBUF."""
-    orders = {
-        name: sorted(range(len(memory.axes)), key=lambda dim: dim == spec.storage[name].minor)
-        for name, memory in program.memories.items()
-    }
+    orders = tiles.orders(program, spec)
     for tiled in tiles.candidates(program, orders):
         stages = {"graph": str(program)}
         plan = best_plan(_lower(tiled, orders, stages))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from torch import fx
 
-from lorawave.codegen import tiling
+from lorawave.codegen import abi, tiling
 from lorawave.codegen.nki.layout import PARTITIONS
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
@@ -17,8 +17,16 @@ _WIDE = 1024  # The columns of a product. The other operand is read once for eac
 _LARGEST = PARTITIONS * _WIDE  # Elements of one value.
 
 
+def orders(program: g.Program, spec: abi.Specialization) -> dict[str, list[int]]:
+    """Each memory's dimensions as stored."""
+    return {
+        name: sorted(range(len(memory.axes)), key=lambda dim: dim == spec.storage[name].minor)
+        for name, memory in program.memories.items()
+    }
+
+
 def candidates(program: g.Program, orders: Mapping[str, Sequence[int]]) -> Iterator[g.Program]:
-    """The program with ever smaller tiles. `orders` has each memory's dimensions as stored."""
+    """The program with ever smaller tiles."""
     nodes, fixed = list(g.walk(program.graph)), tiling.fixed_tiles(program)
     products = [node for node in nodes if node.target is ops.mma]
     chosen = {a: _preferred(a, products) for a in program.division.tile_sizes if a not in fixed}
@@ -34,6 +42,7 @@ def candidates(program: g.Program, orders: Mapping[str, Sequence[int]]) -> Itera
         for axis in ops.axes(indices[orders[g.name(memory)][-1]].at)[:1]:
             if chosen.get(axis) == PARTITIONS and axis not in summed:
                 chosen[axis] = _WIDE if products else _STREAMED
+    chosen = tiling.limited(program, chosen) if products else chosen
     for shape in sorted({ops.axes(node) for node in nodes if g.is_tile(node)}):
         while elements(shape) > _LARGEST:
             axes = sorted((a for a in shape if chosen.get(a, 1) > 1), key=chosen.__getitem__)
