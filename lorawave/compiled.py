@@ -6,22 +6,20 @@ import contextlib
 import dataclasses
 import functools
 import os
-import weakref
-from collections.abc import Callable, Iterator, Mapping
-from contextvars import ContextVar
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from lorawave.codegen import abi, nki, targets
-from lorawave.codegen.build import build
+from lorawave.codegen.jobs import Job
 from lorawave.codegen.resources import assembled
 from lorawave.codegen.tiling import specialized
 from lorawave.dsl import graph as g
 from lorawave.dsl.errors import ArgumentError, TargetError
 from lorawave.dsl.graph import Program
-from lorawave.runtime import cache
+from lorawave.runtime import builds
 from lorawave.runtime.artifact import Artifact
 from lorawave.runtime.binding import Call, Interface
 from lorawave.runtime.files import write_atomically
@@ -32,10 +30,6 @@ if TYPE_CHECKING:
     from lorawave.jit import Kernel
 
 INTERPRETER = "interpreter"
-
-Progress = Callable[[str, str], contextlib.AbstractContextManager[Any]]
-progress: ContextVar[Progress] = ContextVar("progress", default=lambda *_: contextlib.nullcontext())
-"""Called with a kernel's name and its target, for a context to hold open while it compiles."""
 
 
 class _Emulation:
@@ -92,43 +86,14 @@ def native_launcher(artifact: Artifact, entry: abi.Entry) -> Launcher:
     return GpuLauncher(artifact, entry)
 
 
-@contextlib.contextmanager
-def _compiling(program: Program, target: str) -> Iterator[None]:
-    try:
-        with progress.get()(program.name, target):
-            yield
-    except RecursionError:
-        raise TargetError(
-            f"'{program.name}' has a chain of values too long for Python's recursion limit. "
-            "Use lw.iterate, or raise the limit with sys.setrecursionlimit.",
-            program.location,
-        ) from None
-
-
-_artifacts: weakref.WeakValueDictionary[str, Artifact] = weakref.WeakValueDictionary()
-
-
-def _artifact(program: Program, variants: list[abi.Specialization], target: str) -> Artifact:
-    """From memory, from the disk cache, or else from the compiler."""
-    record = targets.named(target)
-    key = cache.key(program, variants, record)
-    if (found := _artifacts.get(key) or cache.fetch(key)) is None:
-        with _compiling(program, target):
-            vmfb, entries, code, stages = build(program, variants, record)
-        found = Artifact(vmfb, target, Interface.of(program), entries, code, stages, {"key": key})
-        cache.store(key, found)
-    _artifacts[key] = found
-    return found
-
-
 def _nki_module(
     program: Program, spec: abi.Specialization, target: str
 ) -> tuple[NkiModule, dict[str, str]]:
     """With its stages. Printing it takes too little time to be worth a place in the disk cache."""
-    with _compiling(program, target):
-        source, function, orders, stages = nki.generate(
-            specialized(program, spec), spec, targets.NEURON[target]
-        )
+    generate = functools.partial(nki.generate, specialized(program, spec), spec)
+    source, function, orders, stages = builds.lowered(
+        program, target, lambda: generate(targets.NEURON[target])
+    )
     interface, names = Interface.of(program), [g.name(x) for x in g.parameters(program.graph)]
     module = NkiModule(
         source, function, target, interface, names, orders, spec.sizes, list(spec.wide), {}
@@ -137,7 +102,10 @@ def _nki_module(
 
 
 class CompiledKernel:
-    """A kernel compiled for one target, with its dtypes, compile-time arguments and held axes."""
+    """A kernel compiled for one target, with its dtypes, compile-time arguments and held axes.
+
+    Making one starts its compile. Whatever needs the code waits for it, and raises its errors.
+    """
 
     def __init__(
         self,
@@ -149,20 +117,48 @@ class CompiledKernel:
     ) -> None:
         self.name, self.target = program.name, target
         self._kernel, self._program, self._constants, self._spec = kernel, program, constants, spec
-        self._artifact, self._nki, self._stages = None, None, {"graph": str(program)}
-        if target in targets.NEURON:
-            self._nki, self._stages = _nki_module(program, spec, target)
-        elif target != INTERPRETER:
-            self._artifact = _artifact(program, [spec], target)
         self._launchers: dict[bool, Launcher] = {}
+        self._loading: Job[Any] | None = None
+        in_iree = target != INTERPRETER and target not in targets.NEURON
+        self._build = builds.started(program, [spec], target) if in_iree else None
+        self._printed: tuple[NkiModule, dict[str, str]] | None = None
 
     def __repr__(self) -> str:
         return f"<CompiledKernel {self.name} for {self.target}>"
 
+    def check(self) -> None:
+        """Raises a `TargetError` unless the kernel fits its target, without waiting for IREE."""
+        if self._build is not None:
+            self._build.check()
+        elif self.target != INTERPRETER and self._printed is None:
+            self._printed = _nki_module(self._program, self._spec, self.target)
+
+    def wait(self) -> CompiledKernel:
+        """Until the code is ready."""
+        self.check()
+        if self._build is not None:
+            self._build.wait()
+        return self
+
+    def preload(self, call: Call) -> None:
+        """Hands code that is still compiling to the call's GPU as soon as it is ready.
+
+        A driver takes about as long to assemble it. Any error comes up again at the launch.
+        """
+        job = self._build and self._build.job
+        if job and self._loading is None and call.device.type == "cuda":
+            self._loading = Job(lambda: job.result() and self._ready(call).prepare(call))
+
+    @property
+    def _artifact(self) -> Artifact | None:
+        return self._build and self._build.wait()
+
     @property
     def stages(self) -> dict[str, str]:
         """The text after each stage of the compiler, in order."""
-        return dict(self._artifact.stages if self._artifact else self._stages)
+        if (artifact := self.wait()._artifact) is not None:
+            return dict(artifact.stages)
+        return dict(self._printed[1]) if self._printed else {"graph": str(self._program)}
 
     @functools.cached_property
     def resources(self) -> dict[str, int]:
@@ -198,16 +194,23 @@ class CompiledKernel:
             "defaults": defaults,
             "cpu": [host.machine, *host.features] if self.target == "cpu" else [],
         }
-        if self._nki is not None:
+        if self.target in targets.NEURON:
             module, _ = _nki_module(program, dataclasses.replace(self._spec, tiles={}), self.target)
             write_atomically(Path(path), dataclasses.replace(module, extra=extra).to_bytes())
             return
         artifact = dataclasses.replace(
-            _artifact(program, variants, self.target), stages={}, extra=extra
+            builds.started(program, variants, self.target).wait(), stages={}, extra=extra
         )
         write_atomically(Path(path), artifact.to_bytes())
 
     def _launcher(self, call: Call) -> Launcher:
+        self.wait()
+        if self._loading is not None:
+            with contextlib.suppress(Exception):
+                self._loading.result()
+        return self._ready(call)
+
+    def _ready(self, call: Call) -> Launcher:
         emulated = (
             call.device.type == "cpu" and self.target != "cpu" and emulation.target == self.target
         )
@@ -218,8 +221,8 @@ class CompiledKernel:
         return self._launchers[emulated]
 
     def _new_launcher(self, emulated: bool) -> Launcher:
-        if self._nki is not None:
-            return self._nki
+        if self._printed is not None:
+            return self._printed[0]
         if self._artifact is not None and not emulated:
             return native_launcher(self._artifact, self._artifact.entries[0])
         from lorawave.runtime.emulated import InterpreterLauncher, LaneLauncher

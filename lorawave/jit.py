@@ -237,4 +237,4 @@ def compile(
         target = "cpu" if call.device.type == "meta" else target_of(call.device)
     return kernel._variant(
         program, constants, call, target if target == INTERPRETER else targets.checked(target)
-    )
+    ).wait()

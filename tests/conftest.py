@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import lorawave as lw
+from lorawave.runtime import progress
 
 os.environ["NNCF_CI"] = "1"  # Turns NNCF's telemetry off.
 
@@ -47,6 +48,13 @@ def pytest_terminal_summary(terminalreporter):
     if ran:
         skipped = sum(r.skipped for r in ran)
         terminalreporter.line(f"Differential test: {skipped} of {len(ran)} kernels did not fit.")
+
+
+@pytest.fixture(autouse=True)
+def _no_progress():
+    """What a test finds on stderr must not depend on the machine's speed."""
+    with progress.hidden():
+        yield
 
 
 @pytest.fixture(autouse=True)

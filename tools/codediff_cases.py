@@ -169,10 +169,12 @@ def code_of(compiled: lw.CompiledKernel, asm: bool) -> str:
 
 
 def main(kept: str, names: list[str], words: list[str], asm: bool) -> None:
-    # The two private names that this file relies on.
+    # The private names that this file relies on.
     idle = SimpleNamespace(prepare=lambda *_: lambda *_: None)
     lw.CompiledKernel._launcher = lambda *_: idle
-    if not asm:
+    if not asm and hasattr(toolchain, "_steps"):
+        toolchain._steps = lambda *_: []
+    elif not asm:
         toolchain.compile_module = lambda *_, **__: toolchain.Output(b"", {}, {})
 
     if not (cases := list(selected(names, words))):

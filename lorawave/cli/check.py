@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing
-import os
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -17,11 +16,12 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from lorawave.cli.display import progress
 from lorawave.cli.machine import native_device, native_target
 from lorawave.codegen import targets
+from lorawave.codegen.jobs import cores
 from lorawave.compiled import INTERPRETER, emulate, emulation
 from lorawave.dsl.errors import ArgumentError, KernelError
+from lorawave.runtime import progress
 
 _MOST_JOBS = 4  # Each is a process with its own torch.
 _interrupted = threading.Event()
@@ -64,9 +64,9 @@ def check(
     if not names:
         known = "; ".join(case.name for case in cases())
         raise ArgumentError(f"No case has {only!r} in its name. The cases are: {known}.")
-    jobs = min(jobs or min(os.cpu_count() or 1, _MOST_JOBS), len(names))
+    jobs = min(jobs or min(cores(), _MOST_JOBS), len(names))
     lines: list[Line] = []
-    with progress() as display:
+    with progress.display() as display:
         task = display.add_task(f"Checking {len(names)} cases on {target}")
         for done, found in enumerate(_run_all(names, target, device, jobs), 1):
             lines += found
@@ -110,7 +110,7 @@ def _run(number: int, target: str, device: torch.device) -> list[Line]:
 
     case = cases()[number]
     try:
-        with emulate(target):
+        with emulate(target), progress.hidden():
             rows = run(case, device)
     except KernelError as error:
         return [Line(case.name, problem=str(error))]

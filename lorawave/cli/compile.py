@@ -16,7 +16,6 @@ import torch
 import typer
 
 from lorawave import jit
-from lorawave.cli.display import progress
 from lorawave.cli.machine import native_target
 from lorawave.codegen import targets
 from lorawave.dsl.errors import ArgumentError, KernelError, TraceError, raised_at
@@ -59,14 +58,13 @@ def compile(
         raise ArgumentError(f"Cannot write {output}. Name a file in a folder that exists.")
     found, ordered = example_call(kernel, arg or [])
     name = kernel.rpartition(":")[2]
-    with progress():
-        compiled = jit.compile(found, *ordered, target=target)
-        if stage is not None and stage not in compiled.stages:
-            stages = ", ".join(compiled.stages)
-            raise ArgumentError(f"There is no stage {stage!r}. The stages are {stages}.")
-        if output or stage is None:
-            output = output or Path(name + ("_nki.py" if target in targets.NEURON else ".vmfb"))
-            compiled.save(output)
+    compiled = jit.compile(found, *ordered, target=target)
+    if stage is not None and stage not in compiled.stages:
+        stages = ", ".join(compiled.stages)
+        raise ArgumentError(f"There is no stage {stage!r}. The stages are {stages}.")
+    if output or stage is None:
+        output = output or Path(name + ("_nki.py" if target in targets.NEURON else ".vmfb"))
+        compiled.save(output)
     if stage is not None:
         print(compiled.stages[stage].rstrip("\n"))
     report = sys.stdout if stage is None else sys.stderr  # A printed stage can then be piped.

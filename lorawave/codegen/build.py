@@ -13,7 +13,16 @@ from lorawave.codegen.mlir.module import module
 from lorawave.codegen.resources import reported
 from lorawave.codegen.targets import CpuTarget, Target
 from lorawave.codegen.tiling import specialized
+from lorawave.dsl.errors import Location
 from lorawave.dsl.graph import Program
+
+
+class Source(NamedTuple):
+    """What the back end hands to IREE: the last of the `stages`."""
+
+    entries: tuple[abi.Entry, ...]
+    stages: dict[str, str]
+    location: Location
 
 
 class Binary(NamedTuple):
@@ -40,19 +49,24 @@ def generate(
     return functions
 
 
-def build(program: Program, variants: Sequence[abi.Specialization], target: Target) -> Binary:
+def emit(program: Program, variants: Sequence[abi.Specialization], target: Target) -> Source:
     stages = {"graph": str(program)}
     functions = generate(program, variants, target, stages)
     stages["emitted"] = module(program, functions, target)
-    stages["mlir"] = toolchain.clean(stages["emitted"], program.location)
-    symbols = [function.entry.symbol for function in functions]
-    finish = toolchain.compile_module if variants[0].contiguous else toolchain.compile_kernel
-    output = finish(stages["mlir"], symbols, target, program.location)
-    stages["asm"] = "\n".join(output.assembly.values())
+    return Source(tuple(function.entry for function in functions), stages, program.location)
+
+
+def finish(source: Source, target: Target) -> Binary:
+    symbols = [entry.symbol for entry in source.entries]
+    saved = source.entries[0].specialization.contiguous
+    output = toolchain.compile_module(
+        source.stages["emitted"], symbols, target, source.location, whole=saved
+    )
+    stages = source.stages | {"mlir": output.mlir, "asm": "\n".join(output.assembly.values())}
     entries = tuple(
         dataclasses.replace(
             entry, resources=entry.resources | reported(output.assembly.get(entry.symbol, ""))
         )
-        for entry, _ in functions
+        for entry in source.entries
     )
     return Binary(output.vmfb, entries, output.code, stages)

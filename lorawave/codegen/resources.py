@@ -5,10 +5,8 @@ from __future__ import annotations
 import os
 import re
 import shutil
-import subprocess
-import tempfile
-from pathlib import Path
 
+from lorawave.codegen import jobs
 from lorawave.dsl.errors import CompilerError
 
 
@@ -31,13 +29,11 @@ def ptxas_log(ptx: bytes, arch: str) -> str | None:
     """What `ptxas -v` says of the code, or None where the CUDA toolkit is not installed."""
     if (ptxas := find_ptxas()) is None:
         return None
-    with tempfile.TemporaryDirectory(prefix="lorawave-") as folder:
-        Path(folder, "kernel.ptx").write_bytes(ptx)
-        command = [ptxas, "-v", f"-arch={arch}", "kernel.ptx", "-o", "kernel.cubin"]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise CompilerError(f"{' '.join(command)} failed:\n{done.stderr[:2000]}")
-    return done.stderr
+    command = [os.path.abspath(ptxas), "-v", f"-arch={arch}", "kernel.ptx", "-o", "kernel.cubin"]
+    failed, log, _ = jobs.run([command], {"kernel.ptx": ptx}, ())
+    if failed is not None:
+        raise CompilerError(f"{' '.join(command)} failed:\n{log[:2000]}")
+    return log
 
 
 def assembled(ptx: bytes, arch: str) -> dict[str, int]:

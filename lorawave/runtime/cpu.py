@@ -14,6 +14,7 @@ import numpy
 import torch
 
 from lorawave.codegen.abi import WORKER_BYTES, Entry
+from lorawave.codegen.jobs import after_fork
 from lorawave.runtime.artifact import Artifact
 from lorawave.runtime.binding import Call
 from lorawave.runtime.files import reading
@@ -86,7 +87,7 @@ def _abandon_devices() -> None:
     _creating = threading.Lock()
 
 
-os.register_at_fork(after_in_child=_abandon_devices)
+after_fork(_abandon_devices)
 
 
 class _Module:

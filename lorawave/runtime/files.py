@@ -11,20 +11,20 @@ from pathlib import Path
 
 from lorawave.dsl.errors import ArtifactError
 
-DRAFT = re.compile(r"\.lorawave-[0-9a-f]{32}")
+TEMPORARY = re.compile(r"\.lorawave-[0-9a-f]{32}")
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """A reader sees the old file or the whole new one. Only a kill leaves the draft behind."""
-    draft = path.parent / f".lorawave-{uuid.uuid4().hex}"
+    """A reader sees the old file or the whole new one. Only a kill leaves the temporary file."""
+    temporary = path.parent / f".lorawave-{uuid.uuid4().hex}"
     try:
-        draft.write_bytes(data)
-        os.replace(draft, path)
+        temporary.write_bytes(data)
+        os.replace(temporary, path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
-        if os.path.exists(draft):
-            draft.unlink()
+        if os.path.exists(temporary):
+            temporary.unlink()
 
 
 def check_version(origin: object, found: int, newest: int) -> None:

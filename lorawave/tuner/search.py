@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,12 +22,12 @@ from lorawave.dsl.errors import ArgumentError, KernelError, ResourceError, Targe
 from lorawave.runtime import tuning
 from lorawave.runtime.binding import specialize
 from lorawave.runtime.launch import target_of
+from lorawave.runtime.progress import hidden
 from lorawave.tuner.sandbox import Sandbox
 from lorawave.tuner.space import Choice, Neighbourhood, combinations
 from lorawave.tuner.timing import GpuTimer, Timer
 
 TRIALS = 48
-_MOST_JOBS = 16
 
 
 @dataclass
@@ -87,7 +85,7 @@ class Search:
             raise ArgumentError(f"trials is {limit!r}. Give a positive integer.")
         if file is not None:
             tuning.check_writable(file)
-        with self._display:
+        with self._display, hidden():
             if space is None:
                 best = self._climb(limit)
             else:
@@ -139,27 +137,19 @@ class Search:
         fresh = [Trial(x, self._candidate(x)) for x in dict.fromkeys(choices)]
         self.trials |= {trial.choice: trial for trial in fresh}
         self._show("compiling")
-        pool = ThreadPoolExecutor(_jobs())
-        try:
-            builds = [
-                pool.submit(self._build, x.kernel, x.kernel._bind(self.values)) for x in fresh
-            ]
-            for trial, build in zip(fresh, builds):
-                trial.problem = self._problem(trial, build)
-                self._display.advance(self._task)
-        finally:
-            pool.shutdown(cancel_futures=True)
+        for trial, compiled in zip(fresh, [self._start(x.kernel) for x in fresh]):
+            trial.problem = self._problem(trial, compiled)
+            self._display.advance(self._task)
         return [trial for trial in fresh if trial.problem is None]
 
-    def _build(self, kernel: jit.Kernel, bound: tuple[Any, Any, Any]) -> CompiledKernel:
-        """Also loads the code, as a GPU's driver takes about as long to assemble it."""
-        compiled = kernel._variant(*bound, self.target)
-        compiled._launcher(self.call).prepare(self.call)
+    def _start(self, kernel: jit.Kernel) -> CompiledKernel:
+        compiled = kernel._variant(*kernel._bind(self.values), self.target)
+        compiled.preload(self.call)
         return compiled
 
-    def _problem(self, trial: Trial, build: Future[CompiledKernel]) -> str | None:
+    def _problem(self, trial: Trial, compiled: CompiledKernel) -> str | None:
         try:
-            code = build.result().stages["asm"]
+            code = compiled.stages["asm"]
             if self._codes.setdefault(code, trial.choice) != trial.choice:
                 return f"the same code as {self._codes[code]}"
             self.sandbox.reset()
@@ -203,11 +193,6 @@ class Search:
     def _show(self, activity: str) -> None:
         description = f"Tuning {self.program.name} for {self.target}: {activity}"
         self._display.update(self._task, description=description, total=len(self.trials))
-
-
-def _jobs() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_JOBS)
 
 
 def _display() -> progress.Progress:

@@ -158,13 +158,3 @@ def test_check_fails_on_a_wrong_result_and_goes_on_after_an_error(run, monkeypat
 def test_check_lists_the_choices(run, option, wording):
     status, _, err = run("check", option)
     assert status == 1 and wording in err
-
-
-def test_a_terminal_shows_what_is_compiling():
-    from lorawave import compiled
-    from lorawave.cli.display import progress
-
-    with progress() as display:
-        with compiled.progress.get()("gemm", "sm_80"):
-            assert [task.description for task in display.tasks] == ["Compiling gemm for sm_80"]
-        assert not display.tasks

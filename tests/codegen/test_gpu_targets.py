@@ -15,14 +15,13 @@ from sample_kernels import K, M, N, gemm
 from tensors import assert_equal
 
 import lorawave as lw
-from lorawave import compiled
 from lorawave.codegen.gpu.emit.access import Access
 from lorawave.codegen.gpu.vendors.base import Vendor
 from lorawave.codegen.resources import find_ptxas
 from lorawave.codegen.targets import GPUS
 from lorawave.dsl.errors import EmulationError, TargetError
 from lorawave.emulators.lanes import LaneProgram, Region
-from lorawave.runtime import gpu, hip
+from lorawave.runtime import builds, gpu, hip
 from lorawave.runtime.launch import span
 
 AMD = [name for name, target in GPUS.items() if target.driver == "hip"]
@@ -54,7 +53,7 @@ def test_without_a_planted_fault_the_product_is_right(target):
 def planted(monkeypatch, tmp_path):
     """The kernel, with caches of its own so that no other test meets the faulty code."""
     monkeypatch.setenv("LORAWAVE_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(compiled, "_artifacts", {})
+    monkeypatch.setattr(builds, "known", {})
     return gemm.tuned()
 
 

@@ -9,7 +9,7 @@ import torch
 from tensors import assert_equal
 
 import lorawave as lw
-from lorawave import compiled, ops
+from lorawave import ops
 from lorawave.dsl.errors import (
     ArgumentError,
     ArtifactError,
@@ -17,15 +17,14 @@ from lorawave.dsl.errors import (
     TargetError,
     TraceError,
 )
+from lorawave.runtime import builds
 
 M, K = lw.symbols("M K")
 
 
 @pytest.fixture
-def no_compile():
-    token = compiled.progress.set(lambda name, _: pytest.fail(f"{name} reached the compiler"))
-    yield
-    compiled.progress.reset(token)
+def no_compile(monkeypatch):
+    monkeypatch.setattr(builds, "lowered", lambda *_: pytest.fail("It reached the compiler"))
 
 
 @lw.kernel([lw.WorkgroupConstraint(M)])

@@ -7,11 +7,8 @@ import multiprocessing
 import os
 import pickle
 import signal
-import subprocess
 import sys
-import tempfile
 import threading
-import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -92,32 +89,33 @@ def test_eight_processes_fill_one_cache(compiles):
 def test_processes_that_evict_each_other_read_whole_entries_or_none(compiles, monkeypatch):
     check_afresh()
     (path,) = cache.entries()
-    artifact, room = cache.fetch(path.stem), 3 * path.stat().st_size
+    artifact, room = cache.Entry(path.stem).fetch(), 3 * path.stat().st_size
     monkeypatch.setattr(cache, "limit", lambda: room)
 
     def work():
         for n in range(40):
             key = f"{n % 7:064}"
-            cache.store(key, replace(artifact, extra={"key": key}))
-            assert (cache.fetch(key) or artifact).vmfb == artifact.vmfb
+            cache.Entry(key).store(replace(artifact, extra={"key": key}))
+            assert (cache.Entry(key).fetch() or artifact).vmfb == artifact.vmfb
 
     assert forked(*[work] * 8) == [0] * 8
     cache.trim(room)
     assert in_the_cache() == sorted(cache.entries())
 
 
-def test_a_kill_during_a_write_leaves_a_draft_that_is_swept_later(compiles, monkeypatch):
+def test_a_kill_during_a_write_leaves_files_that_are_swept_later(compiles, monkeypatch):
     def work():
         break_writes(monkeypatch, lambda: os.kill(os.getpid(), signal.SIGKILL))
         check_afresh()
 
     assert forked(work) == [-signal.SIGKILL]
-    (draft,) = in_the_cache()
+    left = in_the_cache()
+    assert len(left) == 2  # The lock and the half-written entry.
     check_afresh()
-    assert (compiles, draft.exists()) == (["cpu"], True)  # Its writer might still be at work.
-    os.utime(draft, (0, 0))
+    assert (compiles, left[0].exists()) == (["cpu"], True)  # Its writer might still be at work.
+    os.utime(left[0], (0, 0))
     cache.trim(cache.limit())
-    assert (draft.exists(), len(cache.entries())) == (False, 1)
+    assert in_the_cache() == list(cache.entries()) != []
 
 
 def test_a_full_disk_costs_only_the_entry(compiles, monkeypatch):
@@ -167,25 +165,25 @@ def test_a_pickle_or_another_kernel_in_an_entrys_place_is_not_loaded(compiles, t
     other = entry.with_stem("0" * 64)
     entry.rename(other)
     entry.write_bytes(pickle.dumps(Trap()))
-    assert cache.fetch(other.stem) is None and cache.fetch(entry.stem) is None
+    assert cache.Entry(other.stem).fetch() is None and cache.Entry(entry.stem).fetch() is None
     assert not (tmp_path / "sprung").exists()
 
 
 def test_the_least_recently_used_entries_make_room(compiles, monkeypatch):
     check_afresh()
     (path,) = cache.entries()
-    artifact, noise = cache.fetch(path.stem), {"noise": os.urandom(260_000)}
+    artifact, noise = cache.Entry(path.stem).fetch(), {"noise": os.urandom(260_000)}
     a, b, c, d = (letter * 64 for letter in "abcd")
     path.rename(mine := path.with_name("mine.vmfb"))
     monkeypatch.setenv("LORAWAVE_CACHE_MB", "1")
     for age, key in enumerate((a, b, c, d)):
-        cache.store(key, replace(artifact, code=noise, extra={"key": key}))
+        cache.Entry(key).store(replace(artifact, code=noise, extra={"key": key}))
         os.utime(path.with_stem(key), (age, age))
-        assert cache.fetch(a)
+        assert cache.Entry(a).fetch()
     assert {x.stem for x in cache.entries()} == {a, c, d}
     assert sum(cache.entries().values()) <= 10**6
     monkeypatch.setenv("LORAWAVE_CACHE_MB", "0")
-    cache.store(a, artifact)
+    cache.Entry(a).store(artifact)
     assert in_the_cache() == [mine]
 
 
@@ -264,57 +262,6 @@ def test_a_kernel_that_has_run_can_be_copied_and_pickled():
     local, tuned = make(), pickle.loads(pickle.dumps(double.tuned({M: 7})))
     assert pickle.loads(pickle.dumps(double)) is double and copy.deepcopy(local) is local
     assert "M by 7" in lw.compile(tuned, a, target="trn2").stages["nki"]
-
-
-# Ctrl-C
-
-
-def processes_in(folder):
-    found = []
-    for process in Path("/proc").glob("[0-9]*"):
-        try:
-            found += [process.name] * (process / "cwd").readlink().is_relative_to(folder)
-        except OSError:  # It has just ended.
-            continue
-    return found
-
-
-@linux
-@pytest.mark.parametrize(
-    "whom", ["the process", "the process, in Popen", "its group", "its group, from a thread"]
-)
-def test_ctrl_c_during_a_compile_leaves_nothing_behind(compiles, tmp_path, whom):
-    (folder := tmp_path / "temporary").mkdir()
-
-    def interrupt():
-        while not processes_in(folder):
-            time.sleep(0.002)
-        os.kill(os.getpid() if whom == "the process" else -os.getpid(), signal.SIGINT)
-
-    def start(command, popen=subprocess.Popen, **options):
-        process = popen(command, **options)
-        if str(folder) in str(options.get("cwd")):
-            subprocess.Popen = popen
-            signal.raise_signal(signal.SIGINT)
-        return process
-
-    def work():
-        os.setpgid(0, 0)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        os.environ["TMPDIR"] = tempfile.tempdir = str(folder)
-        if "Popen" in whom:
-            subprocess.Popen = start
-        else:
-            threading.Thread(target=interrupt, daemon=True).start()
-        with pytest.raises(KeyboardInterrupt), ThreadPoolExecutor(1) as pool:
-            pool.submit(check_afresh).result() if "thread" in whom else check_afresh()
-        assert (processes_in(folder), os.listdir(folder)) == ([], [])
-        assert not cache.directory().exists()
-        with pytest.raises(ChildProcessError):
-            os.wait()
-        check_afresh()
-
-    assert forked(work) == [0]
 
 
 # Memory

@@ -14,10 +14,9 @@ import torch
 from tensors import assert_equal
 
 import lorawave as lw
-from lorawave import compiled
 from lorawave.codegen import targets
 from lorawave.dsl.errors import ArgumentError, ArtifactError, TargetError
-from lorawave.runtime import artifact, cache
+from lorawave.runtime import artifact, builds, cache
 
 M, N = lw.symbols("M N")
 
@@ -43,15 +42,14 @@ def check(kernel, rows=5, columns=3, dtype=lw.f32, device="cpu"):
 def compiles(tmp_path, monkeypatch):
     """Starts with empty caches, and lists the target of each run of the compiler."""
     monkeypatch.setenv("LORAWAVE_CACHE_DIR", str(tmp_path / "cache"))
-    compiled._artifacts.clear()
-    seen = []
-    token = compiled.progress.set(lambda _, target: contextlib.nullcontext(seen.append(target)))
-    yield seen
-    compiled.progress.reset(token)
+    builds.known.clear()
+    seen, lowered = [], builds.lowered
+    monkeypatch.setattr(builds, "lowered", lambda *x: seen.append(x[1]) or lowered(*x))
+    return seen
 
 
 def check_afresh():
-    compiled._artifacts.clear()
+    builds.known.clear()
     check(make())
 
 
@@ -106,13 +104,13 @@ def test_whatever_changes_the_code_changes_the_key(monkeypatch):
         raise KeyFound(key)
 
     def key(kernel=None, a=None, negate=True, target="cpu"):
-        compiled._artifacts.clear()
+        builds.known.clear()
         a = torch.ones(5, 3) if a is None else a
         with pytest.raises(KeyFound) as caught:
             lw.compile(kernel or make(), a, a, negate, target=target)
         return caught.value.args[0]
 
-    monkeypatch.setattr(cache, "fetch", stop)
+    monkeypatch.setattr(cache, "Entry", stop)
     assert key() == key() == key(a=torch.ones(77, 3)) == key(make().tuned({M: 4}, "sm_80"))
     keys = [key(), key(make(8)), key(make(exact=True)), key(make().tuned({M: 4}))]
     keys += [key(negate=False), key(target="sm_80"), key(target="gfx942")]
@@ -229,7 +227,7 @@ def test_a_saved_kernel_checks_what_it_assumes(saved):
 def test_a_saved_file_is_the_same_from_a_cold_cache_and_a_warm_one(compiles, tmp_path):
     a, paths = torch.empty(8, 3, device="meta"), [tmp_path / "cold.vmfb", tmp_path / "warm.vmfb"]
     for path in paths:
-        compiled._artifacts.clear()
+        builds.known.clear()
         lw.compile(make(), a, a, True).save(path)
     assert paths[0].read_bytes() == paths[1].read_bytes()
     assert len(compiles) == 2

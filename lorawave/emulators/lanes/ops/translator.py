@@ -58,7 +58,7 @@ def location_of(op: ir.Operation) -> Location | None:
         return None
     escape = re.compile(rb"\\([0-9A-F]{2})")
     file = escape.sub(lambda byte: bytes([int(byte[1], 16)]), found[1].encode()).decode()
-    return Location("<mlir>" if file == "-" else file, int(found[2]))
+    return Location("<mlir>" if file in ("-", "emitted.mlir") else file, int(found[2]))
 
 
 class Translator(Source):
