@@ -7,7 +7,6 @@ slope, and integers, comparisons and rounding have none.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -51,25 +50,23 @@ _PARTIALS: dict[ops.Op, Callable[..., tuple[Any, ...]]] = {
 }
 
 
+def _is_float(node: fx.Node) -> bool:
+    return g.is_tile(node) and ops.dtype(node).is_floating_point
+
+
 def derivative(result: Value, variable: Value) -> Value:
     """The slope, in f32, of each element of `result` in the same element of `variable`."""
     end, start = (current().place(value._traced) for value in (result, variable))
 
-    @functools.cache
-    def depends(node: fx.Node) -> bool:
-        return node is start or any(map(depends, g.inputs(node)))
+    slopes: dict[fx.Node, Any] = {start: 1.0}
+    depends = {start}
 
-    @functools.cache
     def slope(node: fx.Node) -> Any:
-        if node is start:
-            return 1.0
-        if not depends(node) or not ops.dtype(node).is_floating_point:
-            return None
         operands = g.args(node)
         if node.target in (ops.cast, ops.broadcast):
-            return slope(operands[0])
+            return slopes.get(operands[0])
         if node.target is ops.select:
-            sides = [slope(side) for side in operands[1:]]
+            sides = [slopes.get(side) for side in operands[1:]]
             return select(Value(operands[0]), *(0.0 if x is None else x for x in sides))
         if node.target not in _PARTIALS:
             raise TraceError(
@@ -78,9 +75,19 @@ def derivative(result: Value, variable: Value) -> Value:
                 g.location(node),
             )
         partials = _PARTIALS[g.op(node)](Value(node), *map(Value, operands))
-        pairs = zip(partials, map(slope, operands))
+        pairs = zip(partials, map(slopes.get, operands))
         terms = [outer * inner for outer, inner in pairs if outer is not None and inner is not None]
         return sum(terms[1:], terms[0]) if terms else None
 
-    found = slope(end)
+    def floats(node: fx.Node) -> list[fx.Node]:
+        varies = node in depends and node is not start
+        return [x for x in g.inputs(node) if varies and _is_float(x)]
+
+    for node in g.postorder(end, g.inputs):
+        if not depends.isdisjoint(g.inputs(node)):
+            depends.add(node)
+    for node in g.postorder(end, floats):
+        if node in depends and node is not start and _is_float(node):
+            slopes[node] = slope(node)
+    found = slopes.get(end)
     return convert(0.0 if found is None else found, f32)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import fx
@@ -16,6 +16,7 @@ from lorawave.dsl.errors import Location
 from lorawave.dsl.ops import Index, Op
 from lorawave.dsl.types import DTYPE_NAMES, Axes, MemoryType, TileType, i1, union, wrap
 
+T = TypeVar("T")
 Operand = fx.Node | int | float
 
 SMALL = 1 << 28  # Sums of a few numbers below this fit 32 bits.
@@ -174,6 +175,26 @@ def ancestors(*roots: fx.Node) -> set[fx.Node]:
         found.update(fresh)
         queue += fresh
     return found
+
+
+def postorder(root: T, follow: Callable[[T], Iterable[T]]) -> Iterator[T]:
+    """All that `follow` leads to from `root`, once each, operands first and `root` last.
+
+    A chain of values can be longer than Python's stack is deep, so use this in place of recursion.
+    """
+    seen, stack = {root}, [(root, iter(follow(root)))]
+    while stack:
+        if (fresh := next((x for x in stack[-1][1] if x not in seen), None)) is None:
+            yield stack.pop()[0]
+        else:
+            seen.add(fresh)
+            stack.append((fresh, iter(follow(fresh))))
+
+
+def leaves(root: fx.Node, *joints: Op) -> list[fx.Node]:
+    """The operands of the tree of these ops that ends in `root`."""
+    nodes = postorder(root, lambda x: x.all_input_nodes if x.target in joints else ())
+    return [node for node in nodes if node.target not in joints]
 
 
 def map_nodes(value: Any, function: Callable[[fx.Node], Any]) -> Any:

@@ -46,6 +46,9 @@ class Deferred:
     operands: tuple[Any, ...]
     meta: dict[str, Any]
 
+    def deferred_operands(self) -> list[Deferred]:
+        return [x for x in self.operands if isinstance(x, Deferred)]
+
 
 Traced = fx.Node | Deferred
 
@@ -101,18 +104,18 @@ class Tracer:
         """`value` with every traced operand in it as a node that is visible from here."""
         placed = {} if placed is None else placed
         if isinstance(value, Deferred):
-            if value in placed:
-                return placed[value]
             for axis in self._absent(value.meta["type"].axes):
                 raise AxisError(
                     f"{axis} has a TilingConstraint, so it exists only inside its loop. "
                     f"Move this into a function decorated with @lw.iterate({axis})."
                 )
-            operands, here = self.place(value.operands, placed), self.builder.location
-            self.builder.location = value.meta["location"]
-            node = placed[value] = self.builder.emit(value.op, *operands)
+            here = self.builder.location
+            for each in [] if value in placed else g.postorder(value, Deferred.deferred_operands):
+                operands = self.place(each.operands, placed)
+                self.builder.location = each.meta["location"]
+                placed[each] = self.builder.emit(each.op, *operands)
             self.builder.location = here
-            return node
+            return placed[value]
         if isinstance(value, fx.Node) and value.graph not in self._open:
             raise TraceError(
                 f"This uses a value from {g.location(value)}, in a loop, conditional or kernel "

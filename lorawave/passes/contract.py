@@ -38,26 +38,25 @@ class _Scaled(NamedTuple):
 
 
 def _scaled(node: fx.Node) -> _Scaled | None:
-    found = None
-    if node.target in (ops.mul, ops.add, ops.sub):
+    shifts: list[tuple[ops.Op, fx.Node]] = []
+    while node.target in (ops.mul, ops.add, ops.sub):
         tile, other = g.args(node)
         if node.target is not ops.sub and len(ops.axes(other)) > len(ops.axes(tile)):
             tile, other = other, tile
-        other = g.bare(other)
         if node.target is ops.mul:
-            if tile.target is ops.mma and ops.dtype(g.args(tile)[0]) != f32:
-                found = _Scaled(tile, other, ())
-        elif inner := _scaled(tile):
-            found = inner._replace(shifts=(*inner.shifts, (g.op(node), other)))
-    if found and found.small_axes() < set(ops.axes(found.product)):
-        return found
+            found = _Scaled(tile, g.bare(other), tuple(reversed(shifts)))
+            narrow = tile.target is ops.mma and ops.dtype(g.args(tile)[0]) != f32
+            return found if narrow and found.small_axes() < set(ops.axes(tile)) else None
+        shifts.append((g.op(node), g.bare(other)))
+        node = tile
     return None
 
 
 def _is_nonnegative(node: fx.Node) -> bool:
-    if node.target is ops.mul:
-        return all(map(_is_nonnegative, g.args(node)))
-    return node.target in (ops.abs_, ops.exp, ops.exp2) or (g.literal(node) or 0) > 0
+    return all(
+        x.target in (ops.abs_, ops.exp, ops.exp2) or (g.literal(x) or 0) > 0
+        for x in g.leaves(node, ops.mul)
+    )
 
 
 class _Scales(Rewriter):

@@ -26,17 +26,23 @@ def sum_diagonals(program: g.Program) -> g.Program:
 
 def follows_difference(ranges: Ranges, node: fx.Node, pair: tuple[str, str]) -> bool:
     """Whether `node` sees the two axes through the difference of their iotas alone."""
-    if set(pair).isdisjoint(ops.axes(node)):
-        return True
-    if is_integer(ops.dtype(node)) and node not in (terms := ranges.form(node).terms):
-        iotas = [x for x in terms if x.target is ops.iota and x.args[0] in pair]
-        others = (follows_difference(ranges, x, pair) for x in terms if x not in iotas)
-        return sum(terms[x] for x in iotas) == 0 and all(others)
-    if node.target is ops.read:
-        stable = g.name(node.args[0]) not in ranges.program.written
-        return stable and all(follows_difference(ranges, i.at, pair) for i in g.args(node)[1])
-    operands = node.all_input_nodes
-    return g.is_elementwise(node) and all(follows_difference(ranges, x, pair) for x in operands)
+    seen, queue = set[fx.Node](), [node]
+    while queue:
+        if (x := queue.pop()) in seen or set(pair).isdisjoint(ops.axes(x)):
+            continue
+        seen.add(x)
+        if is_integer(ops.dtype(x)) and x not in (terms := ranges.form(x).terms):
+            iotas = [y for y in terms if y.target is ops.iota and y.args[0] in pair]
+            if sum(terms[y] for y in iotas):
+                return False
+            queue += [y for y in terms if y not in iotas]
+        elif x.target is ops.read and g.name(x.args[0]) not in ranges.program.written:
+            queue += [index.at for index in g.args(x)[1]]
+        elif g.is_elementwise(x):
+            queue += x.all_input_nodes
+        else:
+            return False
+    return True
 
 
 class Diagonals(Rewriter):
@@ -59,19 +65,25 @@ class Diagonals(Rewriter):
 
     def moved(self, old: fx.Node, rows: str, columns: str) -> fx.Node:
         """The same expression in column 0 of the row that starts each diagonal."""
-        b = self.b
-        if not g.is_tile(old) or {rows, columns}.isdisjoint(ops.axes(old)):
-            return self.new[old]
-        if old.target is ops.iota:
-            diagonal = b.emit(ops.iota, self.diagonal_axis(rows, columns), i64)
-            row = b.apply(ops.sub, diagonal, self.program.extents[columns] - 1)
-            return row if old.args[0] == rows else b.constant(0, i64)
-        if old.target is ops.read:
-            indices = self.moved_indices(old, rows, columns)
-            return b.emit(ops.read, self.new[g.args(old)[0]], indices)
-        if old.target is ops.broadcast:
-            return self.moved(g.args(old)[0], rows, columns)
-        return b.emit(g.op(old), *g.map_nodes(old.args, lambda x: self.moved(x, rows, columns)))
+        b, moved = self.b, dict[fx.Node, fx.Node]()
+
+        def moves(x: fx.Node) -> bool:
+            return g.is_tile(x) and not {rows, columns}.isdisjoint(ops.axes(x))
+
+        for x in g.postorder(old, lambda x: x.all_input_nodes if moves(x) else ()):
+            operands = g.map_nodes(x.args, moved.get)
+            if not moves(x):
+                moved[x] = self.new[x]
+            elif x.target is ops.iota:
+                diagonal = b.emit(ops.iota, self.diagonal_axis(rows, columns), i64)
+                row = b.apply(ops.sub, diagonal, self.program.extents[columns] - 1)
+                moved[x] = row if operands[0] == rows else b.constant(0, i64)
+            elif x.target is ops.read:
+                checked = tuple(ops.Index(index.at) for index in operands[1])
+                moved[x] = b.emit(ops.read, operands[0], checked)
+            else:
+                moved[x] = operands[0] if x.target is ops.broadcast else b.emit(g.op(x), *operands)
+        return moved[old]
 
     def moved_indices(self, access: fx.Node, rows: str, columns: str) -> tuple[ops.Index, ...]:
         return tuple(ops.Index(self.moved(x.at, rows, columns)) for x in g.args(access)[1])

@@ -46,11 +46,11 @@ class _Hoist(Rewriter):
                 pure = g.name(node.args[0]) not in self.written
             if not pure or node.graph in self.once or not varying.isdisjoint(node.all_input_nodes):
                 varying.add(node)
-        costly = {node for node in inside if node.target in (ops.read, ops.mma, ops.reduce)}
-        worth = [
-            node
-            for node in inside
-            if node not in varying and (len(ops.axes(node)) < 2 or costly & g.ancestors(node))
-        ]
+        costly: set[fx.Node] = set()
+        for node in inside:
+            own = node.target in (ops.read, ops.mma, ops.reduce)
+            if own or not costly.isdisjoint(node.all_input_nodes):
+                costly.add(node)
+        worth = [x for x in inside if x not in varying and (len(ops.axes(x)) < 2 or x in costly)]
         needed = g.ancestors(*worth)
         return [node for node in inside if node in needed]

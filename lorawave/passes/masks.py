@@ -21,9 +21,20 @@ from lorawave.dsl.dependence import dependence
 from lorawave.dsl.types import f32, i1, i64, union
 from lorawave.passes.rewrite import Rewriter
 
+_SHARED_DEPTH = 16  # Selections of one tile share its mask, through so many of them in a row.
+
 
 def mask_edges(program: g.Program) -> g.Program:
     return _Masks(program).copy()
+
+
+def _zero_sources(node: fx.Node) -> tuple[fx.Node, ...]:
+    """Operands such that `node` is 0 wherever they all are, if there are any."""
+    operands = g.args(node)
+    scales = node.target is ops.mul and math.isfinite(g.literal(operands[1]) or math.nan)
+    if scales or node.target in (ops.cast, ops.neg, ops.abs_):
+        return operands[:1]
+    return operands[1:] if node.target is ops.select else ()
 
 
 class _Masks(Rewriter):
@@ -112,32 +123,26 @@ class _Masks(Rewriter):
         return plain and not self.bounds.get(axis) and not self.overlaps_next_tile(axis)
 
     def is_zero_padded(self, node: fx.Node, axis: str) -> bool:
-        operands = g.args(node)
-        if node.target is ops.read:
-            return self.is_clipped(node, axis)
-        if node.target in (ops.cast, ops.neg, ops.abs_):
-            return self.is_zero_padded(operands[0], axis)
-        if node.target is ops.select:
-            return all(self.is_zero_padded(side, axis) for side in operands[1:])
-        if node.target is ops.mul and math.isfinite(g.literal(operands[1]) or math.nan):
-            return self.is_zero_padded(operands[0], axis)
-        return g.literal(node) == 0
+        return all(
+            self.is_clipped(x, axis) if x.target is ops.read else g.literal(x) == 0
+            for x in g.postorder(node, _zero_sources)
+            if not _zero_sources(x)
+        )
 
-    def filled(self, node: fx.Node, axes: Iterable[str], fill: float) -> fx.Node:
+    def filled(self, node: fx.Node, axes: Iterable[str], fill: float, depth: int = 0) -> fx.Node:
         """The new `node`, holding `fill` in its padding along `axes`."""
         axes = [axis for axis in axes if fill != 0 or not self.is_zero_padded(node, axis)]
         if not axes:
             return self.new[node]
         if node.target is ops.select and g.literal(g.args(node)[2]) == fill == 0:
             condition, kept, zero = g.args(node)
-            if ops.axes(kept) == ops.axes(node):  # Several selections of one tile share its mask.
-                return self.b.emit(
-                    ops.select, self.new[condition], self.filled(kept, axes, 0), self.new[zero]
-                )
+            if ops.axes(kept) == ops.axes(node) and depth < _SHARED_DEPTH:
+                kept = self.filled(kept, axes, 0, depth + 1)
+                return self.b.emit(ops.select, self.new[condition], kept, self.new[zero])
         source = g.args(node)[0] if node.target is ops.cast else node
         if ops.dtype(source).itemsize > ops.dtype(node).itemsize and fill == 0:
             # Masking before a narrowing cast lets a sum and a product share the mask.
-            return self.b.emit(ops.cast, self.filled(source, axes, fill), ops.dtype(node))
+            return self.b.emit(ops.cast, self.filled(source, axes, fill, depth), ops.dtype(node))
         return self.b.emit(
             ops.select, self.valid(axes), self.new[node], self.b.constant(fill, ops.dtype(node))
         )

@@ -68,15 +68,23 @@ class Ranges:
         self._loops = {g.parameters(g.args(node)[-1])[0]: node for node in loops}
 
     def form(self, node: fx.Node) -> Linear:
-        if node not in self._forms:
-            form = self._linear(node)
-            if form is None or not _fits(self.bounds(form), ops.dtype(node)):
-                interval = None if form else self._atom(node)
-                fits = interval is not None and _fits(interval, ops.dtype(node))
-                self._atoms[node] = interval if interval and fits else _whole(ops.dtype(node))
-                form = Linear({node: 1})
-            self._forms[node] = form
+        for x in () if node in self._forms else g.postorder(node, self._unknown_operands):
+            form = self._linear(x)
+            if form is None or not _fits(self.bounds(form), ops.dtype(x)):
+                interval = None if form else self._atom(x)
+                fits = interval is not None and _fits(interval, ops.dtype(x))
+                self._atoms[x] = interval if interval and fits else _whole(ops.dtype(x))
+                form = Linear({x: 1})
+            self._forms[x] = form
         return self._forms[node]
+
+    def _unknown_operands(self, node: fx.Node) -> Iterator[fx.Node]:
+        if node in self._loops:
+            operands = g.args(self._loops[node])[:2]
+        else:
+            operands = g.args(node) if node.target in _FOLLOWED and ops.dtype(node) != i1 else ()
+        nodes = (x for x in operands if isinstance(x, fx.Node) and x not in self._forms)
+        return (x for x in nodes if is_integer(ops.dtype(x)))
 
     def bounds(self, form: Linear) -> Interval:
         ends = [sorted(n * end for end in self._range(x)) for x, n in form.terms.items()]
@@ -117,7 +125,7 @@ class Ranges:
         """Forms that are >= 0 wherever `condition` is true."""
         operands = g.args(condition)
         if condition.target in (ops.and_, ops.broadcast):
-            for operand in condition.all_input_nodes:
+            for operand in g.leaves(condition, ops.and_, ops.broadcast):
                 yield from self.requirements(operand)
         elif condition.target is ops.eq and is_integer(ops.dtype(operands[0])):
             gap = self.form(operands[0]) - self.form(operands[1])
@@ -131,8 +139,8 @@ class Ranges:
     def throughout(self, condition: fx.Node) -> list[Linear]:
         """Forms over scalars that, if all are >= 0, make `condition` true in the whole tile."""
         if condition.target is ops.and_:
-            sides = [self.throughout(side) for side in g.args(condition)]
-            return [*sides[0], *sides[1]] if all(sides) else []
+            sides = [self.throughout(side) for side in g.leaves(condition, ops.and_)]
+            return [form for side in sides for form in side] if all(sides) else []
         if (question := self.question(condition)) is None:
             return []
         within = question.within_tile()
@@ -206,6 +214,8 @@ class Ranges:
 
 _QUESTIONS = (ops.lt, ops.le, ops.minimum, ops.maximum, ops.abs_)
 _BINARY = (ops.mul, ops.minimum, ops.maximum, ops.floordiv, ops.mod, ops.and_, ops.shr)
+_FOLLOWED = (*_BINARY, ops.add, ops.sub, ops.neg, ops.abs_, ops.select)
+_FOLLOWED += (ops.cast, ops.broadcast, ops.reduce)
 
 
 def contrary(node: fx.Node, question: Linear) -> Linear:

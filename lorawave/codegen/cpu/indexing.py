@@ -11,6 +11,7 @@ from lorawave.dsl.types import is_integer
 from lorawave.passes.ranges import Ranges
 
 _CHEAP_OPS = 8
+LONGEST_FUSION = 80  # Tiles that one nest computes from each other. The emitter recurses on them.
 
 
 class Indexing:
@@ -46,7 +47,10 @@ class Indexing:
         simple = stable or g.is_elementwise(node) or node.target in (ops.iota, ops.broadcast)
         if not simple or any(x not in self._recipes for x in tiles):
             return
-        recipe = self._recipes[node] = {node}.union(*(self._recipes[x] for x in tiles))
+        recipe = {node}.union(*(self._recipes[x] for x in tiles))
+        if len(recipe) > LONGEST_FUSION:
+            return
+        self._recipes[node] = recipe
         if len(recipe) <= _CHEAP_OPS and not any(map(_is_slow, recipe)):
             self.cheap.add(node)
         if len(ops.axes(node)) == 2 and self._follows_difference(node):

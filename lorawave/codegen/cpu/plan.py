@@ -21,7 +21,7 @@ from typing import NamedTuple
 from torch import fx
 
 from lorawave.codegen import abi
-from lorawave.codegen.cpu.indexing import Indexing, tile_operands
+from lorawave.codegen.cpu.indexing import LONGEST_FUSION, Indexing, tile_operands
 from lorawave.codegen.targets import CpuTarget
 from lorawave.codegen.tiling import round_up
 from lorawave.dsl import graph as g
@@ -71,6 +71,7 @@ class Plan:
         self.windows: set[fx.Node] = set()
         self.uses: dict[fx.Node, set[Use]] = defaultdict(set)
         self.cost = 0.0
+        self._depth: dict[fx.Node, int] = defaultdict(int)  # Of fused tiles, up to a nest's owner.
         nodes = list(g.walk(program.graph))
         self.place = {node: n for n, node in enumerate(nodes)}
         self._loops = {body: node for node in nodes if (body := g.body(node))}
@@ -160,6 +161,7 @@ class Plan:
         if not self._is_stored(node):
             for operand, use in itertools.product(tile_operands(node), self.uses[node]):
                 self._use(operand, use)
+                self._depth[operand] = max(self._depth[operand], self._depth[node] + 1)
             return
         own = self._natural[node] or self.preferred(wanted or ops.axes(node))
         if own is not None:
@@ -189,7 +191,7 @@ class Plan:
                 return True
         if node.target is ops.broadcast or node in self.indexing.cheap:
             return False
-        if len(uses) != 1 or node in self.indexing.toeplitz:
+        if len(uses) != 1 or node in self.indexing.toeplitz or self._depth[node] >= LONGEST_FUSION:
             return True
         ((owner, along, rank),) = uses
         return (

@@ -113,9 +113,9 @@ class _Windows(Diagonals):
         return None
 
     def unclamped(self, node: fx.Node) -> fx.Node:
-        if node.target not in (ops.minimum, ops.maximum):
-            return node
-        return self.unclamped(max(g.args(node), key=lambda x: len(ops.axes(x))))
+        while node.target in (ops.minimum, ops.maximum):
+            node = max(g.args(node), key=lambda x: len(ops.axes(x)))
+        return node
 
 
 class _Stores(Rewriter):

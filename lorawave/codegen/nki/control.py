@@ -114,20 +114,33 @@ class _Predicate(Rewriter):
 
     def bound(self, node: fx.Node, upper: bool) -> fx.Node | None:
         """A scalar that Python knows and that `node` never passes, from above or from below."""
+        known: dict[fx.Node, fx.Node | None] = {}
+        for x in g.postorder(node, self.bounding):
+            known[x] = self.new[x] if x in self.host else self.derived(x, upper, known)
+        return known[node]
+
+    def bounding(self, node: fx.Node) -> Sequence[fx.Node]:
+        """The operands with which `node` never falls."""
+        operands = g.args(node)
         if node in self.host:
-            return self.new[node]
+            return ()
+        if node.target in (ops.minimum, ops.maximum, ops.select):
+            return operands[-2:]
+        rises = node.target in (ops.add, ops.shr, ops.floordiv)
+        return operands[:1] if rises and (g.literal(operands[1]) or 0) > 0 else ()
+
+    def derived(
+        self, node: fx.Node, upper: bool, known: dict[fx.Node, fx.Node | None]
+    ) -> fx.Node | None:
+        sides = [found for x in self.bounding(node) if (found := known[x]) is not None]
         b, operands = self.b, g.args(node)
         tighter, looser = (ops.minimum, ops.maximum) if upper else (ops.maximum, ops.minimum)
         if node.target in (ops.minimum, ops.maximum, ops.select):
-            sides = [found for x in operands[-2:] if (found := self.bound(x, upper)) is not None]
             if len(sides) == 2:
                 return b.emit(tighter if node.target is tighter else looser, *sides)
             if sides and node.target is tighter:
                 return sides[0]
-        rises = (
-            node.target in (ops.add, ops.shr, ops.floordiv) and (g.literal(operands[1]) or 0) > 0
-        )
-        if rises and (inner := self.bound(operands[0], upper)) is not None:
-            return b.emit(g.op(node), inner, self.new[operands[1]])
+        elif sides:
+            return b.emit(g.op(node), sides[0], self.new[operands[1]])
         end = self.host.ranges.interval(node)[upper]
         return b.constant(end, ops.dtype(node)) if abs(end) <= _MOST_STEPS else None

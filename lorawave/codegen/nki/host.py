@@ -15,6 +15,7 @@ from lorawave.dsl import ops
 from lorawave.passes.ranges import Linear, Ranges
 
 _LONGEST_EXPRESSION = 400  # Ops in the expression for one element, with shared ones repeated.
+_DEEPEST_EXPRESSION = 50  # Python parses at most 200 nested brackets, and an op may take three.
 _LARGEST_REDUCTION = 1 << 16
 VARIABLES = ("i", "j", "u", "w")  # For the positions in a tile, inside a comprehension.
 
@@ -25,13 +26,15 @@ class Host:
     def __init__(self, program: g.Program) -> None:
         self.program, self.ranges = program, Ranges(program)
         self._lengths = {x: 1 for x in g.parameters(program.graph) if not g.is_memory(x)}
+        depths: dict[fx.Node, int] = {}
         for node in g.walk(program.graph):
             if node.target is ops.loop:
                 self._lengths[g.parameters(g.args(node)[-1])[0]] = 1
             elif node.op == "call_function" and self._computes(node):
                 operands = [x for x in g.args(node) if isinstance(x, fx.Node)]
                 length = 1 + sum(self._lengths[x] for x in operands) * bool(ops.axes(node))
-                if length <= _LONGEST_EXPRESSION:
+                depths[node] = 1 + max((depths[x] for x in operands if ops.axes(x)), default=0)
+                if length <= _LONGEST_EXPRESSION and depths[node] <= _DEEPEST_EXPRESSION:
                     self._lengths[node] = length
 
     def __contains__(self, node: fx.Node) -> bool:

@@ -139,10 +139,7 @@ class Term:
 
 def conjuncts(condition: fx.Node) -> list[fx.Node]:
     """The conditions that are all true exactly where this one is."""
-    condition = g.bare(condition)
-    if condition.target is ops.and_:
-        return [part for operand in g.args(condition) for part in conjuncts(operand)]
-    return [] if g.literal(condition) is True else [condition]
+    return [x for x in g.leaves(condition, ops.and_, ops.broadcast) if g.literal(x) is not True]
 
 
 def every(builder: g.Builder, conditions: list[fx.Node]) -> fx.Node:

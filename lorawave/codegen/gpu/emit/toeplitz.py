@@ -37,8 +37,14 @@ def read_by_diagonal(
         ir.sub(*(group.start(warps, axis) for axis in axes)), ir.op("arith.andi", group.thread, 31)
     )
 
-    def evaluate(x: fx.Node, diagonal: int) -> Element:
+    def evaluate(index: fx.Node, diagonal: int) -> Element:
         """The index in column 0 of the row whose number is this lane's diagonal."""
+        known: dict[fx.Node, Element] = {}
+        for x in g.postorder(index, lambda x: x.all_input_nodes if ops.axes(x) else ()):
+            known[x] = compute(x, diagonal, known)
+        return known[index]
+
+    def compute(x: fx.Node, diagonal: int, known: dict[fx.Node, Element]) -> Element:
         if not ops.axes(x):
             return scalar(x)
         if x.target is ops.iota:
@@ -46,7 +52,7 @@ def read_by_diagonal(
                 ir.resize(start, register_type(ops.dtype(x))), diagonal - below, ops.dtype(x), -1
             )
             return row if ops.axes(x) == axes[:1] else Shifted(None, 0, ops.dtype(x))
-        operands = [evaluate(y, diagonal) for y in x.args if isinstance(y, fx.Node)]
+        operands = [known[y] for y in x.args if isinstance(y, fx.Node)]
         if x.target is ops.cast:
             return elements.cast(operands[0], ops.dtype(g.args(x)[0]), ops.dtype(x), False)
         return elements.apply(g.op(x), operands, False)
