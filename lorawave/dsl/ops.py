@@ -395,11 +395,3 @@ def result(frame: Frame, source: tuple[Tensor, ...], position: int) -> Tensor:
 @define(lambda condition: _require(dtype(condition) == i1, "where", condition), effect=True)
 def matters(frame: Frame, condition: Tensor) -> None:
     """A hint in a loop's body: a step in which `condition` is false throughout may be skipped."""
-
-
-@define(lambda begin: None, effect=True)
-def turn(frame: Frame, begin: bool) -> None:
-    """A hint around products that groups of waves should issue one after the other."""
-
-
-HINTS = (matters, turn)

@@ -80,6 +80,11 @@ class Rewriter:
         )
 
 
+def _is_hint(node: fx.Node) -> bool:
+    """An op with no result that stores nothing. It lives as long as its loop."""
+    return node.meta["type"] is None and node.target not in ops.STORES
+
+
 class _Sweep(Rewriter):
     """Keeps what a store needs. A loop stops carrying values that nothing reads."""
 
@@ -89,9 +94,7 @@ class _Sweep(Rewriter):
         loops = [node for node in g.walk(program.graph) if g.body(node) is not None]
         owner = {g.body(node): node for node in loops}
         feeds = {x: [init, update] for node in loops for init, x, update in g.carried(node)}
-        hints = {
-            body: [n for n in g.statements(body) if n.target in ops.HINTS] for body in owner if body
-        }
+        hints = {body: [n for n in g.statements(body) if _is_hint(n)] for body in owner if body}
         queue = [node for node in g.walk(program.graph) if node.target in ops.STORES]
         while queue:
             if (node := queue.pop()) in self.live:

@@ -111,10 +111,28 @@ def twins(a: lw.Memory[M, K], b: lw.Memory[N, K], d: lw.Memory[N, K], c: lw.Memo
     lw.write(totals[0] - totals[1], c)
 
 
-def test_warp_groups_need_no_turns_without_a_producer(place):
+def test_warp_groups_need_no_ping_pong_without_a_producer(place):
     a, b, d = (whole((rows, 67), lw.bf16, place) for rows in (72, 16, 16))  # Not aligned for TMA.
     twins(a, b, d, c := poisoned((72, 16), lw.f32, place))
     assert_equal(c, a.float() @ (b - d).float().T)
+
+
+@lw.kernel([lw.WorkgroupConstraint(M, 128), lw.TilingConstraint(K, 64)])
+def chained(a: lw.Memory[M, N], b: lw.Memory[K, N], d: lw.Memory[B, K, N], c: lw.Memory[M, N]):
+    @lw.iterate(K, [lw.Register[M, N, lw.f32](0.0)] * 2)
+    def totals(*sums):
+        scores = lw.mma(lw.read(a), lw.read(b), lw.Register[M, K, lw.f32](0.0))
+        weights = lw.cast(lw.clamp(scores, -2, 2), lw.bf16)
+        return [lw.mma(weights, lw.read(d, {B: n}), x) for n, x in enumerate(sums)]
+
+    lw.write(totals[0] - totals[1], c)
+
+
+@pytest.mark.parametrize("length", [40, 200])
+def test_several_products_may_run_a_step_behind(place, length):
+    a, b, d = (whole(shape, lw.bf16, place) for shape in ((136, 16), (length, 16), (2, length, 16)))
+    chained(a, b, d, c := poisoned((136, 16), lw.f32, place))
+    assert_equal(c, (a.float() @ b.float().T).clamp(-2, 2) @ (d[0] - d[1]).float())
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="only ptxas on a GPU shows this fault")

@@ -10,6 +10,7 @@ from lorawave.codegen.gpu.analysis.tma_copies import TmaUse
 from lorawave.codegen.gpu.configure import configurations
 from lorawave.codegen.gpu.emit.function import emit_function
 from lorawave.codegen.gpu.solve import Solution
+from lorawave.codegen.gpu.synchronize import synchronize
 from lorawave.codegen.targets import GpuTarget
 from lorawave.dsl.errors import ResourceError
 from lorawave.dsl.graph import Program
@@ -25,6 +26,8 @@ def generate(
 ) -> abi.Function:
     allocation, graphs = _first_that_fits(program, spec, target)
     stages |= graphs | {"layouts": str(allocation.solution)}
+    synchronize(allocation)
+    stages["synchronize"] = str(allocation.solution.program)
     return emit_function(allocation, symbol)
 
 

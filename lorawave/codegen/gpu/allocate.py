@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch import fx
 
 from lorawave.codegen.gpu.analysis.layout import Layout, Tile
-from lorawave.codegen.gpu.pipeline import copy_async
+from lorawave.codegen.gpu.ops import copy_async
 from lorawave.codegen.gpu.solve import Solution
 from lorawave.codegen.tiling import round_up
 from lorawave.dsl import graph as g

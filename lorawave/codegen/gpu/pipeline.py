@@ -1,13 +1,33 @@
-"""Passes that move work between a loop's steps, so that copies and products overlap with it."""
+"""The software pipeliner: moves work between a loop's steps, and orders the work of each step.
+
+Reads and products have a latency, which other work can hide. So they start as early as their
+dependences allow, and what needs their results comes last.
+
+A read that depends on the step's number alone can run one step *ahead*:
+
+    loop: mma(read(a, step), ...)    ->    x = read(a, first)
+                                           loop(x): y = read(a, step + 1); mma(x, ...); yield y
+
+The products that wait for no other form a *cluster*, and are issued together. One that does wait,
+but only adds to a carried value, can run one step *behind*, in the next step's cluster:
+
+    loop: s = mma(q, k); p = f(s); o = mma(p, v, o)
+        ->    p = f(mma(q, k[first]))
+              loop from first + 1: s = mma(q, k); o = mma(p, v[step - 1], o); p = f(s)
+              o = mma(p, v[last - 1], o)
+
+The prologue and the epilogue there are loops of at most one step. `synchronize` adds the waits.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
-from torch import Tensor, fx
+from torch import fx
 
 from lorawave.codegen.abi import Specialization
+from lorawave.codegen.gpu import ops as gpu
 from lorawave.codegen.gpu.analysis.boxes import Boxes
 from lorawave.codegen.gpu.analysis.products import follows_product
 from lorawave.codegen.gpu.configure import Configuration
@@ -19,32 +39,42 @@ from lorawave.passes import Pass
 from lorawave.passes.rewrite import Rewriter
 
 
-@ops.define(lambda read, buffer, step: read.meta["type"], effect=True)
-def copy_async(frame: Any, read: Tensor, buffer: int, step: Tensor) -> Tensor:
-    """A read that lands in half `step % 2` of a shared buffer, by the time the step begins."""
-    return read
-
-
 def passes(
     configuration: Configuration, spec: Specialization, target: GpuTarget
 ) -> tuple[list[Pass], list[Pass]]:
-    """Those that run before loops are split, and those that run last."""
+    """Work changes steps before loops are split. Other loops are ordered once masks are known."""
 
-    def prefetch(program: g.Program) -> g.Program:
-        return program if program.division.stages == 1 else _Prefetch(program, spec, target).run()
+    def planner(program: g.Program) -> _Planner:
+        return _Planner(program, spec, target, configuration.crowded)
 
-    def overlap_products(program: g.Program) -> g.Program:
-        return _Overlap(program, spec).run()
+    def pipeline(program: g.Program) -> g.Program:
+        return _Expander(program, planner(program).across_steps).run()
 
-    def issue_products(program: g.Program) -> g.Program:
-        return _Issue(program, configuration.crowded).run()
+    def cluster_products(program: g.Program) -> g.Program:
+        return _Expander(program, planner(program).within_step).run()
 
     if not configuration.pipelined:
         return [], []
-    return ([prefetch, overlap_products], [issue_products]) if target.tma else ([prefetch], [])
+    return [pipeline], [cluster_products] if target.matrix.b is None else []
 
 
-def _after(body: fx.Graph, roots: Iterable[fx.Node]) -> set[fx.Node]:
+class _Schedule(NamedTuple):
+    """Of a loop's body. A step runs `ahead`, `before`, `cluster`, `behind` and `after`.
+
+    `ahead` is the next step's work, and `behind` the last step's, which takes `passed` from it.
+    The reads of `ahead` that are `copied` go straight to shared memory, the others to registers.
+    """
+
+    before: Sequence[fx.Node]
+    cluster: Sequence[fx.Node] = ()
+    after: Sequence[fx.Node] = ()
+    behind: Sequence[fx.Node] = ()
+    passed: Sequence[fx.Node] = ()
+    ahead: Sequence[fx.Node] = ()
+    copied: Sequence[fx.Node] = ()
+
+
+def _dependents(body: fx.Graph, roots: Iterable[fx.Node]) -> set[fx.Node]:
     """`roots`, and the nodes of `body` that are computed from them."""
     found = set(roots)
     for node in g.statements(body):
@@ -53,19 +83,177 @@ def _after(body: fx.Graph, roots: Iterable[fx.Node]) -> set[fx.Node]:
     return found
 
 
-def _needed_first(
-    nodes: list[fx.Node], later: set[fx.Node], products: list[fx.Node]
-) -> list[fx.Node]:
-    """The operands of `products`, and every read that can be under way while they run."""
-    reads = [x for x in nodes if x.target is ops.read and x not in later]
-    needed = g.ancestors(*products, *reads) - later
-    return [x for x in nodes if x in needed]
+def _products(body: fx.Graph) -> tuple[list[fx.Node], list[fx.Node]]:
+    """Those that wait for no other product of the step, and those that do."""
+    products = [x for x in body.nodes if x.target is ops.mma]
+    waiting = _dependents(body, products)
+    first = [x for x in products if waiting.isdisjoint(x.all_input_nodes)]
+    return first, [x for x in products if x not in first]
 
 
-class _StepShift(Rewriter):
-    def __init__(self, program: g.Program, spec: Specialization) -> None:
-        super().__init__(program)
+def _totals(body: fx.Graph, updates: Iterable[fx.Node]) -> list[fx.Node]:
+    """The carried values that `updates` replace."""
+    return [g.parameters(body)[1 + g.yields(body).index(x)] for x in updates]
+
+
+def _is_innermost(body: fx.Graph) -> bool:
+    return not any(x.target is ops.loop for x in body.nodes)
+
+
+class _Planner:
+    def __init__(
+        self, program: g.Program, spec: Specialization, target: GpuTarget, crowded: bool
+    ) -> None:
+        self.program, self.target, self.crowded = program, target, crowded
         self.boxes = Boxes(program, spec)
+
+    def across_steps(self, body: fx.Graph) -> _Schedule:
+        ahead, (behind, passed) = self.ahead(body), self.behind(body)
+        moved = {*ahead, *behind, *(x for y in behind for x in g.args(y)[:2] if x not in passed)}
+        nodes = [x for x in g.statements(body) if x not in moved]
+        schedule = self.ordered(body, nodes, behind, passed) if behind else _Schedule(nodes)
+        copied = [x for x in ahead if ops.dtype(x).itemsize in (2, 4) and self.boxes.box(x)]
+        return schedule._replace(ahead=ahead, copied=copied if self.target.async_copy else ())
+
+    def within_step(self, body: fx.Graph) -> _Schedule:
+        """In a crowded kernel, a step that masks its tiles has no registers for a cluster."""
+        nodes = g.statements(body)
+        masks = any(x.target is ops.select and len(ops.axes(x)) > 1 for x in nodes)
+        free = self.may_reorder(body) and not (masks and self.crowded)
+        return self.ordered(body, nodes) if free and _products(body)[0][1:] else _Schedule(nodes)
+
+    def may_reorder(self, body: fx.Graph) -> bool:
+        """Whether it is yet to be ordered, and its operands show all of its dependences."""
+        return not any(self.is_opaque(x) or x.target is gpu.mma_cluster for x in body.nodes)
+
+    def is_opaque(self, node: fx.Node) -> bool:
+        """A loop, or a read that a store may change."""
+        reads = node.target is ops.read and g.name(node.args[0]) in self.boxes.written
+        return reads or node.target is ops.loop
+
+    def ahead(self, body: fx.Graph) -> list[fx.Node]:
+        """An innermost loop's operands, unless TMA fetches them; an outer loop's single rows."""
+
+        def pays(read: fx.Node) -> bool:
+            if not _is_innermost(body):
+                return len(axes := ops.axes(read)) == 1 and axes[0] in division.workgroup
+            return not self.target.tma and read in self.boxes.feeding and bool(self.boxes.box(read))
+
+        (counter, *carried), division = g.parameters(body), self.program.division
+        slow = [x for x in body.nodes if x.target is ops.mma or self.is_opaque(x)]
+        known = _dependents(body, [counter]) - _dependents(body, [*carried, *slow])
+        reads = [x for x in body.nodes if x in known and x.target is ops.read and pays(x)]
+        return [] if division.stages == 1 else reads
+
+    def behind(self, body: fx.Graph) -> tuple[list[fx.Node], list[fx.Node]]:
+        """All the products that wait for others, or none, and the operand that they are passed.
+
+        Registers are set aside for one such operand. Each other must be a TMA load that nothing
+        else uses, or it would hold its slot for two steps.
+        """
+        cluster, waiting = _products(body)
+        stores = any(x.target in ops.STORES for x in body.nodes)
+        if self.target.matrix.b is not None or stores or not self.may_reorder(body):
+            return [], []
+        if not all(len(x.users) == g.yields(body).count(x) == 1 for x in waiting):
+            return [], []
+        factors = [x for product in waiting for x in g.args(product)[:2]]
+        loads = {x for x in factors if len(x.users) == 1 and self.boxes.tma_load(x)}
+        passed = list(set(factors) - loads)
+        fits = len(passed) == 1 and follows_product(passed[0]) and ops.dtype(passed[0]) != f32
+        recurs = not _dependents(body, [*_totals(body, waiting), *passed]).isdisjoint(cluster)
+        if fits and not recurs and all(x.graph is body for x in factors):
+            return waiting, passed
+        return [], []
+
+    def ordered(
+        self,
+        body: fx.Graph,
+        nodes: list[fx.Node],
+        behind: Sequence[fx.Node] = (),
+        passed: Sequence[fx.Node] = (),
+    ) -> _Schedule:
+        """Before the cluster come its operands, and the reads that can be under way meanwhile.
+
+        After it, work that needs no product from `behind` hides those. Last comes the work that
+        overwrites the operand which they are reading.
+        """
+        cluster = _products(body)[0]
+        needs, overwrites = _dependents(body, _totals(body, behind)), _dependents(body, passed)
+        late = _dependents(body, cluster) | needs | overwrites
+        reads = [x for x in nodes if x.target is ops.read and x not in late]
+        early = g.ancestors(*cluster, *reads) - late
+        after = [x for x in nodes if x not in early and x not in cluster]
+        after.sort(key=lambda x: 2 if x in overwrites else x in needs)
+        return _Schedule([x for x in nodes if x in early], cluster, after, behind, passed)
+
+
+class _Expander(Rewriter):
+    """Writes each loop out as its schedule says.
+
+    A loop carries its own values, then those from `ahead`, then those `passed`. In the place of a
+    product that is `behind`, it carries what that product adds to.
+    """
+
+    def __init__(self, program: g.Program, plan: Callable[[fx.Graph], _Schedule]) -> None:
+        super().__init__(program)
+        self.plan, self.buffers = plan, dict[fx.Node, int]()
+
+    def visit(self, node: fx.Node) -> Any:
+        if node.target is not ops.loop:
+            return self.clone(node)
+        b, (first, last, inits, body) = self.b, self.operands(node)
+        before, cluster, after, behind, passed, ahead, copied = self.plan(body)
+        counter, *carried = g.parameters(body)
+        names = [*carried, *ahead, *passed]
+        updates = [g.args(x)[2] if x in behind else x for x in g.yields(body)]
+
+        def prefetch(read: fx.Node, step: fx.Node) -> fx.Node:
+            value = self.at_step(read, step)
+            if read not in copied:
+                return value
+            buffer = self.buffers.setdefault(read, len(self.buffers))
+            return b.emit(gpu.copy_async, value, buffer, step)
+
+        def catch_up(step: fx.Node) -> None:
+            """Runs what the step before `step` left behind."""
+            for product, total in zip(behind, _totals(body, behind)):
+                factors = [
+                    self.new[x] if x in passed else self.at_step(x, b.apply(ops.sub, step, 1))
+                    for x in g.args(product)[:2]
+                ]
+                b.location = g.location(product)
+                self.new[total] = b.emit(ops.mma, *factors, self.new[total])
+
+        def step(number: fx.Node, state: list[fx.Node], steady: bool = True) -> list[fx.Node]:
+            upcoming = [prefetch(x, b.apply(ops.add, number, 1)) for x in ahead]
+            self.new.update(zip([counter, *names], [number, *state]))
+            if cluster and steady:
+                self.visit_all(before)
+                b.emit(gpu.mma_cluster, True)
+                self.visit_all(cluster)
+                catch_up(number)
+                b.emit(gpu.mma_cluster, False)
+                self.visit_all(after)
+            else:
+                own = {*before, *cluster, *after}
+                self.visit_all(x for x in g.statements(body) if x in own)
+            return [*(self.new[x] for x in updates), *upcoming, *(self.new[x] for x in passed)]
+
+        def epilogue(number: fx.Node, state: list[fx.Node]) -> list[fx.Node]:
+            self.new.update(zip(names, state))
+            catch_up(b.apply(ops.add, number, 1))
+            return [self.new[x] for x in names]
+
+        state = [*inits, *(prefetch(x, first) for x in ahead)]
+        if not behind:
+            return b.loop(first, last, state, step)
+        second = b.emit(ops.minimum, b.apply(ops.add, first, 1), last)
+        state += [b.spread(b.constant(0, ops.dtype(x)), ops.axes(x)) for x in passed]
+        state = b.loop(first, second, state, lambda number, xs: step(number, xs, steady=False))
+        state = b.loop(second, last, state, step)
+        final = b.emit(ops.maximum, b.apply(ops.sub, last, 1), first)
+        return b.loop(final, last, state, epilogue)
 
     def at_step(self, node: fx.Node, step: fx.Node) -> fx.Node:
         """What a node of a body, which depends on no carried value, is in another step."""
@@ -75,182 +263,3 @@ class _StepShift(Rewriter):
         found = self.new[node]
         self.new.update(saved)
         return found
-
-
-class _Prefetch(_StepShift):
-    """Reads a product's operands one step early, into shared memory or into registers.
-
-    loop: mma(read(a, step), ...)    ->    x = read(a, first)
-                                           loop(x): y = read(a, step + 1); mma(x, ...); yield y
-    """
-
-    def __init__(self, program: g.Program, spec: Specialization, target: GpuTarget) -> None:
-        super().__init__(program, spec)
-        self.target, self.buffers = target, dict[fx.Node, int]()
-
-    def visit(self, node: fx.Node) -> Any:
-        body = g.body(node)
-        if body is None:
-            return self.clone(node)
-        counter, *carried = g.parameters(body)
-        moving = _after(body, [counter]) - _after(
-            body, [*carried, *(x for x in body.nodes if self.is_late(x))]
-        )
-        reads = [x for x in body.nodes if x in moving and x.target is ops.read and self.pays(x)]
-        first, last, inits, _ = self.operands(node)
-
-        def step(number: fx.Node, state: list[fx.Node]) -> list[fx.Node]:
-            ahead = [self.early(x, self.b.apply(ops.add, number, 1)) for x in reads]
-            self.new.update(zip([counter, *carried, *reads], [number, *state]))
-            self.visit_all(x for x in g.statements(body) if x not in reads)
-            return [*(self.new[x] for x in g.yields(body)), *ahead]
-
-        return self.b.loop(first, last, [*inits, *(self.early(x, first) for x in reads)], step)
-
-    def pays(self, read: fx.Node) -> bool:
-        """An innermost loop's operands, unless TMA fetches them; an outer loop's single rows."""
-        if any(g.body(x) is not None for x in read.graph.nodes):
-            return len(ops.axes(read)) == 1 and ops.axes(read)[0] in self.program.division.workgroup
-        return not self.target.tma and read in self.boxes.feeding and bool(self.boxes.box(read))
-
-    def is_late(self, node: fx.Node) -> bool:
-        return node.target in (ops.mma, ops.loop) or (
-            node.target is ops.read and g.name(node.args[0]) in self.boxes.written
-        )
-
-    def early(self, read: fx.Node, step: fx.Node) -> fx.Node:
-        value = self.at_step(read, step)
-        if not (
-            self.target.async_copy and ops.dtype(read).itemsize in (2, 4) and self.boxes.box(read)
-        ):
-            return value
-        return self.b.emit(
-            copy_async, value, self.buffers.setdefault(read, len(self.buffers)), step
-        )
-
-
-class _Overlap(_StepShift):
-    """Delays a step's last product to the next step, where the elementwise work hides it.
-
-    loop: s = mma(q, k); p = f(s); o = mma(p, v, o)
-        ->    p = f(mma(q, k[first]))
-              loop from first + 1: s = mma(q, k); o = mma(p, v[step - 1], o); p = f(s)
-              o = mma(p, v[last - 1], o)
-
-    The first and the last line are loops of at most one step. The two products of a step are then
-    issued together, and the warp groups take turns at that.
-    """
-
-    def visit(self, node: fx.Node) -> Any:
-        if node.target is not ops.loop or (late := self.late_product(node)) is None:
-            return self.clone(node)
-        b, (first, last, inits, body) = self.b, self.operands(node)
-        counter, *carried = g.parameters(body)
-        position, (*factors, addend) = g.yields(body).index(late), g.args(late)
-        computed, read = sorted(factors, key=lambda x: x.target is ops.read)
-        rest = [x for x in g.statements(body) if x not in (late, read)]
-        early = [x for x in rest if x.target is ops.mma]
-        waits, waits_longer = _after(body, early), _after(body, [carried[position], computed])
-
-        ready = _needed_first(rest, waits | waits_longer, early)
-
-        def pending() -> list[fx.Node]:
-            return [self.new[addend if x is late else x] for x in (*g.yields(body), computed)]
-
-        def finish(state: list[fx.Node], step: fx.Node) -> list[fx.Node]:
-            """Adds the product that the step before `step` left pending."""
-            operands = {computed: state[-1], read: self.at_step(read, b.apply(ops.sub, step, 1))}
-            b.location = g.location(late)
-            total = b.emit(ops.mma, *(operands[x] for x in factors), state[position])
-            return [total if n == position else x for n, x in enumerate(state[:-1])]
-
-        def steady(step: fx.Node, state: list[fx.Node]) -> list[fx.Node]:
-            self.new.update(zip([counter, *carried], [step, *state]))
-            self.visit_all(ready)
-            b.emit(ops.turn, True)
-            self.visit_all(early)
-            self.new.update(zip(carried, finish(state, step)))
-            b.emit(ops.turn, False)
-            self.visit_all(x for x in rest if x not in waits_longer and x not in ready + early)
-            self.visit_all(
-                x for x in rest if x in waits_longer and x not in _after(body, [computed])
-            )
-            self.visit_all(x for x in rest if x in _after(body, [computed]))
-            return pending()
-
-        def opening(step: fx.Node, state: list[fx.Node]) -> list[fx.Node]:
-            self.new.update(zip([counter, *carried], [step, *state]))
-            self.visit_all(rest)
-            return pending()
-
-        def closing(step: fx.Node, state: list[fx.Node]) -> list[fx.Node]:
-            return [*finish(state, b.apply(ops.add, step, 1)), state[-1]]
-
-        second = b.emit(ops.minimum, b.apply(ops.add, first, 1), last)
-        nothing = b.spread(b.constant(0, ops.dtype(computed)), ops.axes(computed))
-        state = b.loop(second, last, b.loop(first, second, [*inits, nothing], opening), steady)
-        final = b.emit(ops.maximum, b.apply(ops.sub, last, 1), first)
-        return b.loop(final, last, state, closing)[:-1]
-
-    def late_product(self, loop: fx.Node) -> fx.Node | None:
-        """A last product that only accumulates, of an earlier one's result and its own read."""
-        body = g.args(loop)[-1]
-        products = [x for x in body.nodes if x.target is ops.mma]
-        if len(products) < 2 or any(
-            g.body(x) is not None or x.target in ops.STORES for x in body.nodes
-        ):
-            return None
-        *early, late = products
-        computed, read = sorted(g.args(late)[:2], key=lambda x: x.target is ops.read)
-        if len(late.users) > 1 or g.yields(body).count(late) != 1 or ops.dtype(read) == f32:
-            return None
-        total = g.carried(loop)[g.yields(body).index(late)][1]
-        dependent = _after(body, [*early, total])
-        independent = all(dependent.isdisjoint(x.all_input_nodes) for x in early)
-        private = read.graph is body and len(read.users) == 1 and self.boxes.tma_load(read)
-        return (
-            late
-            if independent and private and computed.graph is body and follows_product(computed)
-            else None
-        )
-
-
-class _Issue(Rewriter):
-    """Starts at once, in one turn, the products of a step that wait for no other.
-
-    s = mma(q, k); p = f(s); t = mma(g, v)    ->    s = mma(q, k); t = mma(g, v); p = f(s)
-
-    In a `crowded` kernel, steps that mask their tiles have no registers for that.
-    """
-
-    def __init__(self, program: g.Program, crowded: bool) -> None:
-        super().__init__(program)
-        self.crowded, self.written = crowded, program.written
-
-    def visit(self, node: fx.Node) -> Any:
-        if node.target is not ops.loop:
-            return self.clone(node)
-        first, last, inits, body = self.operands(node)
-        nodes = g.statements(body)
-        waits = _after(body, [x for x in nodes if x.target is ops.mma])
-        early = [x for x in nodes if x.target is ops.mma and waits.isdisjoint(x.all_input_nodes)]
-        if len(early) < 2 or any(map(self.forbids, nodes)):
-            return self.clone(node)
-        ready = _needed_first(nodes, waits, early)
-
-        def step(number: fx.Node, state: list[fx.Node]) -> list[fx.Node]:
-            self.new.update(zip(g.parameters(body), [number, *state]))
-            self.visit_all(ready)
-            self.b.emit(ops.turn, True)
-            self.visit_all(early)
-            self.b.emit(ops.turn, False)
-            self.visit_all(x for x in nodes if x not in ready + early)
-            return [self.new[x] for x in g.yields(body)]
-
-        return self.b.loop(first, last, inits, step)
-
-    def forbids(self, node: fx.Node) -> bool:
-        if node.target is ops.read:
-            return g.name(node.args[0]) in self.written
-        masks = node.target is ops.select and len(ops.axes(node)) > 1
-        return node.target in (ops.loop, ops.turn) or (masks and self.crowded)

@@ -19,7 +19,7 @@ from lorawave.codegen.gpu.analysis.layout import Layout, Tile, blocked, deal, fi
 from lorawave.codegen.gpu.analysis.products import Product, follows_product, product, sources
 from lorawave.codegen.gpu.analysis.tma_copies import TmaUse, tma_loads, tma_stores
 from lorawave.codegen.gpu.configure import MARGIN, Configuration
-from lorawave.codegen.gpu.pipeline import copy_async
+from lorawave.codegen.gpu.ops import copy_async
 from lorawave.codegen.targets import GpuTarget
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops

@@ -87,7 +87,7 @@ class _Predicate(Rewriter):
 
     def visit(self, node: fx.Node) -> Any:
         b = self.b
-        if node.target in ops.HINTS:
+        if node.target is ops.matters:
             return None
         if node.target in ops.STORES and self.active:
             *rest, mask = self.operands(node)

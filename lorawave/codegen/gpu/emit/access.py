@@ -59,7 +59,6 @@ class Access:
 
     def read(self) -> Fragment:
         group, found = self.group, dict[Offsets, Element]()
-        group.reads(self.name)
         for address, offset, guard, keys in self._runs(None, widest(self.dtype)):
             values = group.vendor.load(address, offset, *access_type(self.dtype, len(keys)), guard)
             for same, element in zip(keys, unpacked(group.elements, values, self.dtype, len(keys))):
@@ -70,7 +69,6 @@ class Access:
 
     def write(self, value: Fragment, mask: Fragment) -> None:
         group, owns = self.group, self.group.owns(self.layout)
-        group.writes(self.name)
         for address, offset, guard, keys in self._runs(mask, widest(self.dtype)):
             run = [value.at(self.positions[same[-1]]) for same in keys]
             group.vendor.store(
@@ -82,7 +80,6 @@ class Access:
 
     def atomic_add(self, value: Fragment, mask: Fragment) -> None:
         group, owns = self.group, self.group.owns(self.layout)
-        group.writes(self.name)
         for address, offset, guard, (same,) in self._runs(mask, 1):
             total, *others = (group.elements.value(value.at(self.positions[key])) for key in same)
             for other in others:

@@ -9,18 +9,18 @@ from typing import Any
 
 from torch import fx
 
-from lorawave.codegen.gpu.allocate import Allocation, partial_tile
+from lorawave.codegen.gpu import ops as gpu
+from lorawave.codegen.gpu.allocate import WAVES, Allocation, partial_tile
 from lorawave.codegen.gpu.analysis.layout import Layout, Tile
 from lorawave.codegen.gpu.analysis.products import sources
 from lorawave.codegen.gpu.emit import multiply, reductions
 from lorawave.codegen.gpu.emit.emitter import Emitter
 from lorawave.codegen.gpu.emit.hopper.tma import Slot
 from lorawave.codegen.gpu.emit.hopper.tma_store import store_by_warps
-from lorawave.codegen.gpu.emit.hopper.wgmma import Products
+from lorawave.codegen.gpu.emit.hopper.wgmma import WarpGroup
 from lorawave.codegen.gpu.emit.shared import SharedTile
 from lorawave.codegen.gpu.emit.toeplitz import read_by_diagonal
 from lorawave.codegen.gpu.emit.workgroup import Fragment, Workgroup
-from lorawave.codegen.gpu.pipeline import copy_async
 from lorawave.codegen.gpu.solve import Form
 from lorawave.codegen.gpu.vendors.nvidia import ptx, uniform
 from lorawave.codegen.mlir.ir import Value
@@ -59,9 +59,10 @@ def _goes_on(node: fx.Node) -> bool:
 
 
 class Consumer(Emitter):
-    def __init__(self, group: Workgroup, allocation: Allocation, products: Products) -> None:
+    def __init__(self, group: Workgroup, allocation: Allocation, warp_group: WarpGroup) -> None:
         super().__init__(group, allocation)
-        self.products, self.slots = products, dict[fx.Node, Slot]()
+        self.warp_group, self.slots = warp_group, dict[fx.Node, Slot]()
+        self.factors: dict[fx.Node, list[Any]] = {}  # Of the products that are yet to be issued.
         self.outputs: dict[fx.Node, list[Held]] = {}
         self.indices = _indices_of_place(self.solution.program.graph)
 
@@ -85,7 +86,7 @@ class Consumer(Emitter):
         solution, outermost = self.solution, region is self.solution.program.graph
         afresh = outermost or self.is_tight(region)
         if afresh:
-            self.derive_again(next(iter(region.nodes)))
+            self.derive_again(g.parameters(region)[0])
         for node in region.nodes:
             self.ir.locate(g.location(node))
             if node.target is ops.loop:
@@ -94,16 +95,13 @@ class Consumer(Emitter):
                     self.derive_again(node)
             elif node.target in ops.STORES:
                 self.store(node)
-            elif node.target is ops.turn:
-                self.products.turn(*g.args(node))
             elif g.is_tile(node):
                 if node.op != "placeholder" or outermost:
                     self.held |= {
                         (node, form): self.make(node, form) for form in solution.made[node]
                     }
-                self.convert(node)
-            for load in [x for x in self.slots if self.allocation.last_use(x) is node]:
-                self.products.after_reading(self.arrived(load), self.slots.pop(load).release)
+            elif node.op == "call_function":
+                getattr(self, g.op(node).name)(*node.args)
 
     def store(self, node: fx.Node) -> None:
         layout, box = self.solution.at[node], self.solution.tma_stores.get(node)
@@ -166,7 +164,8 @@ class Consumer(Emitter):
         if node.target is ops.result:
             return self.outputs[operands[0]][operands[1]]
         if isinstance(form, Tile):
-            return self.copy(node, form) if node.target is copy_async else self.tma_load(node, form)
+            copy = self.copy_async if node.target is gpu.copy_async else self.tma_load
+            return copy(node, form)
         match node.target:
             case ops.mma:
                 return self.product(node)
@@ -176,9 +175,7 @@ class Consumer(Emitter):
                     self.group, self.fragment(value, solution.at[node]), combine, over
                 )
                 if partial := partial_tile(solution, node):
-                    return reductions.across_waves(
-                        self.group, found, combine, partial[0], self.buffer(node, partial[1])
-                    )
+                    self.held[node, partial[0]] = reductions.by_wave(found, partial[0])
                 return found
             case ops.diagonal_sums:
                 value, rows, columns, axis = operands
@@ -200,68 +197,17 @@ class Consumer(Emitter):
                     return self.mask(node, form)
         return self.compute(node, form)
 
-    def buffer(self, node: fx.Node, tile: Tile) -> SharedTile:
-        offset = self.allocation.offsets[node, tile]
-        address = self.ir.add(self.group.shared, offset)
-        return SharedTile(
-            self.group, tile, ops.dtype(node), address, range(offset, offset + tile.nbytes)
-        )
-
-    def convert(self, node: fx.Node) -> None:
-        """Gives a value the forms that it was not computed in, by shuffles or shared memory."""
-        solution = self.solution
-        for layout, compact in solution.compact.get(node, {}).items():
-            self.held[node, layout] = self.group.shuffle(self.fragment(node, compact), layout)
-        for form in solution.conversions(node):
-            tile, source = (
-                form if isinstance(form, Tile) else solution.tile(node),
-                solution.made[node][0],
-            )
-            if (node, tile) not in self.held:
-                if isinstance(source, Tile):
-                    value = self.load(node, source, solution.plain(node))
-                else:
-                    value = self.fragment(node, source)
-                self.held[node, tile] = self.buffer(node, tile)
-                self.held[node, tile].store(value)
-            if isinstance(form, Layout):
-                self.held[node, form] = self.load(node, tile, form)
-
-    def load(self, node: fx.Node, tile: Tile, layout: Layout) -> Fragment:
-        found = self.held[node, tile].load(layout, {})
-        if node in self.slots and tile == self.solution.anchor[node]:
-            self.products.finish_loads(self.held[node, tile])
-        return found
-
     def tma_load(self, node: fx.Node, tile: Tile) -> SharedTile:
-        slot = self.slots[node] = self.next_slot(node)
+        self.slots[node] = self.next_slot(node)
+        return SharedTile(self.group, tile, ops.dtype(node), self.slots[node].address)
 
-        def wait() -> None:
-            slot.wait_until_full()
-            found.wait = None
-
-        found = SharedTile(self.group, tile, ops.dtype(node), slot.address, wait=wait)
-        return found
-
-    def arrived(self, load: fx.Node) -> SharedTile:
-        tile = self.held[load, self.solution.anchor[load]]
-        tile.prepare_read()
-        return tile
-
-    def copy(self, node: fx.Node, tile: Tile) -> SharedTile:
-        """A loop's steps begin with a barrier. The copy for its first step needs one too."""
+    def copy_async(self, node: fx.Node, tile: Tile) -> SharedTile:
         ir, (read, buffer, step) = self.ir, g.args(node)
-        if not any(user.op == "output" for user in node.users):
-            self.finish_copies()
         half = ir.mul(ir.op("arith.andi", ir.resize(self.scalar(step), "i32"), 1), tile.nbytes)
         address = ir.add(ir.add(self.group.shared, half), self.allocation.offsets[buffer])
         found = SharedTile(self.group, tile, ops.dtype(node), address)
         self.access(read, self.solution.at[node]).copy_async(found)
         return found
-
-    def finish_copies(self) -> None:
-        ptx(self.ir, "cp.async.commit_group; cp.async.wait_group 0;")
-        self.group.barrier()
 
     def operand(self, node: fx.Node, source: fx.Node, form: Form) -> Any:
         if isinstance(form, Layout):
@@ -276,14 +222,14 @@ class Consumer(Emitter):
         found, (left, right) = self.solution.products[node], self.solution.operands[node]
         a, b = self.operand(node, found.roles.a, left), self.operand(node, found.roles.b, right)
         acc = self.fragment(g.args(node)[2], found.c)
+        if found.is_asynchronous:
+            self.factors[node] = [a, b]
+            return acc
         if found.instruction is None:
             total = multiply.by_threads(self.group, found, a, b, acc)
             if found.roles.a in self.slots or found.roles.b in self.slots:
                 ptx(self.ir, "fence.proxy.async.shared::cta;")  # Ends the loads, before TMA writes.
             return total
-        if found.is_asynchronous:
-            from_zero = g.literal(g.args(node)[2]) == 0
-            return self.products.start(found, a, b, acc, from_zero, _goes_on(node))
         return multiply.by_waves(self.group, found, a, b, acc)
 
     def loop(self, node: fx.Node) -> None:
@@ -317,21 +263,66 @@ class Consumer(Emitter):
             hide = self.is_tight(body) and number.type == "i32"  # Or LLVM carries its addresses.
             self.define(counter, uniform(self.ir, number) if hide else number)
             self.held |= zip(zip(names, anchors), restored(values))
-            if any(isinstance(anchor, Tile) for anchor in anchors) and not any(
-                x.target is ops.loop for x in body.nodes
-            ):
-                self.finish_copies()
             self.region(body)
             return joined(flattened(g.yields(body)))
 
-        for load in self.slots:  # A wait inside the loop might never run.
-            self.arrived(load)
         parts = flattened(inits)
         self.outputs[node] = restored(
-            self.group.loop(self.scalar(first), self.scalar(last), 1, joined(parts), step)
+            self.ir.loop(self.scalar(first), self.scalar(last), 1, joined(parts), step)
         )
         for update, output in zip(g.yields(body), self.outputs[node]):
             products = [self.solution.products.get(x) for x in sources(update)]
             summed = ops.dtype(update) == f32 and any(x and x.is_asynchronous for x in products)
             if summed and isinstance(output, Fragment):
-                self.products.keep_whole(output)
+                self.warp_group.keep_whole(output)
+
+    # The schedule's ops, by their names in `gpu.ops`
+
+    def acquire(self, load: fx.Node) -> None:
+        self.slots[load].acquire()
+
+    def release(self, load: fx.Node) -> None:
+        self.slots.pop(load).release()
+
+    def issue(self, node: fx.Node) -> None:
+        found, (a, b), acc = self.solution.products[node], self.factors.pop(node), g.args(node)[2]
+        self.held[node, found.c] = self.warp_group.issue(
+            found, a, b, self.fragment(acc, found.c), from_zero=g.literal(acc) == 0
+        )
+
+    def wait(self, nodes: Sequence[fx.Node], pending: int) -> None:
+        results = [self.fragment(node, self.solution.products[node].c) for node in nodes]
+        self.warp_group.wait(results, pending)
+        for node, result in zip(nodes, results):
+            if not (g.literal(g.args(node)[2]) == 0 or _goes_on(node)):
+                self.warp_group.keep_whole(result)
+
+    def ping_pong_wait(self) -> None:
+        self.warp_group.ping_pong_wait()
+
+    def ping_pong_arrive(self) -> None:
+        self.warp_group.ping_pong_arrive()
+
+    def wait_copies(self) -> None:
+        ptx(self.ir, "cp.async.commit_group; cp.async.wait_group 0;")
+
+    def barrier(self) -> None:
+        self.group.vendor.barrier(bool(self.solution.ordered))
+
+    def shuffle(self, node: fx.Node, source: Layout, layout: Layout) -> None:
+        self.held[node, layout] = self.group.shuffle(self.fragment(node, source), layout)
+
+    def alloc_shared(self, node: fx.Node, tile: Tile, offset: int) -> None:
+        address = self.ir.add(self.group.shared, offset)
+        self.held[node, tile] = SharedTile(self.group, tile, ops.dtype(node), address)
+
+    def store_shared(self, node: fx.Node, layout: Layout, tile: Tile) -> None:
+        self.held[node, tile].store(self.held[node, layout])
+
+    def load_shared(self, node: fx.Node, tile: Tile, layout: Layout) -> None:
+        found = self.held[node, tile].load(layout, {})
+        if WAVES in tile.order:
+            found = reductions.within_waves(self.group, found, g.args(node)[1], (WAVES,))
+        elif node in self.slots and tile == self.solution.anchor[node]:
+            self.warp_group.finish_loads(self.held[node, tile])
+        self.held[node, layout] = found

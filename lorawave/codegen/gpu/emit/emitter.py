@@ -79,10 +79,7 @@ class Emitter(abc.ABC):
         return slot
 
     def fragment(self, node: fx.Node, layout: Layout) -> Fragment:
-        found = self.held[node, layout.only(ops.axes(node))]
-        if found.wait:
-            found.wait()
-        return found
+        return self.held[node, layout.only(ops.axes(node))]
 
     def scalar(self, node: fx.Node) -> Value:
         return self.group.elements.value(self.fragment(node, self.solution.scalar).at({}))

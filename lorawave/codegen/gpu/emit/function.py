@@ -7,15 +7,15 @@ from lorawave.codegen.gpu.allocate import Allocation
 from lorawave.codegen.gpu.emit.consumer import Consumer
 from lorawave.codegen.gpu.emit.hopper import persistent, tma
 from lorawave.codegen.gpu.emit.hopper.producer import Producer
-from lorawave.codegen.gpu.emit.hopper.wgmma import WARP_GROUP, Products
+from lorawave.codegen.gpu.emit.hopper.wgmma import WARP_GROUP, WarpGroup
 from lorawave.codegen.gpu.emit.tile_scheduler import TileScheduler
 from lorawave.codegen.gpu.emit.workgroup import Workgroup
-from lorawave.codegen.gpu.pipeline import copy_async
+from lorawave.codegen.gpu.ops import ping_pong_wait
 from lorawave.codegen.gpu.vendors.amd import Amd
 from lorawave.codegen.gpu.vendors.nvidia import Nvidia, ptx, uniform
 from lorawave.codegen.mlir.arguments import Arguments
 from lorawave.codegen.mlir.ir import Ir, Value
-from lorawave.dsl import ops
+from lorawave.dsl import graph as g
 
 _VENDORS = {"cuda": Nvidia, "hip": Amd}
 # By the number of consumers: each of the producer's threads' registers, and of theirs. They add up
@@ -36,25 +36,17 @@ def emit_function(allocation: Allocation, symbol: str) -> abi.Function:
         program.extents,
         ir.resize(ir.pure("gpu.thread_id x", "index"), "i32", signed=False),
         _shared_memory(ir, allocation),
-        solution.ordered,
     )
     number = ir.div(group.thread, WARP_GROUP)
     number = uniform(ir, number) if target.tma and solution.products else number
-    products = Products(group, number, threads // WARP_GROUP)
-    group.drain = products.drain
-    consumer, scheduler, scratch = (
-        Consumer(group, allocation, products),
-        TileScheduler(group, program),
-        0,
-    )
+    consumer = Consumer(group, allocation, WarpGroup(group, number, threads // WARP_GROUP))
+    scheduler, scratch = TileScheduler(group, program), 0
     if solution.tma_loads:
         producer = Producer(group, allocation)
         _specialize(producer, consumer, scheduler)
         threads, scratch = threads + WARP_GROUP, producer.descriptors.nbytes
     else:
         consumer.work(scheduler.only_tile().__getitem__, [])
-        if any(node.target is copy_async for node in solution.nodes):
-            consumer.finish_copies()
     entry = abi.Entry(
         symbol,
         solution.spec,
@@ -78,7 +70,7 @@ def _shared_memory(ir: Ir, allocation: Allocation) -> Value:
 
 def _specialize(producer: Producer, consumer: Consumer, scheduler: TileScheduler) -> None:
     """The last warp group feeds the others, and gives them its registers. All of them persist."""
-    group, ir, products = consumer.group, consumer.ir, consumer.products
+    group, ir, warps = consumer.group, consumer.ir, consumer.warp_group
     threads, allocation = consumer.solution.threads, consumer.allocation
     solution, descriptors, wave = consumer.solution, consumer.descriptors, group.target.wave
     warp = uniform(ir, ir.div(group.thread, wave))
@@ -86,26 +78,26 @@ def _specialize(producer: Producer, consumer: Consumer, scheduler: TileScheduler
     with ir.when(ir.compare("eq", group.thread, threads)):
         rings = dict.fromkeys([*allocation.rings.values(), allocation.tile_queue])
         tma.init_barriers(group, filter(None, rings), threads // wave)
-    group.barrier()
+    consumer.barrier()
     assert isinstance(group.vendor, Nvidia)
     group.vendor.consumers = threads
 
     def produce() -> None:
-        if products.count in _REGISTERS:
-            ptx(ir, "setmaxnreg.dec.sync.aligned.u32 %0;", _REGISTERS[products.count][0])
+        if warps.count in _REGISTERS:
+            ptx(ir, "setmaxnreg.dec.sync.aligned.u32 %0;", _REGISTERS[warps.count][0])
         with ir.when(ir.compare("eq", warp, threads // wave)):
             descriptors.acquire(solution.tma_loads)
             with ir.when(ptx(ir, "elect.sync _|%out, -1;", results=["i1"])[0]):
                 persistent.produce(producer, scheduler)
 
     def consume() -> None:
-        if products.count in _REGISTERS:
-            ptx(ir, "setmaxnreg.inc.sync.aligned.u32 %0;", _REGISTERS[products.count][1])
-        if any(node.target is ops.turn for node in consumer.solution.nodes):
-            products.grant_first_turn()
+        if warps.count in _REGISTERS:
+            ptx(ir, "setmaxnreg.inc.sync.aligned.u32 %0;", _REGISTERS[warps.count][1])
+        if any(node.target is ping_pong_wait for node in g.walk(solution.program.graph)):
+            warps.start_ping_pong()
         descriptors.acquire(solution.tma_stores)
         persistent.consume(consumer, scheduler)
         if solution.tma_stores:
             ptx(ir, "cp.async.bulk.wait_group 0;")
 
-    ir.branch(ir.compare("eq", products.number, products.count), produce, consume)
+    ir.branch(ir.compare("eq", warps.number, warps.count), produce, consume)

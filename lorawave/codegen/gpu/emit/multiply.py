@@ -101,8 +101,6 @@ def by_threads(
             ]
         return totals
 
-    for operand in (a, b):
-        operand.prepare_read()
     axes = tuple(sorted(summed(product, acc), key=lambda axis: axis == product.roles.k))
     totals = walk(axes, {}, [elements.value(x) for x in acc.elements.values()])
     return Fragment(acc.axes, f32, product.c, dict(zip(acc.elements, totals)))

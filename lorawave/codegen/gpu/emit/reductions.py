@@ -55,15 +55,12 @@ def within_waves(group: Workgroup, value: Fragment, combine: ops.Op, over: Axes)
     return Fragment(kept, value.dtype, value.layout.only(kept), dict(totals))
 
 
-def across_waves(
-    group: Workgroup, partial: Fragment, combine: ops.Op, layout: Layout, scratch: SharedTile
-) -> Fragment:
+def by_wave(partial: Fragment, layout: Layout) -> Fragment:
     """`layout` puts each wave's `partial` at its own place along the axis `WAVES`."""
     axes = union(partial.axes, [WAVES])
     n = axes.index(WAVES)
     elements = {(*key[:n], 0, *key[n:]): x for key, x in partial.elements.items()}
-    scratch.store(Fragment(axes, partial.dtype, layout, elements))
-    return within_waves(group, scratch.load(partial.layout, {}), combine, (WAVES,))
+    return Fragment(axes, partial.dtype, layout, elements)
 
 
 def diagonal_sums(
@@ -92,7 +89,6 @@ def diagonal_sums(
             _tree(group, ops.add, [x, *diagonal(start, step)]) for x, start in zip(totals, starts)
         ]
 
-    value.prepare_read()
     totals: Sequence[Element] = ir.loop(
         0, extents[walked], unroll, [ir.constant(0, kind)] * len(keys), walk
     )

@@ -49,24 +49,13 @@ def widest(dtype: torch.dtype) -> int:
 
 @dataclass
 class SharedTile:
-    """`region` is None for a tile whose copy has barriers of its own; `wait` then waits for it.
-
-    `loaded` has one result of each instruction of the latest `load`.
-    """
+    """`loaded` has one result of each instruction of the latest `load`."""
 
     group: Workgroup
     tile: Tile
     dtype: torch.dtype
     address: Value
-    region: range | None = None
-    wait: Callable[[], None] | None = None
     loaded: list[Value] = field(default_factory=list)
-
-    def prepare_read(self) -> None:
-        if self.wait:
-            self.wait()
-        if self.region:
-            self.group.reads(self.region)
 
     def swizzled(self, position: Mapping[str, Value]) -> Value:
         """The byte offset of an element whose position is only known at run time."""
@@ -135,8 +124,6 @@ class SharedTile:
     def store(self, fragment: Fragment) -> None:
         """Threads that hold copies all store them, which costs less than a branch."""
         group, layout = self.group, fragment.layout
-        if self.region:
-            group.writes(self.region)
         if group.target.tma and (matrices := self._matrices(layout, {})):
             for suffix, at, keys in matrices:
                 words = group.elements.words([fragment.elements[key] for key in keys])
@@ -152,7 +139,6 @@ class SharedTile:
 
     def load(self, layout: Layout, window: Window) -> Fragment:
         group, ranges = self.group, self._ranges(layout, window)
-        self.prepare_read()
         found, self.loaded = dict[Offsets, Element](), []
         for suffix, at, keys in self._matrices(layout, window):
             words = ptx(

@@ -1,9 +1,9 @@
-"""What the parts of the GPU emitter share: the thread's place, fragments, and barriers."""
+"""What the parts of the GPU emitter share: the thread's place, and fragments."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 
@@ -19,45 +19,26 @@ from lorawave.dsl.types import Axes, i1
 
 @dataclass
 class Fragment:
-    """One thread's share of a tile. `wait`, if set, must be called before the elements are used."""
+    """One thread's share of a tile."""
 
     axes: Axes
     dtype: torch.dtype
     layout: Layout
     elements: dict[Offsets, Element]
-    wait: Callable[[], None] | None = None
 
     def at(self, position: Mapping[str, int]) -> Element:
         """Offsets along axes that the tile lacks are ignored, which is broadcasting."""
         return self.elements[tuple(position[axis] for axis in self.axes)]
 
 
-Region = range | str  # Bytes of shared memory, or a memory argument by name.
-
-
-def _overlap(a: Region, b: Region) -> bool:
-    if isinstance(a, range) and isinstance(b, range):
-        return a.start < b.stop and b.start < a.stop
-    return isinstance(a, str) and isinstance(b, str)  # Two arguments may be one tensor.
-
-
 @dataclass
 class Workgroup:
-    """Barriers are placed on demand: announce each access, and one is emitted if it could race.
-
-    `ordered` names the memories whose accesses need that too. `drain` finishes products in flight.
-    """
-
     vendor: Vendor
     arguments: Arguments
     target: GpuTarget
     extents: Mapping[str, int]
     thread: Value
     shared: Value
-    ordered: frozenset[str]
-    drain: Callable[[], None] = lambda: None
-    _read: list[Region] = field(default_factory=list)
-    _written: list[Region] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.ir, self.elements, self._thread = self.vendor.ir, Elements(self.vendor), self.thread
@@ -144,45 +125,3 @@ class Workgroup:
         return sorted(
             fragment.elements, key=lambda offsets: (offsets[:n], offsets[n + 1 :], offsets[n])
         )
-
-    def reads(self, region: Region) -> None:
-        self._access(region, self._written, self._read)
-
-    def writes(self, region: Region) -> None:
-        self._access(region, self._read + self._written, self._written)
-
-    def _access(self, region: Region, rivals: list[Region], log: list[Region]) -> None:
-        if isinstance(region, range) or region in self.ordered:
-            if any(_overlap(region, other) for other in rivals):
-                self.barrier()
-            log.append(region)
-
-    def barrier(self) -> None:
-        self.drain()
-        self.vendor.barrier(bool(self.ordered))
-        self._read.clear()
-        self._written.clear()
-
-    def _settle(self) -> None:
-        self.drain()
-        if self._written:
-            self.barrier()
-        self._read[:] = [range(self.target.shared_bytes), *self.ordered]
-
-    def loop(
-        self,
-        first: Value,
-        last: Value,
-        step: Value | int,
-        inits: Sequence[Value],
-        body: Callable[[Value, list[Value]], Sequence[Value]],
-    ) -> list[Value]:
-        """Steps start, and the loop ends, with all stores visible but any read unfinished."""
-
-        def settled(counter: Value, carried: list[Value]) -> Sequence[Value]:
-            updates = body(counter, carried)
-            self._settle()
-            return updates
-
-        self._settle()
-        return self.ir.loop(first, last, step, inits, settled)

@@ -29,7 +29,7 @@ def consume(consumer: Emitter, scheduler: TileScheduler) -> None:
 
     def step(iteration: Value, counts: list[Value]) -> list[Value]:
         slot = _slot(consumer, iteration)
-        slot.wait_until_full()
+        slot.acquire()
         exists = ir.compare("ne", slot.word(len(axes)), 0) if scheduler.uneven else None
         counts = _work(consumer, lambda axis: slot.word(axes.index(axis)), exists, counts)
         slot.release()
@@ -49,14 +49,12 @@ def _work(
 ) -> list[Value]:
     if exists is None:
         return emitter.work(numbers, counts)
-    zero, times = emitter.ir.constant(0, "i32"), emitter.ir.resize(exists, "i32", signed=False)
-    return emitter.group.loop(zero, times, 1, counts, lambda _, now: emitter.work(numbers, now))
+    times = emitter.ir.resize(exists, "i32", signed=False)
+    return emitter.ir.loop(0, times, 1, counts, lambda _, now: emitter.work(numbers, now))
 
 
 def _repeat(
     emitter: Emitter, scheduler: TileScheduler, step: Callable[[Value, list[Value]], list[Value]]
 ) -> None:
     zero = emitter.ir.constant(0, "i32")
-    emitter.group.loop(
-        zero, scheduler.iterations(), 1, [zero] * len(emitter.distinct_counters), step
-    )
+    emitter.ir.loop(0, scheduler.iterations(), 1, [zero] * len(emitter.distinct_counters), step)

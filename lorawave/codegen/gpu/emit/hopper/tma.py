@@ -195,7 +195,7 @@ class Slot:
         )
         return uniform(self.ir, found)
 
-    def wait_until_full(self) -> None:
+    def acquire(self) -> None:
         self._wait(self._full, self.parity)
 
     def release(self) -> None:

@@ -1,10 +1,9 @@
-"""Hopper's asynchronous products. A result is waited for when it is first used, and no earlier."""
+"""Hopper's asynchronous products, and the ping-pong between two warp groups that issue them."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 
 from lorawave.codegen.gpu.analysis.layout import Layout, Offsets
 from lorawave.codegen.gpu.analysis.products import Product
@@ -22,39 +21,22 @@ WARP_GROUP = 128
 # ptxas refuses an instruction whose own operands exceed them.
 _WIDEST = {1: 256, 2: 256, 4: 128}
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
-_FIRST_TURN_BARRIER = 2
+_PING_PONG_BARRIER = 2
 
 
-@dataclass
-class _InFlight:
-    result: Fragment
-    reads: list[SharedTile]
-    afterwards: list[Callable[[], None]] = field(default_factory=list)
-
-
-class Products:
+class WarpGroup:
     """`number` is the warp group's number among the `count` that compute, known to be uniform."""
 
     def __init__(self, group: Workgroup, number: Value, count: int) -> None:
         self.group, self.ir, self.number, self.count = group, group.ir, number, count
-        self._flying: list[_InFlight] = []
-        self._takes_turns = self._wants_turn = self._has_turn = False
 
-    def start(
-        self,
-        product: Product,
-        a: Operand,
-        b: SharedTile,
-        acc: Fragment,
-        from_zero: bool,
-        goes_on: bool,
+    def issue(
+        self, product: Product, a: Operand, b: SharedTile, acc: Fragment, from_zero: bool
     ) -> Fragment:
-        """If the result `goes_on` as an accumulator, or to a next step, it needs no keeping."""
+        """Only `wait` may use the result."""
         group, unit, roles = self.group, product.instruction, product.roles
         assert unit is not None and roles.column is not None
         tiles = [x for x in (a, b) if isinstance(x, SharedTile)]
-        for tile in tiles:
-            tile.prepare_read()
         share = product.c.mask(roles.column) & ~7 or group.extents[roles.column]
         widest = _WIDEST[self.count]
         width = share if share <= widest else min(share & -share, widest)
@@ -69,7 +51,6 @@ class Products:
         name, shape = DTYPE_NAMES[b.dtype], f"m{unit.rows}n{width}k{unit.depth}"
         flags = ", ".join(str(int(tile.tile.order[-1] != roles.k)) for tile in tiles)
         found: dict[Offsets, Value] = {}
-        self._take_turn()
         for block in corners(
             product.c, acc.axes, group.extents, {roles.row: unit.rows, roles.column: width}
         ):
@@ -89,12 +70,14 @@ class Products:
                 ptx(self.ir, text, *operands, results=totals),
             )
         ptx(self.ir, "wgmma.commit_group.sync.aligned;")
-        result = Fragment(acc.axes, f32, product.c, {key: found[key] for key in acc.elements})
-        self._flying.append(flight := _InFlight(result, tiles))
-        if not (from_zero or goes_on):
-            flight.afterwards.append(lambda: self.keep_whole(result))
-        result.wait = lambda: self._finish(flight)
-        return result
+        return Fragment(acc.axes, f32, product.c, {key: found[key] for key in acc.elements})
+
+    def wait(self, results: Sequence[Fragment], pending: int) -> None:
+        """Results pass through the wait, so that LLVM cannot move a use of them ahead of it."""
+        totals = [self.group.elements.value(x) for each in results for x in each.elements.values()]
+        settled = iter(ptx(self.ir, "wgmma.wait_group.sync.aligned %0;", pending, results=totals))
+        for result in results:
+            result.elements = dict(zip(result.elements, settled))
 
     def keep_whole(self, total: Fragment) -> None:
         """Uses every element of an accumulator, in a branch that never runs.
@@ -145,73 +128,17 @@ class Products:
         high = ir.constant(8 * tile.width >> 4 | _SWIZZLE_MODES[tile.width] << 30, "i32")
         return self.group.vendor.join(low, high)
 
-    def _finish(self, last: _InFlight) -> None:
-        """Results pass through the wait, so that LLVM cannot move a use of them ahead of it."""
-        count = next(n for n, flight in enumerate(self._flying) if flight is last) + 1
-        done, self._flying = self._flying[:count], self._flying[count:]
-        totals = [
-            self.group.elements.value(x) for flight in done for x in flight.result.elements.values()
-        ]
-        settled = iter(
-            ptx(self.ir, "wgmma.wait_group.sync.aligned %0;", len(self._flying), results=totals)
-        )
-        for flight in done:
-            flight.result.elements, flight.result.wait = (
-                dict(zip(flight.result.elements, settled)),
-                None,
-            )
-            for action in flight.afterwards:
-                action()
-
-    def drain(self) -> None:
-        """Also gives up the turn: the other warp group may be needed at a barrier."""
-        self._pass_turn()
-        if self._flying:
-            self._finish(self._flying[-1])
-
-    def after_reading(self, tile: SharedTile, action: Callable[[], None]) -> None:
-        """Runs `action` once no product in flight reads `tile`."""
-        readers = [flight for flight in self._flying if any(x is tile for x in flight.reads)]
-        if readers:
-            readers[-1].afterwards.append(action)
-        else:
-            action()
-
-    # Two warp groups take turns at the tensor cores, so that one's elementwise work hides behind
+    # Two warp groups alternate at the tensor cores, so that one's elementwise work hides behind
     # the other's products. Each waits at its own named barrier, at which the other arrives.
 
-    def grant_first_turn(self) -> None:
-        """Until this is called, `turn` does nothing."""
-        self._takes_turns = self.count == 2
-        if self._takes_turns:
-            ptx(
-                self.ir,
-                "@%0 bar.arrive %1, %2;",
-                self.ir.compare("eq", self.number, 1),
-                _FIRST_TURN_BARRIER,
-                2 * WARP_GROUP,
-            )
+    def start_ping_pong(self) -> None:
+        second = self.ir.compare("eq", self.number, 1)
+        ptx(self.ir, "@%0 bar.arrive %1, %2;", second, _PING_PONG_BARRIER, 2 * WARP_GROUP)
 
-    def turn(self, begin: bool) -> None:
-        self._wants_turn = begin and self._takes_turns
-        self._pass_turn()
+    def ping_pong_wait(self) -> None:
+        own = self.ir.add(self.number, _PING_PONG_BARRIER)
+        ptx(self.ir, "bar.sync %0, %1;", own, 2 * WARP_GROUP)
 
-    def _take_turn(self) -> None:
-        if self._wants_turn:
-            ptx(
-                self.ir,
-                "bar.sync %0, %1;",
-                self.ir.add(self.number, _FIRST_TURN_BARRIER),
-                2 * WARP_GROUP,
-            )
-            self._wants_turn, self._has_turn = False, True
-
-    def _pass_turn(self) -> None:
-        if self._has_turn:
-            ptx(
-                self.ir,
-                "bar.arrive %0, %1;",
-                self.ir.sub(_FIRST_TURN_BARRIER + 1, self.number),
-                2 * WARP_GROUP,
-            )
-            self._has_turn = False
+    def ping_pong_arrive(self) -> None:
+        other = self.ir.sub(_PING_PONG_BARRIER + 1, self.number)
+        ptx(self.ir, "bar.arrive %0, %1;", other, 2 * WARP_GROUP)

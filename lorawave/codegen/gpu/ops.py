@@ -1,0 +1,43 @@
+"""The ops that a GPU's schedule adds to the graph. None changes what the graph computes.
+
+On Hopper a read by TMA only names the next slot of its ring, and an `mma` by `wgmma` only names its
+operands. The ops here say when they happen.
+
+    mma_cluster(begins)         stands before and after products that are to start together
+    acquire(load)               waits until TMA has filled the load's slot
+    release(load)               hands that slot back to the producer
+    issue(product)              starts a product, which reads its operands until it is waited for
+    wait(products, pending)     waits for the oldest products, and leaves `pending` in flight
+    ping_pong_wait()            waits until the other warp group has issued its cluster
+    ping_pong_arrive()          lets the other warp group issue its cluster
+    wait_copies()               waits for this thread's part of every `copy_async`
+    barrier()                   joins the threads that compute
+    shuffle(value, from, to)    gives a value another layout, within each wave
+    alloc_shared(value, tile, offset), store_shared(value, layout, tile),
+    load_shared(value, tile, layout)        move a value through shared memory
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from lorawave.dsl import ops
+
+
+@ops.define(lambda read, buffer, step: read.meta["type"], effect=True)
+def copy_async(frame: Any, read: Tensor, buffer: int, step: Tensor) -> Tensor:
+    """A read that lands in half `step % 2` of a shared buffer, by the time the step begins."""
+    return read
+
+
+def _effects(*names: str) -> list[ops.Op]:
+    return [ops.Op(name, lambda *_: None, lambda *_: None, effect=True) for name in names]
+
+
+acquire, release, issue, wait = _effects("acquire", "release", "issue", "wait")
+ping_pong_wait, ping_pong_arrive = _effects("ping_pong_wait", "ping_pong_arrive")
+mma_cluster, wait_copies, barrier = _effects("mma_cluster", "wait_copies", "barrier")
+alloc_shared, store_shared, load_shared = _effects("alloc_shared", "store_shared", "load_shared")
+(shuffle,) = _effects("shuffle")

@@ -1,0 +1,237 @@
+"""Adds to a solved graph every op by which a thread waits, or moves a value to another form.
+
+    k = read(...)                 k = read(...)
+    s = mma(q, k)          ->     s = mma(q, k); acquire(k); issue(s)
+    x = f(y)                      x = f(y)
+    p = exp(s)                    wait([s], 0); release(k); p = exp(s)
+
+Each wait comes as late as dependences allow, and each release as early. A barrier stands before an
+access that could race with an earlier one. Nothing is in flight at a barrier or a loop's boundary.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import fx
+
+from lorawave.codegen.gpu import ops as gpu
+from lorawave.codegen.gpu.allocate import Allocation, partial_tile
+from lorawave.codegen.gpu.analysis.layout import Layout, Tile
+from lorawave.codegen.gpu.solve import Form
+from lorawave.dsl import graph as g
+from lorawave.dsl import ops
+
+# Accesses go by their bytes of shared memory. The ordered memories count as one more byte, since
+# any two of them may be one tensor.
+_GLOBAL, _EVERYWHERE = range(-1, 0), range(-1, 1 << 31)
+
+
+def synchronize(allocation: Allocation) -> None:
+    """Changes the graph in place, as the solution and the allocation go by its nodes."""
+    _Synchronizer(allocation).run()
+
+
+def _overlap(some: Iterable[range], others: Sequence[range]) -> bool:
+    return any(a.start < b.stop and b.start < a.stop for a in some for b in others)
+
+
+class _Synchronizer:
+    def __init__(self, allocation: Allocation) -> None:
+        self.allocation, self.solution, self.b = allocation, allocation.solution, g.Builder()
+        solution = allocation.solution
+        self.last_use = {load: allocation.last_use(load) for load in solution.tma_loads}
+        self.awaited: list[fx.Node] = []  # Loads that are named, and not yet acquired.
+        self.in_flight: dict[fx.Node, list[fx.Node]] = {}  # With the loads to release after each.
+        self.loaded: list[range] = []  # Since the last barrier, as is `stored`.
+        self.stored: list[range] = []
+        self.ping_pong = (
+            bool(solution.tma_loads) and solution.threads == 2 * solution.target.matrix.threads
+        )
+        self.cluster_begins = self.has_tensor_cores = False
+
+    def run(self) -> None:
+        solution = self.solution
+        if persistent := bool(solution.tma_loads):  # The whole graph is then a loop's body.
+            self.loaded = [_EVERYWHERE]
+        self.region(solution.program.graph)
+        if persistent:
+            self.settle()
+        if any(node.target is gpu.copy_async for node in solution.nodes):
+            self.wait_copies()
+
+    def emit(self, op: ops.Op, *operands: Any) -> None:
+        self.b.graph = self.cursor.graph
+        with self.b.graph.inserting_before(self.cursor):
+            self.b.emit(op, *operands)
+
+    def region(self, region: fx.Graph) -> None:
+        """Leaves the cursor at the region's end."""
+        nodes = list(region.nodes)
+        self.cursor = nodes[0]
+        copied = any(isinstance(self.solution.anchor.get(x), Tile) for x in g.parameters(region))
+        if copied and not any(x.target is ops.loop for x in nodes):
+            self.wait_copies()
+        for node, following in zip(nodes, [*nodes[1:], nodes[-1]]):
+            self.cursor, self.b.location = node, g.location(node) or self.b.location
+            self.before(node)
+            self.cursor = following
+            self.after(node)
+            for load in [x for x, last in self.last_use.items() if last is node]:
+                self.release(load)
+
+    def before(self, node: fx.Node) -> None:
+        solution = self.solution
+        if node.target is ops.loop:
+            self.loop(node)
+        elif node.target is ops.mma:
+            if not solution.products[node].is_asynchronous:
+                self.prepare_operands(node)
+        elif node.target is ops.diagonal_sums:
+            self.load([(g.args(node)[0], solution.diagonal_tile(node))])
+        elif node.target is gpu.copy_async:
+            if not any(user.op == "output" for user in node.users):  # It is for a first step.
+                self.wait_copies()
+        elif node.op == "call_function":
+            self.use(node.all_input_nodes)
+            if node.target in (ops.read, *ops.STORES) and g.name(node.args[0]) in solution.ordered:
+                self.access([_GLOBAL], stores=node.target is not ops.read)
+
+    def after(self, node: fx.Node) -> None:
+        solution = self.solution
+        if node.target is gpu.mma_cluster:
+            self.yield_tensor_cores()
+            self.cluster_begins = self.ping_pong and g.args(node)[0]
+            node.graph.erase_node(node)
+        elif node in solution.tma_loads:
+            self.awaited.append(node)
+        elif node in solution.products and solution.products[node].is_asynchronous:
+            self.issue(node)
+        elif node.target is ops.reduce and (partial := partial_tile(solution, node)):
+            self.to_shared(node, *partial)
+            self.from_shared(node, partial[1], solution.anchor[node])
+        if g.is_tile(node):
+            self.convert(node)
+
+    def loop(self, node: fx.Node) -> None:
+        _, _, inits, body = g.args(node)
+        for load in list(self.awaited):  # An acquire inside the loop might never run.
+            self.acquire(load)
+        self.use(inits)
+        self.settle()
+        self.region(body)
+        self.use(g.yields(body))
+        self.settle()
+        self.b.location = g.location(node)
+
+    def settle(self) -> None:
+        """Steps start, and a loop ends, with all stores visible but any load unfinished."""
+        self.drain()
+        if self.stored:
+            self.barrier()
+        self.loaded = [_EVERYWHERE]
+
+    # Products
+
+    def operands(self, product: fx.Node) -> list[tuple[fx.Node, Form]]:
+        roles = self.solution.products[product].roles
+        return list(zip((roles.a, roles.b), self.solution.operands[product]))
+
+    def prepare_operands(self, product: fx.Node) -> None:
+        self.use(product.all_input_nodes)
+        self.load([(x, form) for x, form in self.operands(product) if isinstance(form, Tile)])
+
+    def issue(self, product: fx.Node) -> None:
+        self.prepare_operands(product)
+        if self.cluster_begins:
+            self.emit(gpu.ping_pong_wait)
+            self.cluster_begins, self.has_tensor_cores = False, True
+        self.emit(gpu.issue, product)
+        self.in_flight[product] = []
+
+    def use(self, values: Iterable[fx.Node]) -> None:
+        """Products finish in the order of their issue."""
+        for value in values:
+            if value in self.in_flight:
+                flying = tuple(self.in_flight)
+                done = flying[: flying.index(value) + 1]
+                self.emit(gpu.wait, done, len(flying) - len(done))
+                for load in [x for product in done for x in self.in_flight.pop(product)]:
+                    self.emit(gpu.release, load)
+
+    def yield_tensor_cores(self) -> None:
+        if self.has_tensor_cores:
+            self.emit(gpu.ping_pong_arrive)
+            self.has_tensor_cores = False
+
+    def drain(self) -> None:
+        self.yield_tensor_cores()  # The other warp group may be needed at a barrier.
+        self.use(list(self.in_flight)[-1:])
+
+    # Slots
+
+    def acquire(self, load: fx.Node) -> None:
+        if load in self.awaited:
+            self.awaited.remove(load)
+            self.emit(gpu.acquire, load)
+
+    def release(self, load: fx.Node) -> None:
+        self.acquire(load)
+        slot = load, self.solution.anchor[load]
+        if readers := [x for x in self.in_flight if slot in self.operands(x)]:
+            self.in_flight[readers[-1]].append(load)
+        else:
+            self.emit(gpu.release, load)
+
+    # Shared memory
+
+    def convert(self, node: fx.Node) -> None:
+        """Gives a value the forms that it is not computed in."""
+        solution = self.solution
+        for layout, compact in solution.compact.get(node, {}).items():
+            self.emit(gpu.shuffle, node, compact, layout)
+        forms = list(solution.made[node])
+        for form in solution.conversions(node):
+            tile, source = form if isinstance(form, Tile) else solution.tile(node), forms[0]
+            if tile not in forms:
+                if isinstance(source, Tile):
+                    self.from_shared(node, source, source := solution.plain(node))
+                self.to_shared(node, source, tile)
+                forms.append(tile)
+            if isinstance(form, Layout):
+                self.from_shared(node, tile, form)
+
+    def to_shared(self, value: fx.Node, layout: Layout, tile: Tile) -> None:
+        self.use([value])
+        self.emit(gpu.alloc_shared, value, tile, self.allocation.offsets[value, tile])
+        self.access(self.bytes([(value, tile)]), stores=True)
+        self.emit(gpu.store_shared, value, layout, tile)
+
+    def from_shared(self, value: fx.Node, tile: Tile, layout: Form) -> None:
+        self.load([(value, tile)])
+        self.emit(gpu.load_shared, value, tile, layout)
+
+    def bytes(self, tiles: Sequence[tuple[fx.Node, Tile]]) -> list[range]:
+        """Of those that threads store. What hardware copies has waits of its own."""
+        offsets = self.allocation.offsets
+        return [range(offsets[x], offsets[x] + x[1].nbytes) for x in tiles if x in offsets]
+
+    def load(self, tiles: Sequence[tuple[fx.Node, Tile]]) -> None:
+        for value, _ in tiles:
+            self.acquire(value)
+        self.access(self.bytes(tiles), stores=False)
+
+    def access(self, places: list[range], stores: bool) -> None:
+        if _overlap(places, self.stored) or (stores and _overlap(places, self.loaded)):
+            self.barrier()
+        (self.stored if stores else self.loaded).extend(places)
+
+    def barrier(self) -> None:
+        self.drain()
+        self.emit(gpu.barrier)
+        self.loaded, self.stored = [], []
+
+    def wait_copies(self) -> None:
+        self.emit(gpu.wait_copies)
+        self.barrier()

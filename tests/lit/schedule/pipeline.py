@@ -1,0 +1,121 @@
+# RUN: %python %s | filecheck %s
+"""Which work the pipeliner moves to another step, and how it orders a step."""
+
+from printing import scheduled
+
+import lorawave as lw
+from lorawave import Memory, Register, bf16
+
+M, N, K, D = lw.symbols("M N K D")
+ROWS, OVER_N, OVER_K = (
+    lw.WorkgroupConstraint(M, 128),
+    lw.TilingConstraint(N, 64),
+    lw.TilingConstraint(K, 64),
+)
+Rows, Columns, Out = Memory[M, D, bf16], Memory[N, D, bf16], Memory[M, D]
+
+
+def scores(x, y):
+    return lw.mma(x, y, Register[M, N](0.0))
+
+
+def weights(s):
+    return lw.cast(lw.clamp(s, -2, 2), bf16)
+
+
+# A product that waits for another, and only accumulates, joins the next step's cluster. What needs
+# its result follows the work that hides it, and what overwrites its operand comes last.
+# CHECK-LABEL: kernel behind
+# CHECK-NOT: f32[D, M] = mma(
+# CHECK: ping_pong_wait()
+# CHECK-NEXT: issue([[S:%[0-9]+]])
+# CHECK: [[O:%[0-9]+]]: f32[D, M] = mma(
+# CHECK: issue([[O]])
+# CHECK-NEXT: ping_pong_arrive()
+# CHECK-NEXT: wait({{.}}[[S]]], 1)
+# CHECK: minimum(
+# CHECK: wait({{.}}[[O]]], 0)
+# CHECK: neg([[O]])
+# CHECK-NEXT: bf16[M, N] = cast(
+@scheduled("sm_90a", ROWS, OVER_N)
+def behind(x: Rows, y: Columns, z: Columns, out: Out):
+    @lw.iterate(N, [Register[M, D](0.0)])
+    def total(acc):
+        before = -acc
+        return lw.mma(weights(scores(lw.read(x), lw.read(y))), lw.read(z), before)
+
+    lw.write(total, out)
+
+
+# So do several that share their operand.
+# CHECK-LABEL: kernel two_behind
+# CHECK: ping_pong_wait()
+# CHECK-COUNT-3: issue(
+# CHECK-NEXT: ping_pong_arrive()
+# CHECK-NEXT: wait({{.*}}, 2)
+@scheduled("sm_90a", ROWS, OVER_N)
+def two_behind(x: Rows, y: Columns, z: Columns, w: Columns, out: Out):
+    @lw.iterate(N, [Register[M, D](0.0)] * 2)
+    def totals(first, second):
+        p = weights(scores(lw.read(x), lw.read(y)))
+        return lw.mma(p, lw.read(z), first), lw.mma(p, lw.read(w), second)
+
+    lw.write(totals[0] - totals[1], out)
+
+
+# A product stays in its step if the next step's first one needs it,
+# CHECK-LABEL: kernel recurrence
+# CHECK-NOT: ping_pong
+@scheduled("sm_90a", ROWS, OVER_N)
+def recurrence(y: Columns, z: Columns, out: Out):
+    @lw.iterate(N, [Register[M, D](1.0)])
+    def total(acc):
+        return lw.mma(weights(scores(weights(acc), lw.read(y))), lw.read(z), acc)
+
+    lw.write(total, out)
+
+
+# or if it shares a slot with that one. The independent products still start together.
+# CHECK-LABEL: kernel shared_slot
+# CHECK: ping_pong_wait()
+# CHECK-COUNT-2: issue(
+# CHECK-NEXT: ping_pong_arrive()
+# CHECK-NEXT: wait({{.*}}, 1)
+# CHECK: minimum(
+# CHECK: wait({{.*}}, 0)
+# CHECK: issue(
+@scheduled("sm_90a", ROWS, OVER_N)
+def shared_slot(x: Rows, y: Columns, z: Columns, out: Out):
+    @lw.iterate(N, [Register[M, D](0.0)])
+    def total(acc):
+        rows, columns = lw.read(x), lw.read(y)
+        gate = lw.clamp(scores(rows, columns), 0, 1)
+        return lw.mma(weights(gate * scores(rows, lw.read(z))), columns, acc)
+
+    lw.write(total, out)
+
+
+def product(a: Memory[M, K, bf16], b: Memory[D, K, bf16], out: Out):
+    total = lw.iterate(K, [Register[M, D](0.0)])(lambda acc: lw.mma(lw.read(a), lw.read(b), acc))
+    lw.write(total, out)
+
+
+# Without TMA, operands are read a step ahead: by `cp.async`,
+# CHECK-LABEL: kernel product
+# CHECK-COUNT-2: copy_async(
+# CHECK-NEXT: loop({{.*}} [[A:%[0-9]+]]: bf16[K, M], [[B:%[0-9]+]]: bf16[D, K]):
+# CHECK-NEXT: wait_copies()
+# CHECK-NEXT: barrier()
+# CHECK-COUNT-2: copy_async(
+# CHECK-NEXT: mma([[A]], [[B]],
+scheduled("sm_80", ROWS, OVER_K)(product)
+
+# or into registers.
+# CHECK-LABEL: kernel product
+# CHECK-COUNT-2: read(
+# CHECK-NEXT: loop({{.*}} [[A:%[0-9]+]]: bf16[K, M], [[B:%[0-9]+]]: bf16[D, K]):
+# CHECK: store_shared([[A]],
+# CHECK-COUNT-2: read(
+# CHECK-NEXT: barrier()
+# CHECK-NEXT: mma([[A]], [[B]],
+scheduled("gfx942", ROWS, OVER_K)(product)

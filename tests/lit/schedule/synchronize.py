@@ -1,0 +1,94 @@
+# RUN: %python %s | filecheck %s
+"""Where threads wait for slots, for products and for each other."""
+
+from printing import scheduled
+
+import lorawave as lw
+from lorawave import Memory, Register, bf16
+
+M, N, K, D = lw.symbols("M N K D")
+ROWS, OVER_K = lw.WorkgroupConstraint(M, 128), lw.TilingConstraint(K, 64)
+Left, Right, Out = Memory[M, K, bf16], Memory[D, K, bf16], Memory[M, D]
+
+
+# A slot is acquired for its first reader, and released once its last one has finished.
+# CHECK-LABEL: kernel slots
+# CHECK: [[A:%[0-9]+]]: bf16[K, M] = read(a,
+# CHECK: [[B:%[0-9]+]]: bf16[D, K] = read(b,
+# CHECK: [[C:%[0-9]+]]: bf16[D, K] = read(c,
+# CHECK-NEXT: [[FIRST:%[0-9]+]]: f32[D, M] = mma(
+# CHECK-NEXT: acquire([[A]])
+# CHECK-NEXT: acquire([[B]])
+# CHECK-NEXT: ping_pong_wait()
+# CHECK-NEXT: issue([[FIRST]])
+# CHECK-NEXT: [[SECOND:%[0-9]+]]: f32[D, M] = mma(
+# CHECK-NEXT: acquire([[C]])
+# CHECK-NEXT: issue([[SECOND]])
+# CHECK-NEXT: ping_pong_arrive()
+# CHECK-NEXT: wait({{.}}[[FIRST]]], 1)
+# CHECK-NEXT: release([[B]])
+# CHECK-NEXT: wait({{.}}[[SECOND]]], 0)
+# CHECK-NEXT: release([[A]])
+# CHECK-NEXT: release([[C]])
+# CHECK-NEXT: yield
+@scheduled("sm_90a", ROWS, OVER_K)
+def slots(a: Left, b: Right, c: Right, out: Out):
+    @lw.iterate(K, [Register[M, D](0.0)] * 2)
+    def totals(first, second):
+        rows = lw.read(a)
+        return lw.mma(rows, lw.read(b), first), lw.mma(rows, lw.read(c), second)
+
+    lw.write(totals[0] - totals[1], out)
+
+
+# A slot that a loop reads is held around it, since the loop may take no step.
+# CHECK-LABEL: kernel held
+# CHECK: [[B:%[0-9]+]]: bf16[D, N] = read(b,
+# CHECK: acquire([[B]])
+# CHECK-NEXT: loop(
+# CHECK-NOT: release([[B]])
+# CHECK: yield
+# CHECK-NEXT: release([[B]])
+@scheduled("sm_90a", lw.TilingConstraint(M, 128), lw.WorkgroupConstraint(N, 32))
+def held(a: Memory[M, D, bf16], b: Memory[N, D, bf16], out: Memory[M, N]):
+    @lw.iterate(M)
+    def _():
+        lw.write(lw.mma(lw.read(a), lw.read(b), Register[M, N](0.0)), out)
+
+
+# An operand that threads compute goes through a buffer. Barriers part its store from the last
+# step's reads and from this step's. No product is in flight at one, and the tensor cores are free.
+# CHECK-LABEL: kernel buffered
+# CHECK: loop(
+# CHECK: alloc_shared([[B:%[0-9]+]],
+# CHECK-NEXT: barrier()
+# CHECK-NEXT: store_shared([[B]],
+# CHECK: ping_pong_wait()
+# CHECK-NEXT: issue([[FIRST:%[0-9]+]])
+# CHECK: ping_pong_arrive()
+# CHECK-NEXT: wait({{.}}[[FIRST]]], 0)
+# CHECK: barrier()
+# CHECK-NEXT: issue(
+@scheduled("sm_90a", ROWS, OVER_K)
+def buffered(a: Left, b: Right, c: Right, out: Out):
+    @lw.iterate(K, [Register[M, D](0.0)] * 2)
+    def totals(first, second):
+        rows, squares = lw.read(a), lw.cast(lw.read(c) * 2, bf16)
+        return lw.mma(rows, lw.read(b), first), lw.mma(rows, squares, second)
+
+    lw.write(totals[0] - totals[1], out)
+
+
+# A reduction across waves meets in shared memory. A store waits for the reads of its memory.
+# CHECK-LABEL: kernel in_place
+# CHECK: [[SUM:%[0-9]+]]: f32 = reduce(
+# CHECK: store_shared([[SUM]],
+# CHECK-NEXT: barrier()
+# CHECK-NEXT: load_shared([[SUM]],
+# CHECK: read(x,
+# CHECK: barrier()
+# CHECK-NEXT: write(x,
+@scheduled("sm_80")
+def in_place(a: Memory[M, D], x: Memory[M, D]):
+    total = lw.sum(lw.sum(lw.read(a), D), M)
+    lw.write(lw.read(x, {M: M - 1 - lw.self_index(M)}) + total, x)
