@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import typer
 
@@ -12,7 +14,7 @@ from lorawave.cli.check import check
 from lorawave.cli.compile import compile
 from lorawave.cli.simulate import simulate
 from lorawave.cli.tune import tune
-from lorawave.dsl.errors import KernelError
+from lorawave.dsl.errors import KernelError, TraceError, raised_at
 
 app = typer.Typer(
     help="Compile and check lorawave's kernels.",
@@ -20,8 +22,27 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _to_its_end(command: Callable[..., None]) -> Callable[..., None]:
+    """The user's code runs inside a command, and must not end it as if it had done its work."""
+
+    @functools.wraps(command)
+    def run(**options: Any) -> None:
+        try:
+            command(**options)
+        except SystemExit as error:
+            raise TraceError(
+                f"This called sys.exit({error.code!r}), so nothing was written. "
+                'Move it under `if __name__ == "__main__":`.',
+                raised_at(error),
+            ) from None
+
+    return run
+
+
 for command in (check, compile, tune, simulate, cache):
-    app.command()(command)
+    app.command()(_to_its_end(command))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

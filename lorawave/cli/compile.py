@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import contextlib
-import importlib.machinery
-import importlib.util
 import re
 import sys
+import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated, Any
 
 import torch
@@ -17,8 +18,10 @@ import typer
 
 from lorawave import jit
 from lorawave.cli.machine import native_target
+from lorawave.cli.output import guarded
 from lorawave.codegen import targets
 from lorawave.dsl.errors import ArgumentError, KernelError, TraceError, raised_at
+from lorawave.dsl.source import read_source
 from lorawave.dsl.types import DTYPES
 
 _DTYPES = DTYPES | {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
@@ -54,17 +57,17 @@ def compile(
 ) -> None:
     """Compile a kernel to a file, or print a stage of its compilation."""
     target = targets.checked(target or native_target())
-    if output is not None and (output.is_dir() or not output.parent.is_dir()):
-        raise ArgumentError(f"Cannot write {output}. Name a file in a folder that exists.")
-    found, ordered = example_call(kernel, arg or [])
-    name = kernel.rpartition(":")[2]
-    compiled = jit.compile(found, *ordered, target=target)
+    if output is None and stage is None:
+        name = split_name(kernel)[1]
+        output = Path(name + ("_nki.py" if target in targets.NEURON else ".vmfb"))
+    with guarded(output) as path:
+        found, ordered = example_call(kernel, arg or [])
+        compiled = jit.compile(found, *ordered, target=target)
     if stage is not None and stage not in compiled.stages:
         stages = ", ".join(compiled.stages)
         raise ArgumentError(f"There is no stage {stage!r}. The stages are {stages}.")
-    if output or stage is None:
-        output = output or Path(name + ("_nki.py" if target in targets.NEURON else ".vmfb"))
-        compiled.save(output)
+    if path is not None:
+        compiled.save(path)
     if stage is not None:
         print(compiled.stages[stage].rstrip("\n"))
     report = sys.stdout if stage is None else sys.stderr  # A printed stage can then be piped.
@@ -74,12 +77,17 @@ def compile(
         print(f"  {resource.replace('_', ' ')}: {amount}", file=report)
 
 
-def example_call(kernel: str, pairs: list[str]) -> tuple[jit.Kernel, Sequence[Any]]:
-    """The kernel that FILE.py:KERNEL names, and its arguments in order, with meta tensors."""
+def split_name(kernel: str) -> tuple[Path, str]:
     file, _, name = kernel.rpartition(":")
     if not file or not name.isidentifier():
         raise ArgumentError(f"Expected FILE.py:KERNEL, such as gemm.py:gemm, but got {kernel!r}.")
-    scope = _execute(Path(file))
+    return Path(file), unicodedata.normalize("NFKC", name)  # As Python does with names.
+
+
+def example_call(kernel: str, pairs: list[str]) -> tuple[jit.Kernel, Sequence[Any]]:
+    """The kernel that FILE.py:KERNEL names, and its arguments in order, with meta tensors."""
+    file, name = split_name(kernel)
+    scope = _execute(file)
     kernels = {key: value for key, value in scope.items() if isinstance(value, jit.Kernel)}
     if name not in kernels:
         known = f"Its kernels are {', '.join(kernels)}." if kernels else "It has none at top level."
@@ -93,15 +101,11 @@ def example_call(kernel: str, pairs: list[str]) -> tuple[jit.Kernel, Sequence[An
 
 def _execute(file: Path) -> dict[str, Any]:
     """Imports the file, so that its `if __name__ == "__main__"` part does not run."""
-    if not file.is_file():
-        raise ArgumentError(f"There is no file {file}.")
-    loader = importlib.machinery.SourceFileLoader("__kernels__", str(file))
-    spec = importlib.machinery.ModuleSpec(loader.name, loader, origin=str(file))
-    module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
-    module.__file__ = str(file)
-    sys.path.insert(0, str(file.parent.resolve()))
+    source, module = read_source(file), ModuleType("__kernels__")
+    sys.modules[module.__name__], module.__file__ = module, str(file.absolute())
+    sys.path.insert(0, str(file.resolve().parent))
     try:
-        loader.exec_module(module)
+        exec(builtins.compile(source, str(file), "exec", dont_inherit=True), vars(module))
     except KernelError:
         raise
     except Exception as error:

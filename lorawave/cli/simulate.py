@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,8 +10,10 @@ import numpy as np
 import torch
 import typer
 
-from lorawave.cli.compile import parse_arguments
+from lorawave.cli.compile import parse_arguments, split_name
+from lorawave.cli.output import guarded
 from lorawave.dsl.errors import ArgumentError
+from lorawave.runtime.files import write_atomically
 from lorawave.runtime.nki import to_numpy
 
 
@@ -32,17 +35,18 @@ def simulate(
     """Run a kernel of any NKI module in the simulator, and print what it cost."""
     from lorawave.emulators.nki import simulate as run
 
-    file, _, name = kernel.rpartition(":")
-    if not file or not name.isidentifier():
-        raise ArgumentError(f"Expected FILE.py:KERNEL, such as gemm.py:gemm, but got {kernel!r}.")
-    texts = (pair.partition("=")[2].strip() for pair in arg or [])
-    arrays = {text: _read(text) for text in texts if text.endswith(".npy")}
-    generator = torch.Generator().manual_seed(0)
-    arguments = {
-        key: _random(value, generator) if isinstance(value, torch.Tensor) else value
-        for key, value in parse_arguments(arg or [], arrays).items()
-    }
-    returned, counts = run(Path(file), name, **arguments)
+    file, name = split_name(kernel)
+    if output is not None and not output.is_dir() and output.suffix != ".npz":
+        output = Path(f"{output}.npz")  # As NumPy names it.
+    with guarded(output) as path:
+        texts = (pair.partition("=")[2].strip() for pair in arg or [])
+        arrays = {text: _read(text) for text in texts if text.endswith(".npy")}
+        generator = torch.Generator().manual_seed(0)
+        arguments = {
+            key: _random(value, generator) if isinstance(value, torch.Tensor) else value
+            for key, value in parse_arguments(arg or [], arrays).items()
+        }
+        returned, counts = run(file, name, **arguments)
     results = returned if isinstance(returned, tuple | list) else [returned]
     results = [x for x in results if isinstance(x, np.ndarray)]
     for number, result in enumerate(results):
@@ -54,13 +58,16 @@ def simulate(
     print(f"instructions: {counts.instructions.total()}")
     for instruction, amount in counts.instructions.most_common():
         print(f"  {instruction}: {amount}")
-    if output is not None:  # NumPy's format has no bfloat16.
-        np.savez(output, *(x if x.dtype.isbuiltin == 1 else x.astype(np.float32) for x in results))
+    if path is not None:  # NumPy's format has no bfloat16.
+        data = io.BytesIO()
+        np.savez(data, *(x if x.dtype.isbuiltin == 1 else x.astype(np.float32) for x in results))
+        write_atomically(path, data.getvalue())
 
 
 def _read(file: str) -> Any:
     try:
-        return np.load(file)
+        with open(file, "rb") as stream:
+            return np.lib.format.read_array(stream)
     except (ValueError, EOFError) as error:
         raise ArgumentError(f"{file} does not hold a NumPy array: {error}") from None
 

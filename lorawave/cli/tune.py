@@ -9,6 +9,7 @@ import torch
 import typer
 
 from lorawave.cli.compile import example_call
+from lorawave.cli.output import guarded
 from lorawave.dsl.errors import ArgumentError
 from lorawave.tuner.search import TRIALS, Search
 
@@ -35,11 +36,12 @@ def tune(
 ) -> None:
     """Find a kernel's fastest tile sizes, stages and waves on this machine, and store them."""
     listed = _space(space) if space else None
-    found, examples = example_call(kernel, arg or [])
+    with guarded(output, opens=False) as path:  # The kernel may load the file that this adds to.
+        found, examples = example_call(kernel, arg or [])
     device = "cuda" if torch.cuda.is_available() and not cpu else "cpu"
     generator = torch.Generator(device).manual_seed(0)
     search = Search(found, [_filled(x, generator) for x in examples])
-    winner = search.run(listed, trials, output)
+    winner = search.run(listed, trials, path)
     ranked = sorted(search.trials.values(), key=lambda x: (x.problem is not None, x.ratio))
     width = max(len(str(trial.choice)) for trial in ranked)
     for trial in ranked:

@@ -68,5 +68,6 @@ def finish(source: Source, target: Target) -> Binary:
             entry, resources=entry.resources | reported(output.assembly.get(entry.symbol, ""))
         )
         for entry in source.entries
+        if entry.symbol in output.mlir  # If the first variant fits every call, the second is dead.
     )
     return Binary(output.vmfb, entries, output.code, stages)

@@ -9,8 +9,8 @@ from __future__ import annotations
 import atexit
 import contextlib
 import errno
-import marshal
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -142,11 +142,10 @@ def run(commands: list[list[str]], files: dict[str, bytes], wanted: tuple[str, .
         with contextlib.suppress(CancelledError):  # By another thread's Ctrl-C.
             return Job(lambda: run(commands, files, wanted)).result()
     folder = tempfile.gettempdir()
-    request = marshal.dumps((folder, commands, files, wanted))
     with _local.era.cores:
         # A scheduler signals every process of a task, and this one may have a handler and go on.
         for _ in range(_ATTEMPTS):
-            reply = _supervised(request, folder)
+            reply = _supervised(folder, commands, files, wanted)
             passed, status, log, found = reply or (0, -signal.SIGTERM, b"", {})
             if status != -signal.SIGTERM:
                 break
@@ -156,11 +155,11 @@ def run(commands: list[list[str]], files: dict[str, bytes], wanted: tuple[str, .
     return Outcome(passed if status else None, text or f"Its exit status was {status}.", found)
 
 
-def _supervised(request: bytes, folder: str) -> tuple[int, int, bytes, dict[str, bytes]] | None:
+def _supervised(folder: str, *request: object) -> tuple[int, int, bytes, dict[str, bytes]] | None:
     """The reply, or None if the supervisor was stopped."""
     era = _local.era
     with tempfile.TemporaryFile() as file:
-        file.write(request)
+        pickle.dump((folder, *request), file)
         file.flush()
         with _lock:
             checkpoint()
@@ -175,4 +174,4 @@ def _supervised(request: bytes, folder: str) -> tuple[int, int, bytes, dict[str,
         if status > 0:
             raise OSError(status, os.strerror(status), folder)
         file.seek(0)
-        return marshal.loads(reply) if not status and (reply := file.read()) else None
+        return pickle.load(file) if not status and os.fstat(file.fileno()).st_size else None

@@ -6,8 +6,8 @@ is the standard output, and the reply replaces it. For a quick start this import
 nothing of lorawave.
 """
 
-import marshal
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -54,9 +54,9 @@ def _work(
     parent: str, commands: list[list[str]], files: dict[str, bytes], wanted: tuple[str, ...]
 ) -> Reply:
     with tempfile.TemporaryDirectory(prefix="lorawave-", dir=parent) as folder:
-        for name, data in files.items():
+        for name in list(files):
             with open(os.path.join(folder, name), "wb") as output:
-                output.write(data)
+                output.write(files.pop(name))
         passed, status, log = 0, 0, b""
         for command in commands:
             status, log = _run(command, folder)
@@ -77,12 +77,12 @@ def main() -> None:
     threading.Thread(target=_watch, daemon=True).start()
     with open(1, "r+b") as file:
         file.seek(0)
-        request = marshal.loads(file.read())
+        request = pickle.load(file)
         file.seek(0)
         file.truncate()
         reply = _work(*request)
         if not _stopped.is_set():
-            file.write(marshal.dumps(reply))
+            pickle.dump(reply, file)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from typing import TypeVar
 
 from lorawave.codegen import abi, build, targets
 from lorawave.codegen.jobs import Job
-from lorawave.dsl.errors import KernelError, TargetError
+from lorawave.dsl.errors import KernelError
 from lorawave.dsl.graph import Program
 from lorawave.runtime import cache, progress
 from lorawave.runtime.artifact import Artifact
@@ -35,15 +35,8 @@ def started(program: Program, variants: list[abi.Specialization], target: str) -
 
 
 def lowered(program: Program, target: str, back_end: Callable[[], T]) -> T:
-    try:
-        with progress.waiting(program.name, target):
-            return back_end()
-    except RecursionError:
-        raise TargetError(
-            f"'{program.name}' has a chain of values too long for Python's recursion limit. "
-            "Use lw.iterate, or raise the limit with sys.setrecursionlimit.",
-            program.location,
-        ) from None
+    with progress.waiting(program.name, target):
+        return back_end()
 
 
 class Build:

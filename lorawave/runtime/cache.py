@@ -29,9 +29,8 @@ _STUCK_SECONDS = 60  # So long a process waits for another's compile, which may 
 
 
 def directory() -> Path:
-    return Path(
-        os.environ.get("LORAWAVE_CACHE_DIR") or platformdirs.user_cache_dir("lorawave")
-    ).expanduser()
+    folder = os.environ.get("LORAWAVE_CACHE_DIR") or platformdirs.user_cache_dir("lorawave")
+    return Path(os.path.expanduser(folder)).absolute()
 
 
 def limit() -> int:

@@ -15,11 +15,18 @@ TEMPORARY = re.compile(r"\.lorawave-[0-9a-f]{32}")
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """A reader sees the old file or the whole new one. Only a kill leaves the temporary file."""
-    temporary = path.parent / f".lorawave-{uuid.uuid4().hex}"
+    """A reader sees the old file or the whole new one. Only a kill leaves the temporary file.
+
+    A link stays a link, and a device or a pipe stays what it is.
+    """
+    real = Path(os.path.realpath(path))
+    temporary = real.parent / f".lorawave-{uuid.uuid4().hex}"
     try:
-        temporary.write_bytes(data)
-        os.replace(temporary, path)
+        if path.exists() and not path.is_file():
+            path.write_bytes(data)
+        else:
+            temporary.write_bytes(data)
+            os.replace(temporary, real)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:

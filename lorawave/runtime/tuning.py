@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import fcntl
 import json
 import os
 import re
@@ -14,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import filelock
 import torch
 
 from lorawave.codegen import targets
@@ -209,13 +209,10 @@ def check_writable(path: Path) -> None:
 def store(path: Path, tuning: Tuning) -> None:
     """Appends the entry, drops one with the same key, and keeps all the others."""
     path = path.resolve()
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        fcntl.flock(folder, fcntl.LOCK_EX)  # Other processes may be adding their own entries.
+    # Other processes may be adding their own entries. This kind of lock leaves no file behind.
+    with filelock.SoftFileLock(path.with_name(".lorawave.lock"), timeout=60):
         others = [x for x in read(path) if x.key != tuning.key] if path.exists() else []
         write_atomically(path, _text([*others, tuning]).encode())
-    finally:
-        os.close(folder)
 
 
 def _text(tunings: list[Tuning]) -> str:

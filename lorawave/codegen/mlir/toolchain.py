@@ -91,10 +91,10 @@ def compile_module(
 def _steps(target: Target, whole: bool) -> list[_Step]:
     device = "local" if isinstance(target, CpuTarget) else target.driver
     dumps = ["binaries"] if device == "cuda" else ["binaries", "intermediates"]
-    command = ["iree-compile", "--iree-hal-link-executables=false", *flags(target)]
-    command += [f"--iree-hal-dump-executable-{what}-to=." for what in dumps]
+    compiler = ["iree-compile", "--iree-hal-link-executables=false", *flags(target)]
+    compiler += [f"--iree-hal-dump-executable-{what}-to=." for what in dumps]
     if whole:
-        return [_Step(command, _VMFB)]
+        return [_Step(compiler, _VMFB)]
     passes = (
         "hal.executable.variant(iree-codegen-create-dispatch-config,"
         f"builtin.module(iree-codegen-reconcile-translation-info,{_TO_LLVM[device]}),"
@@ -109,19 +109,24 @@ def _steps(target: Target, whole: bool) -> list[_Step]:
         f"iree-hal-materialize-interfaces,hal.executable({passes}))"
     )
     lower = ["iree-opt", pipeline, "--verify-each=false", "--emit-bytecode", *flags(target)]
-    finish = _Step([*command, "--compile-from=executable-targets", "--verify=false"], _VMFB)
+    finish = _Step([*compiler, "--compile-from=executable-targets", "--verify=false"], _VMFB)
     return [_Step(lower, "lowered.mlir"), *([finish] if device == "local" else [])]
 
 
-def _run(steps: list[_Step], source: bytes, where: Location) -> dict[str, bytes]:
+def command(tool: str, *options: str) -> list[str]:
+    """One of IREE's tools, for `jobs.run`."""
     from iree.compiler.tools.binaries import find_tool  # A warm cache needs no compiler.
 
+    path, linker = (os.path.abspath(find_tool(name)) for name in (tool, "iree-lld"))
     # IREE hands the linker's path to a shell, unquoted.
-    linker = f"--iree-llvmcpu-embedded-linker-path={shlex.quote(find_tool('iree-lld'))}"
+    return [path, f"--iree-llvmcpu-embedded-linker-path={shlex.quote(linker)}", *options]
+
+
+def _run(steps: list[_Step], source: bytes, where: Location) -> dict[str, bytes]:
     inputs = ["emitted.mlir", *(step.result for step in steps)]
     commands = [
-        [find_tool(tool), *options, linker, "--mlir-disable-threading", given, "-o", result]
-        for ((tool, *options), result), given in zip(steps, inputs)
+        command(*step.command, "--mlir-disable-threading", given, "-o", step.result)
+        for step, given in zip(steps, inputs)
     ]
     wanted = ".mlir", _VMFB, *_ASSEMBLY, *_CODE
     failed, log, files = jobs.run(commands, {inputs[0]: source}, wanted)

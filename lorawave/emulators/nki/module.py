@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from lorawave.dsl.errors import EmulationError, Location
+from lorawave.dsl.source import read_source
 from lorawave.emulators.nki import blas, dtypes
 from lorawave.emulators.nki.core import RUNNING, Core, Counts, Violation
 from lorawave.emulators.nki.enums import MemoryRegion
@@ -72,7 +73,7 @@ class Module:
         sibling = main.parent / f"{name}.py"
         if name not in self._modules and main.is_file() and sibling.is_file():
             self._modules[name] = ModuleType(name)
-            self._execute(self._modules[name], sibling.read_text(), str(sibling))
+            self._execute(self._modules[name], read_source(sibling), str(sibling))
         if name in self._modules:
             return self._modules[name if fromlist else package]
         if package in ("nki", "neuronxcc"):
@@ -105,7 +106,7 @@ def simulate(
     if isinstance(path_or_source, str) and "\n" in path_or_source:
         module = Module(path_or_source)
     else:
-        module = Module(Path(path_or_source).read_text(), str(path_or_source))
+        module = Module(read_source(Path(path_or_source)), str(path_or_source))
     return module.run(function, *args, **kwargs)
 
 

@@ -12,11 +12,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import iree.compiler
 import torch
 from iree.turbine import aot
 
-from lorawave.codegen import targets
+from lorawave.codegen import jobs, targets
 from lorawave.codegen.mlir import toolchain
 from lorawave.dsl.errors import CompilerError
 from lorawave.integrations.turbine.linking import link
@@ -25,6 +24,8 @@ from lorawave.ops.arguments import invalid
 from lorawave.runtime.files import write_atomically
 
 _FLAGS = [
+    "--iree-input-type=torch",
+    "--mlir-print-op-on-diagnostic=false",
     "--iree-hal-link-executables=false",
     # IREE would evaluate constant expressions on this CPU, which cannot run another target's
     # kernels. They are evaluated once, as the module loads.
@@ -62,15 +63,14 @@ def export(
     imported, source = _imported(program), io.BytesIO()
     link(imported.mlir_module, callees, record)
     imported.mlir_module.write_bytecode(source)
-    flags = [*toolchain.flags(record), *_FLAGS]
-    try:
-        vmfb = iree.compiler.compile_str(source.getvalue(), input_type="torch", extra_args=flags)
-    except iree.compiler.CompilerToolError as error:
-        diagnostics = str(error).split("Diagnostics:")[-1].partition("Invoked with:")[0]
-        log = "\n".join(line[:300] for line in diagnostics.strip().splitlines()[:8])
-        name = type(module).__name__
-        raise CompilerError(f"IREE could not compile {name} for {target}.\n{log}") from None
-    return Exported(target, tuple(callee.kernel for callee in callees), vmfb)
+    command = toolchain.command(
+        "iree-compile", *toolchain.flags(record), *_FLAGS, "in", "-o", "out"
+    )
+    failed, log, files = jobs.run([command], {"in": source.getvalue()}, ("out",))
+    if failed is not None:
+        log = "\n".join(line[:300] for line in log.strip().splitlines()[:8])
+        raise CompilerError(f"IREE could not compile {type(module).__name__} for {target}.\n{log}")
+    return Exported(target, tuple(callee.kernel for callee in callees), files["out"])
 
 
 class _Bits(torch.Tensor):
