@@ -225,7 +225,8 @@ class Builder:
         if key in self._known:
             return self._known[key]
         kind = op.infer(*operands)
-        node = self._typed(self.graph.create_node("call_function", op, operands, name="v"), kind)
+        node = self._typed(self.graph.create_node("call_function", op, name="v"), kind)
+        node.args = operands  # `create_node` would search them for symbolic sizes, which is slow.
         if not op.effect and (op is not ops.read or name(operands[0]) in self._stable):
             self._known[key] = node
         return node
