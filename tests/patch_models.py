@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import lorawave as lw
 
@@ -25,6 +26,31 @@ _SPECIAL = {
     "bart": dict(decoder_layers=2, decoder_attention_heads=2, encoder_ffn_dim=8, decoder_ffn_dim=8),
     "opt": dict(ffn_dim=8, word_embed_proj_dim=16),
 }
+
+
+class Shapes(TorchDispatchMode):
+    """The shape of every tensor that torch makes outside our operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor):
+            self.seen.add(tuple(result.shape))
+        return result
+
+    def ending_in(self, *sizes):
+        return any(shape[-2:] in sizes for shape in self.seen)
+
+
+def families(*quick):
+    """The families that build no mask, as parameters. All but `quick` are left to the full run."""
+    from lorawave.integrations.transformers_masks import OPAQUE_MASKS
+
+    full = pytest.mark.full
+    return [kind if kind in quick else pytest.param(kind, marks=full) for kind in OPAQUE_MASKS]
 
 
 def base_model(kind, implementation=None, **settings):

@@ -19,6 +19,7 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 from lorawave import ops
 from lorawave.dsl.errors import ArgumentError
 from lorawave.integrations.report import SITE, Candidate
+from lorawave.integrations.verdicts import reason_of
 
 _KIND = "NNCF quantiser"
 _FUSED = (
@@ -112,13 +113,15 @@ def _call(quantizer: Any, weight: Tensor, levels: tuple[int, int, int]) -> tuple
 
 def _obstacle(quantizer: Any) -> str | None:
     """The operator's own checks, on tensors without storage."""
+    if quantizer.enabled.is_meta:  # Its settings cannot be read, and `patch` names the device.
+        return None
     weight = torch.empty(quantizer._lspec.orig_weight_shape, device="meta")
     levels = quantizer.level_low, quantizer.level_high, quantizer.levels
     operator, *arguments = _call(quantizer, weight, levels)
     try:
         operator(*(x.detach().to("meta") if isinstance(x, Tensor) else x for x in arguments))
     except ArgumentError as error:
-        return error.message.rstrip(".")
+        return reason_of(error)
     return None
 
 
@@ -127,16 +130,18 @@ def _quantize(quantizer: Any, x: Tensor, execute_traced_op_as_identity: bool = F
         with torch._C.DisableTorchFunction():
             if any(parameter.device != x.device for parameter in quantizer._parameters.values()):
                 quantizer.to(x.device)  # NNCF makes them on the CPU, and moves them on first use.
-        site = vars(quantizer)[SITE]
+            rank = quantizer.lora_A.shape[0]
+            case = _trial, x.device, x.dtype, quantizer.lora_A.dtype, rank
         operator, *arguments = _call(quantizer, x, _settings(quantizer).levels)
-        try:
-            if has_torch_function_unary(x):  # NNCF's tracing must see one call, as with its own.
-                result = handle_torch_function(operator, (x,), *arguments)
-            else:
-                result = operator(*arguments)
-        except ArgumentError as error:
-            site.decline(error.message.rstrip("."))
-        else:
-            site.count()
+        if has_torch_function_unary(x):  # NNCF's tracing must see one call, as with its own.
+            operator = partial(handle_torch_function, operator, (x,))
+        result = vars(quantizer)[SITE].attempt(case, partial(operator, *arguments))
+        if result is not None:
             return result
     return type(quantizer).quantize(quantizer, x, execute_traced_op_as_identity)
+
+
+def _trial(device: torch.device, dtype: torch.dtype, thin: torch.dtype, rank: int) -> None:
+    weight = torch.zeros(64, 64, dtype=dtype, device=device)
+    a, b = (weight.new_zeros(n, dtype=thin, requires_grad=True) for n in ((rank, 64), (64, rank)))
+    ops.symmetric_quantize_lora(weight, (64, 64), a, b, weight[:, :1] + 1, -8, 7, 16, 0.0)

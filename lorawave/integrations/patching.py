@@ -8,7 +8,8 @@ from types import ModuleType
 
 from torch import nn
 
-from lorawave.integrations.report import SITE, PatchError, Report, Site
+from lorawave.integrations.report import SITE, Candidate, PatchError, Report, Site
+from lorawave.integrations.verdicts import Verdicts
 from lorawave.ops.arguments import invalid
 
 # Each has `candidates(model)` and `restore(module)`.
@@ -31,19 +32,20 @@ def patch(model: nn.Module, strict: bool = False) -> Report:
     found = [c for integration in integrations.values() for c in integration.candidates(model)]
     if "nncf.torch" in integrations:
         found = integrations["nncf.torch"].guarded(model, found)
-    sites = [
-        Site(c.name or type(c.module).__name__, c.kind, strict, [c.obstacle] if c.obstacle else [])
-        for c in found
-    ]
-    report = Report(sites)
-    if strict and (report.unfused or not report.fused):
+    verdicts = Verdicts()
+    sites = [_site(candidate, strict, verdicts) for candidate in found]
+    if strict and ((report := Report(sites)).unfused or not report.fused):
         raise PatchError(f"The patch is strict, but {report}")
+    for n, candidate in enumerate(found):
+        if (earlier := vars(candidate.module).pop(SITE, None)) is not None:
+            vars(earlier).update(vars(sites[n]), calls=earlier.calls)  # Its report follows on.
+            sites[n] = earlier
     unpatch(model)
     for candidate, site in zip(found, sites):
         if candidate.install is not None:
             candidate.install()
             vars(candidate.module)[SITE] = site
-    return report
+    return Report(sites)
 
 
 def unpatch(model: nn.Module) -> None:
@@ -53,7 +55,15 @@ def unpatch(model: nn.Module) -> None:
     for module in model.modules():
         for integration in integrations.values():
             integration.restore(module)
-        vars(module).pop(SITE, None)
+        if (site := vars(module).pop(SITE, None)) is not None:
+            site.foreseen = "it was unpatched"
+
+
+def _site(candidate: Candidate, strict: bool, verdicts: Verdicts) -> Site:
+    name, module, kind, obstacle, _ = candidate
+    if obstacle is None and (parameter := next(module.parameters(), None)) is not None:
+        obstacle = verdicts.on(parameter.device)
+    return Site(name or type(module).__name__, kind, strict, verdicts, obstacle)
 
 
 def _check(model: object) -> None:

@@ -7,7 +7,7 @@ adapters can change at any time, which is why every call checks them anew.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lorawave import ops
 from lorawave.integrations.report import SITE, Candidate
+from lorawave.integrations.verdicts import Case
 from lorawave.ops.arguments import FLOATS
 
 _PLAIN = ("Parameter", "Tensor", "FakeTensor", "FunctionalTensor")
@@ -36,9 +37,9 @@ class FusedLinear(lora.Linear):
         reason = _call_obstacle(args, kwargs) if args or kwargs else None
         if reason := reason or _obstacle(self, names, _PLAIN):
             site.decline(reason)
-            return super().forward(x, *args, **kwargs)
-        site.count()
-        return _fused(self, names, x)
+        elif (result := site.attempt(*_call(self, names, x))) is not None:
+            return result
+        return super().forward(x, *args, **kwargs)
 
 
 def candidates(model: nn.Module) -> Iterator[Candidate]:
@@ -135,6 +136,8 @@ def _obstacle(layer: Any, names: list[str], plain: tuple[str, ...]) -> str | Non
             return "its adapter's matrices were wrapped or replaced"
         if type(dropout) is not nn.Dropout and type(dropout) is not nn.Identity:
             return f"its dropout is a {type(dropout).__name__}"
+        if isinstance(scaling := layer.scaling[name], Tensor) and scaling.dim():
+            return "its scaling is not one number"
         linears += a, b
         dropouts.append(dropout)
     for module in linears:
@@ -151,7 +154,7 @@ def _obstacle(layer: Any, names: list[str], plain: tuple[str, ...]) -> str | Non
     return None
 
 
-def _fused(layer: Any, names: list[str], x: Tensor) -> Tensor:
+def _call(layer: Any, names: list[str], x: Tensor) -> tuple[Case, Callable[[], Tensor]]:
     base = layer._modules["base_layer"]
     weight, bias = _parameter(base, "weight"), _parameter(base, "bias")
     downs, ups, scalings = [], [], []
@@ -162,16 +165,20 @@ def _fused(layer: Any, names: list[str], x: Tensor) -> Tensor:
         scalings.append(layer.scaling[name])
         if (own := _parameter(b, "bias")) is not None:
             bias = own * scalings[-1] if bias is None else bias + own * scalings[-1]
+    down, up, scaling = downs[0], ups[0], scalings[0]
     if len(names) > 1:  # Side by side, adapters are one of the summed rank.
-        downs = [torch.cat(downs)]
-        ups = [torch.cat([up * scaling for up, scaling in zip(ups, scalings)], dim=1)]
-        scalings = [1.0]
-    return ops.lora_linear(
-        x,
-        weight.T if type(base) is Conv1D else weight,
-        downs[0],
-        ups[0],
-        bias,
-        scaling=scalings[0],
-        dropout_p=_probability(dropout),
-    )
+        down, scaling = torch.cat(downs), 1.0
+        up = torch.cat([each * factor for each, factor in zip(ups, scalings)], dim=1)
+    elif isinstance(scaling, Tensor):  # A hot swap refills it, unseen by a compiled graph.
+        up, scaling = up * scaling, 1.0
+    weight, p = weight.T if type(base) is Conv1D else weight, _probability(dropout)
+    case = _trial, x.device, weight.dtype, down.dtype, down.shape[0], p > 0
+    return case, lambda: ops.lora_linear(x, weight, down, up, bias, scaling=scaling, dropout_p=p)
+
+
+def _trial(
+    device: torch.device, dtype: torch.dtype, thin: torch.dtype, rank: int, drops: bool
+) -> None:
+    x = torch.zeros(64, 64, dtype=dtype, device=device, requires_grad=True)
+    down, up = (x.new_zeros(n, dtype=thin, requires_grad=True) for n in ((rank, 64), (64, rank)))
+    ops.lora_linear(x, x.detach(), down, up, dropout_p=0.5 * drops, seed=0)

@@ -1,143 +1,243 @@
-"""The function that a patched model's attention modules call with their q, k and v."""
+"""Stands between transformers' attention modules and the function that they would call.
+
+The implementation keeps its name, so the model takes every branch that it takes unpatched. A module
+that is not patched, or a call that cannot be fused, reaches the function that it asked for.
+"""
 
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.utils import output_capturing
 
 import lorawave as lw
 from lorawave import ops
-from lorawave.integrations.report import SITE, Site
-from lorawave.integrations.transformers_masks import Visibility
-from lorawave.integrations.transformers_t5 import Positions
+from lorawave.integrations import transformers_masks as masks
+from lorawave.integrations import transformers_stacks as stacks
+from lorawave.integrations import transformers_t5 as t5
+from lorawave.integrations.report import SITE
+from lorawave.integrations.transformers_masks import OPAQUE_MASKS, Visibility
+from lorawave.integrations.transformers_stacks import STACK
+from lorawave.integrations.verdicts import Case
 from lorawave.ops.arguments import FLOATS
 
-OWN = "_lorawave_own_attention"  # The attribute under which a module keeps "sdpa" or "eager".
+Function = Callable[..., Any]
 
-# Keywords that reach attention but do not bear on it. Windows and packing are in the mask.
+_MARK = "_lorawave_attention"
+_WEIGHTS = "output_attentions needs the attention weights"
+
+# Keywords that reach attention but that SDPA ignores. Windows and packing are in the mask.
 _BYSTANDERS = frozenset(
     (
         *("position_ids", "sliding_window", "cache_position", "use_cache", "return_dict"),
         *("output_attentions", "output_hidden_states", "output_router_logits"),
         *("num_items_in_batch", "shift_labels", "labels", "logits_to_keep", "token_type_ids"),
         *("encoder_hidden_states", "encoder_attention_mask", "tie_last_hidden_states"),
+        *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),
+        "deterministic",
     )
 )
 _OPTIONS = _BYSTANDERS | {"dropout", "scaling", "is_causal", "position_bias", "softcap"}
 
 
-def attention(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Visibility | Tensor | None,
-    lorawave_positions: Positions | None = None,
-    **options: Any,
-) -> tuple[Tensor, Tensor | None]:
-    """The entry of `AttentionInterface`. It takes [B, H, S, D] and gives [B, S, H, D]."""
-    # A model built from a patched model's config comes here without having been patched.
-    site = module.__dict__.get(SITE) or Site(type(module).__name__, "attention", strict=False)
-    positions, bias = lorawave_positions, options.pop("position_bias", None)
-    if positions is not None:
-        bias = positions.bias(module)
-    mask, dense = _split(module, query, key, attention_mask, options.get("is_causal"))
-    if reason := _obstacle(module, query, bias, dense, options):
-        site.decline(reason)
-        if bias is not None:
-            options["position_bias"] = positions.dense(module, query, key) if positions else bias
-        return _own_code(module, query, key, value, attention_mask, mask, options)
-
-    site.count()
-    if dense is not None:
-        dense = _additive(dense, query.dtype, -torch.inf)
-        bias = dense if bias is None else bias + dense
-    device, cap = query.device, options.get("softcap")
-    out = ops.attention(
-        query,
-        key,
-        value,
-        bias,
-        window=(mask.left, mask.right),
-        query_offset=mask.offset if positions is None else positions.offset,
-        key_mask=None if mask.key_mask is None else mask.key_mask.to(device),
-        segment_ids=None if mask.segments is None else mask.segments.to(device),
-        scale=options.get("scaling"),
-        score_mod=None if cap is None else _soft_cap(cap),
-        dropout_p=options.get("dropout", 0.0),
-    )
-    return out.transpose(1, 2).contiguous(), None
+class _Mark:
+    """Kept on a patched module, so that unpickling it in a new process imports this file."""
 
 
-def _split(
-    module: Any, query: Tensor, key: Tensor, mask: Visibility | Tensor | None, causal: bool | None
-) -> tuple[Visibility, Tensor | None]:
-    """The mask as what the kernels know by rule, and what they must read in full."""
+def install(module: nn.Module, ancestors: list[Any]) -> None:
+    vars(module)[_MARK] = _Mark()
+    stacks.install(module, ancestors)
+    if t5.family(module):
+        t5.install(module)
+
+
+def restore(module: nn.Module) -> None:
+    stacks.restore(module)
+    if vars(module).pop(_MARK, None):
+        t5.restore(module)
+
+
+def setting_obstacle(module: Any, in_stack: bool) -> str | None:
+    """What the config has against fusing. It can change at any time."""
+    config = module.config
+    name = config._attn_implementation or "eager"
+    if name not in ("sdpa", "eager"):
+        return f"the model has attn_implementation='{name}'"
+    if name == "sdpa":
+        return None
+    if config.model_type not in OPAQUE_MASKS:
+        return f"{config.model_type} is fused only in place of SDPA, and this model is eager"
+    if not in_stack:
+        return "eager attention shares masks with the rest of its model, so patch the whole model"
+    return _WEIGHTS if config.output_attentions else None
+
+
+def _dispatch(own: Function, module: Any, *args: Any, **options: Any) -> Any:
+    site = getattr(module, "__dict__", {}).get(SITE)
+    mask = args[3] if len(args) > 3 else options.get("attention_mask")
+    table = t5.is_table(module, options.get("position_bias"))
+    if site is None and not table and not isinstance(mask, Visibility):
+        return own(module, *args, **options)
+    query, key, value = *args[:3], *[options.pop(n) for n in ("query", "key", "value")[len(args) :]]
+    options.pop("attention_mask", None)
+    sdpa = own is sdpa_attention_forward
+    if site is not None:
+        reason = None if sdpa else _eager_obstacle(own, module)
+        reason = "attention's options came by position" if len(args) > 4 else reason
+        reason = reason or _obstacle(module, query, key, value, options)
+        if reason is None:
+            rules, dense = _split(module, query, key, mask, sdpa, options.get("is_causal"))
+            reason = _mask_obstacle(dense, table, options)
+        if reason is not None:
+            site.decline(reason)
+        else:
+            out = site.attempt(*_call(module, query, key, value, rules, dense, table, options))
+            if out is not None:
+                return out.transpose(1, 2).contiguous(), None
+    if table:
+        options["position_bias"] = t5.dense(module, options["position_bias"], query, key, mask)
     if isinstance(mask, Visibility):
-        return mask, None
-    batch, queries, keys = query.shape[0], query.shape[2], key.shape[2]
-    rules = Visibility((batch, 1, queries, keys))
-    if mask is None:  # It means what it means to transformers' SDPA.
-        if queries > 1 and (getattr(module, "is_causal", True) if causal is None else causal):
-            rules.right = 0
-    elif mask.dtype == torch.bool and mask.shape[1:] == (1, 1, keys):
-        rules.key_mask, mask = mask[:, 0, 0].expand(batch, keys), None
-    return rules, mask
+        mask = _stock_mask(module, mask, query, key, options)
+    return own(module, query, key, value, mask, *args[4:], **options)
+
+
+def _eager_obstacle(own: Function, module: Any) -> str | None:
+    stack = module.__dict__.get(STACK)
+    if reason := setting_obstacle(module, stack is not None):
+        return reason
+    if not getattr(own, "__module__", "").startswith("transformers.models."):
+        return "transformers' attention function was replaced"
+    if stack.shows_weights or stacks.any_foreign(module._forward_hooks.values()):
+        return "output_attentions or a forward hook may read the attention weights"
+    if torch.compiler.is_compiling():
+        return None
+    collected = output_capturing._active_collector.get() or ()  # By a stack that is not patched.
+    return _WEIGHTS if any("attentions" in name for name in collected) else None
 
 
 def _obstacle(
-    module: Any, query: Tensor, bias: Any, dense: Tensor | None, options: dict[str, Any]
+    module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
 ) -> str | None:
-    for name, value in options.items():
-        if name not in _OPTIONS and value is not None:
+    for name, option in options.items():
+        if name not in _OPTIONS and option is not None:
             return f"the unknown attention option '{name}'"
-    if options.get("output_attentions") or _collects_weights(module):
-        return "output_attentions needs the attention weights"
+    if options.get("output_attentions"):
+        return _WEIGHTS
     if query.dtype not in FLOATS:
         return f"the queries have dtype {query.dtype}"
-    if dense is not None and isinstance(bias, ops.T5Bias):
+    if not query.dim() == key.dim() == value.dim() == 4:
+        return "its queries, keys and values are not [batch, heads, tokens, size]"
+    if options.get("softcap") is not None and module.config.model_type not in OPAQUE_MASKS:
+        return "a soft cap, which SDPA does not apply"
+    return None
+
+
+def _mask_obstacle(dense: Any, table: bool, options: dict[str, Any]) -> str | None:
+    bias = options.get("position_bias")
+    if dense is not None and table and bias.dim() == 2:
         return "a dense attention mask beside T5's table"
     if options.get("softcap") is not None and (dense is not None or bias is not None):
         return "a soft cap beside a bias or a dense attention mask"
     return None
 
 
-def _collects_weights(module: Any) -> bool:
-    """Some models keep `output_attentions` from this function, and gather its second result."""
-    if module.__dict__.get(OWN) != "eager":
-        return False
-    return any("attentions" in name for name in output_capturing._active_collector.get() or ())
+def _split(
+    module: Any, query: Tensor, key: Tensor, mask: Any, sdpa: bool, causal: bool | None
+) -> tuple[Visibility, Tensor | None]:
+    """The mask as what the kernels know by rule, and what they must read in full."""
+    if isinstance(mask, Visibility):
+        return mask, None
+    queries, keys = query.shape[2], key.shape[2]
+    rules = Visibility((query.shape[0], 1, queries, keys))
+    if mask is None:  # To eager attention it hides nothing.
+        causal = getattr(module, "is_causal", True) if causal is None else causal
+        rules.right = 0 if sdpa and causal and queries > 1 else None
+    elif mask.dtype == torch.bool and not sdpa:  # Eager attention adds whatever it is given.
+        mask = mask.to(query.dtype)
+    elif mask.shape[1:] == (1, 1, keys):
+        if mask.dtype == torch.bool:
+            rules.key_mask, mask = mask[:, 0, 0], None
+        elif t5.family(module) == "SwitchTransformersAttention" and not module.is_decoder:
+            rules.key_mask, mask = mask[:, 0, 0] == 0, None  # Its encoder's is 0 or finfo.min.
+    return rules, mask
 
 
-def _own_code(
+def _call(
     module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    given: Any,
     rules: Visibility,
+    dense: Tensor | None,
+    table: bool,
     options: dict[str, Any],
-) -> tuple[Tensor, Tensor | None]:
-    eager = module.__dict__.get(OWN) == "eager"
-    if given is rules or (given is None and eager):
-        given = rules.dense(query.shape[2], key.shape[2], query.device)
-    if not eager:
-        return sdpa_attention_forward(module, query, key, value, given, **options)
-    given = _additive(given, query.dtype, torch.finfo(query.dtype).min)
-    return eager_function(module)(module, query, key, value, given, **options)
+) -> tuple[Case, Callable[[], Tensor]]:
+    device, batch = query.device, max(query.shape[0], key.shape[0], value.shape[0])
+    bias, cap, p = options.get("position_bias"), options.get("softcap"), options.get("dropout", 0.0)
+
+    def whole(x: Any) -> Any:
+        """SDPA broadcasts over the batch."""
+        return x if x is None or x.shape[0] != 1 or batch == 1 else x.expand(batch, *x.shape[1:])
+
+    def call() -> Tensor:
+        added = t5.bias_of(module, bias) if table else bias
+        if dense is not None:
+            hidden = _additive(dense, query.dtype, -torch.inf)
+            added = hidden if added is None else added + hidden
+        return ops.attention(
+            whole(query),
+            whole(key),
+            whole(value),
+            added,
+            window=(rules.left, rules.right),
+            query_offset=rules.offset,
+            key_mask=None if rules.key_mask is None else whole(rules.key_mask.to(device)),
+            segment_ids=None if rules.segments is None else rules.segments.to(device),
+            scale=options.get("scaling"),
+            score_mod=None if cap is None else _soft_cap(cap),
+            dropout_p=p,
+        )
+
+    biased = dense is not None or (bias is not None and not table)
+    sizes = query.shape[3], value.shape[3]
+    return (_trial, device, value.dtype, *sizes, biased, table and bias.dim() == 2, p > 0), call
 
 
-def eager_function(module: Any) -> Any:
-    """The `eager_attention_forward` in the file that defines this module's class, or None."""
-    homes = (sys.modules.get(cls.__module__) for cls in type(module).__mro__)
-    return next(filter(None, (getattr(h, "eager_attention_forward", None) for h in homes)), None)
+def _trial(
+    device: torch.device,
+    dtype: torch.dtype,
+    size: int,
+    value_size: int,
+    dense: bool,
+    table: bool,
+    drops: bool,
+) -> None:
+    def zeros(*shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=device, requires_grad=True)
+
+    query, value = zeros(2, 2, 16, size), zeros(2, 2, 16, value_size)
+    bias = ops.T5Bias(zeros(32, 2).float()) if table else zeros(2, 2, 16, 16) if dense else None
+    ops.attention(query, query, value, bias, dropout_p=0.5 * drops, seed=0)
+
+
+def _stock_mask(
+    module: Any, mask: Visibility, query: Tensor, key: Tensor, options: dict[str, Any]
+) -> Tensor | None:
+    queries, keys = query.shape[2], key.shape[2]
+    if module.config._attn_implementation != "sdpa":
+        seen = mask.dense(queries, keys, query.device)
+        return _additive(seen, query.dtype, torch.finfo(query.dtype).min)
+    plain = mask.key_mask is None and mask.segments is None and mask.left is None
+    if plain and (mask.right is None or (mask.right == 0 and queries == keys)):
+        options["is_causal"] = mask.right == 0  # Without a mask, SDPA has its quickest kernels.
+        return None
+    return mask.dense(queries, keys, query.device)
 
 
 def _additive(mask: Tensor, dtype: torch.dtype, hidden: float) -> Tensor:
@@ -147,5 +247,15 @@ def _additive(mask: Tensor, dtype: torch.dtype, hidden: float) -> Tensor:
 
 
 @functools.lru_cache(maxsize=16)
-def _soft_cap(cap: float) -> Callable[..., Any]:
+def _soft_cap(cap: float) -> Function:
     return lambda score, batch, head, query, key: cap * lw.tanh(score / cap)
+
+
+def _get_interface(interface: AttentionInterface, *args: Any, **kwargs: Any) -> Any:
+    own = _stock_get_interface(interface, *args, **kwargs)
+    return own and functools.partial(_dispatch, own)
+
+
+_stock_get_interface = AttentionInterface.get_interface
+AttentionInterface.get_interface = _get_interface  # type: ignore[assignment]
+masks.intercept()

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -25,6 +28,11 @@ _TWO_SIDED_WINDOW = masks.sliding_window_bidirectional_overlay(1).__code__
 _PACKED = masks.packed_sequence_mask_function(torch.empty(0)).__code__
 _remap = getattr(masks, "remap_positions_for_packed_sequence", None)
 _REMAPPED = _remap and _remap(None, None).__code__
+
+_STOCK = masks.sdpa_mask, masks.eager_mask
+
+running = threading.local()
+"""Its `config` is that of the patched model now running, if that may be given a `Visibility`."""
 
 
 @dataclass(eq=False)
@@ -58,22 +66,41 @@ class Visibility:
         return seen
 
 
-def build(attention_mask: Any = None, **request: Any) -> Visibility | Tensor | None:
-    """The entry of `AttentionMaskInterface`. It runs once a forward pass, not once a layer."""
-    if isinstance(attention_mask, Visibility):
+def build(own: Callable[..., Any], *args: Any, **request: Any) -> Any:
+    """Stands before a mask function of transformers, which serves every model but a patched one."""
+    config, attention_mask = getattr(running, "config", None), request.get("attention_mask")
+    ours = config is not None and request.get("config") is config
+    if isinstance(attention_mask, Visibility):  # `generate` made it ahead of the forward pass.
         return attention_mask
+    if args or not ours or own not in _STOCK:
+        return own(*args, **request)
     batch, keys, first_key = request["batch_size"], request["kv_length"], request["kv_offset"]
     mask = Visibility((batch, 1, request["q_length"], keys))
-    opaque = getattr(request.get("config"), "model_type", None) in OPAQUE_MASKS
-    if not (opaque and _absorb(mask, request["mask_function"])):
-        return masks.sdpa_mask(attention_mask=attention_mask, **request)
-    if mask.left is not None or mask.right is not None:
-        mask.offset = request["q_offset"] - first_key  # A copy: static caches count in place.
+    if not _absorb(mask, request["mask_function"]):
+        return own(**request)
+    mask.offset = request["q_offset"] - first_key  # A copy: static caches count in place.
     padding = masks.prepare_padding_mask(attention_mask, keys, first_key)
     if padding is not None:
         padding = padding[:batch, first_key : first_key + keys]
         mask.key_mask = padding if is_tracing(padding) or not padding.all() else None
-    return mask
+    return None if own is masks.sdpa_mask and _is_implied(mask, request) else mask
+
+
+def _is_implied(mask: Visibility, request: dict[str, Any]) -> bool:
+    """Whether SDPA gets no mask here, so that each module's `is_causal` decides."""
+    queries, keys = mask.shape[2:]
+    if mask.key_mask is not None or keys >= (request.get("local_size") or keys + 1):
+        return False
+    if request["config"].model_type == "umt5":  # Its `is_causal` is wrong in transformers 5.17.
+        return False
+    causal = request.get("allow_is_causal_skip", True) and queries == keys
+    return bool(causal or request.get("allow_is_bidirectional_skip"))
+
+
+def intercept() -> None:
+    for name in ("sdpa", "eager"):
+        own = masks.AttentionMaskInterface()[name]
+        masks.AttentionMaskInterface.register(name, update_wrapper(partial(build, own), own))
 
 
 def _absorb(mask: Visibility, rule: Any) -> bool:

@@ -6,7 +6,7 @@ copy of the table travels that same way, as a tensor, so checkpointing and FSDP 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import threading
 from functools import partial
 from typing import Any
 
@@ -15,89 +15,94 @@ from torch import Tensor, nn
 from transformers.models.t5.modeling_t5 import T5Attention
 
 from lorawave import ops
-
-IMPLEMENTATION = "lorawave"  # The name under which transformers finds our attention and mask.
+from lorawave.integrations.transformers_masks import Visibility
+from lorawave.integrations.transformers_stacks import STACK, remove_hooks
 
 _SHARED_TABLE = ("T5Attention", "MT5Attention", "LongT5Attention", "SwitchTransformersAttention")
 _OWN_TABLE = "UMT5Attention"
 
-
-@dataclass(eq=False)
-class Positions:
-    """A layer's table, if it has a bias, and the number of tokens in its cache."""
-
-    table: Tensor | None
-    offset: int | Tensor
-
-    def bias(self, module: Any) -> ops.T5Bias | None:
-        if self.table is None:
-            return None
-        return ops.T5Bias(self.table, module.relative_attention_max_distance, not module.is_decoder)
-
-    def dense(self, module: Any, query: Tensor, key: Tensor) -> Tensor | None:
-        """The bias as transformers builds it, for a call that cannot be fused."""
-        if (bias := self.bias(module)) is None:
-            return None
-        rows, columns = (torch.arange(x.shape[2], device=x.device) for x in (query, key))
-        ahead = columns - rows[:, None] - self.offset
-        settings = bias.bidirectional, bias.table.shape[0], bias.max_distance
-        buckets = T5Attention._relative_position_bucket(ahead, *settings)
-        return bias.table[buckets].permute(2, 0, 1)[None].to(query.dtype)
+_pending = threading.local()  # Its `bias` is what UMT5's next `compute_bias` calls.
 
 
-def is_member(module: nn.Module) -> bool:
-    return _family(module) is not None
+def family(module: Any) -> str | None:
+    for cls in type(module).__mro__:
+        if cls.__name__ in _SHARED_TABLE or cls.__name__ == _OWN_TABLE:
+            return cls.__name__
+    return None
 
 
-def _family(module: nn.Module) -> str | None:
-    names = (cls.__name__ for cls in type(module).__mro__)
-    return next((name for name in names if name in _SHARED_TABLE or name == _OWN_TABLE), None)
+def is_table(module: Any, bias: Any) -> bool:
+    """Whether this `position_bias` stands in for a dense one."""
+    return isinstance(bias, Tensor) and bias.dim() <= 2 and family(module) is not None
 
 
-def install(module: nn.Module) -> None:
-    family = _family(module)
-    module.register_forward_pre_hook(partial(_supply, family=family), with_kwargs=True)
-    if family == _OWN_TABLE:
-        vars(module)["compute_bias"] = partial(_bias_unless_fused, module)
+def bias_of(module: Any, table: Tensor) -> ops.T5Bias | None:
+    if table.dim() < 2:
+        return None
+    return ops.T5Bias(table, module.relative_attention_max_distance, not module.is_decoder)
+
+
+def dense(module: Any, table: Tensor, query: Tensor, key: Tensor, mask: Any) -> Tensor | None:
+    """The bias as transformers builds it, for a call that cannot be fused."""
+    if table.dim() < 2:
+        return None
+    rows, columns = (torch.arange(x.shape[2], device=x.device) for x in (query, key))
+    ahead = columns - rows[:, None] - (mask.offset if isinstance(mask, Visibility) else 0)
+    settings = not module.is_decoder, table.shape[0], module.relative_attention_max_distance
+    buckets = T5Attention._relative_position_bucket(ahead, *settings)
+    return table[buckets].permute(2, 0, 1)[None].to(query.dtype)
+
+
+def install(module: Any) -> None:
+    if family(module) != _OWN_TABLE:
+        if module.has_relative_attention_bias or not module.layer_idx:
+            module.register_forward_pre_hook(_supply, with_kwargs=True)
+    elif module.has_relative_attention_bias:
+        module.register_forward_pre_hook(_announce, with_kwargs=True)
+        vars(module)["compute_bias"] = partial(_compute_bias, module)
 
 
 def restore(module: nn.Module) -> None:
-    for key, hook in list(module._forward_pre_hooks.items()):
-        if getattr(hook, "func", None) is _supply:
-            del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
-    if getattr(vars(module).get("compute_bias"), "func", None) is _bias_unless_fused:
+    remove_hooks(module, (_supply, _announce))
+    if getattr(vars(module).get("compute_bias"), "func", None) is _compute_bias:
         del vars(module)["compute_bias"]
 
 
-def _bias_unless_fused(module: Any, *args: Any, **kwargs: Any) -> Tensor | None:
-    if module.config._attn_implementation == IMPLEMENTATION:
+def _supply(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if kwargs.get("position_bias") is not None or not _takes_table(module, args, kwargs, "mask"):
         return None
-    return type(module).compute_bias(module, *args, **kwargs)
+    return args, {**kwargs, "position_bias": _table(module, args[0])}
 
 
-def _supply(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], family: str | None) -> Any:
-    """Before a forward: adds `Positions` to the keywords that it passes on to our attention."""
-    if module.config._attn_implementation != IMPLEMENTATION:
-        return None
-    if len(args) > (2 if family == _OWN_TABLE else 3):
-        raise TypeError("A patched T5 attention takes its position_bias and cache by keyword.")
-    if (table := kwargs.get("position_bias")) is None:
-        table = _table(module, args[0] if args else kwargs["hidden_states"])
-    elif table.dim() > 2:
-        return None  # The caller's own dense bias.
-    if family != _OWN_TABLE:
-        kwargs["position_bias"] = table
-    if family == "SwitchTransformersAttention" and not module.is_decoder:
-        mask = kwargs.get("mask")  # Its encoder makes its own, of 0 and finfo.min.
-        if isinstance(mask, Tensor) and mask.is_floating_point() and mask.shape[1:3] == (1, 1):
-            kwargs["mask"] = mask == 0
-    if table.dim() < 2:
-        kwargs["lorawave_positions"] = Positions(None, 0)
-        return args, kwargs
+def _announce(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """UMT5 takes no `position_bias`: each layer asks its own `compute_bias`."""
+    _pending.bias = (
+        module,
+        args[0] if _takes_table(module, args, kwargs, "attention_mask") else None,
+    )
+
+
+def _compute_bias(module: Any, *args: Any, **kwargs: Any) -> Tensor:
+    module, hidden = getattr(_pending, "bias", None) or (module, None)
+    _pending.bias = None
+    if hidden is None:
+        return type(module).compute_bias(module, *args, **kwargs)
+    return _table(module, hidden)
+
+
+def _takes_table(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mask: str) -> bool:
+    """A table needs the queries' offset, which must be in the mask, or else be 0."""
+    if len(args) != 1:
+        return False
+    if isinstance(kwargs.get(mask), Visibility):
+        return True
+    if not module.__dict__[STACK].by_rule:
+        return False
     cache = kwargs.get("cache", kwargs.get("past_key_values"))
-    seen = 0 if cache is None else cache.get_seq_length(module.layer_idx)
-    kwargs["lorawave_positions"] = Positions(table, seen + 0)  # A static cache counts in place.
-    return args, kwargs
+    if cache is None or not module.has_relative_attention_bias:
+        return True
+    seen = cache.get_seq_length(module.layer_idx)
+    return not isinstance(seen, Tensor) and seen == 0
 
 
 def _table(module: Any, hidden: Tensor) -> Tensor:

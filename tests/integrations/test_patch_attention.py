@@ -5,19 +5,19 @@ import copy
 import pytest
 import torch
 from patch_models import (
-    T5_FAMILY,
+    Shapes,
     assert_same,
     assert_same_generation,
     assert_same_step,
     base_model,
     batch,
     distance,
+    families,
     pair,
     step,
     transformers,
     with_lora,
 )
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import lorawave as lw
 from lorawave.integrations.transformers_masks import OPAQUE_MASKS
@@ -29,20 +29,6 @@ full = pytest.mark.full
 def _interpreted():
     with lw.emulate("interpreter"):
         yield
-
-
-class Shapes(TorchDispatchMode):
-    """The shape of every tensor that torch makes outside our operators."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = set()
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **kwargs or {})
-        if isinstance(result, torch.Tensor):
-            self.seen.add(tuple(result.shape))
-        return result
 
 
 @pytest.mark.parametrize(
@@ -102,17 +88,20 @@ def test_window_soft_cap_and_packing(kind):
     with Shapes() as shapes:
         found = step(patched, packed)
     assert_same(found, step(plain, packed))
-    assert not any(shape[-2:] == (13, 13) for shape in shapes.seen)
+    assert not shapes.ending_in((13, 13))
 
 
-@pytest.mark.parametrize("kind", ["t5", "llama", pytest.param(T5_FAMILY[-1], marks=full)])
-def test_nothing_quadratic_is_built(kind):
-    plain, patched, _ = pair(base_model(kind))
+@pytest.mark.parametrize("implementation", [None, pytest.param("eager", marks=full)])
+@pytest.mark.parametrize("kind", families("t5", "llama"))
+def test_nothing_quadratic_is_built(kind, implementation):
+    plain, patched, _ = pair(base_model(kind, implementation), strict=False)
     squares, inputs = {(13, 13), (11, 11), (11, 13)}, batch(plain)
+    if kind == "umt5":  # Its cross-attention allocates zeros.
+        squares.remove((11, 13))
     for model in (plain, patched):
         with Shapes() as shapes:
             step(model, inputs)
-        assert any(shape[-2:] in squares for shape in shapes.seen) == (model is plain)
+        assert shapes.ending_in(*squares) == (model is plain)
 
 
 @pytest.mark.parametrize("additive", [False, True])
@@ -228,6 +217,6 @@ def test_choosing_another_implementation_after_patching(kind):
     for stack in (patched, patched.encoder, patched.decoder):
         stack.set_attn_implementation("eager")
     assert_same_step(plain, patched, batch(plain))
-    assert not any(report.calls.values())
+    assert all(report.calls.values()) and not report.unfused
     lw.unpatch(patched)
     assert patched.encoder.config._attn_implementation == "eager"

@@ -1,0 +1,202 @@
+"""Decides, as a stack of layers starts to run, whether it may do without dense masks and biases.
+
+It may if only transformers' own code and patched attention will see what stands in for them. A hook
+or a layer of the user's gets the tensors that it would get in an unpatched model.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import GenerationMixin, PreTrainedModel
+from transformers.masking_utils import create_masks_for_generate
+
+from lorawave.integrations.report import SITE
+from lorawave.integrations.transformers_masks import OPAQUE_MASKS, running
+from lorawave.integrations.verdicts import Verdicts
+
+STACK = "_lorawave_stack"  # The attribute under which a stack and its attention keep the `Stack`.
+
+# The attributes that lead from a stack to its attention.
+_PATH = frozenset(
+    (
+        *("encoder", "layers", "layer", "block", "h", "self_attn", "encoder_attn", "attn"),
+        *("attention", "crossattention", "self", "SelfAttention", "EncDecAttention"),
+    )
+)
+# These pass masks by position, so that even a hook without `with_kwargs` sees them.
+_POSITIONAL = (
+    *("t5", "mt5", "umt5", "longt5", "switch_transformers"),
+    *("gpt2", "bart", "bert", "roberta"),
+)
+_WRAPPERS = ("gemma3",)  # Multimodal models that make their text model's masks.
+# Their hooks and layers hand masks on unread.
+_TRUSTED = ("transformers.", "torch.", "lorawave.", "peft.", "accelerate.", "deepspeed.")
+
+
+@dataclass(eq=False)
+class Stack:
+    """What held when the stack last started. A checkpoint's second run reads it again."""
+
+    positional: bool
+    by_rule: bool = False
+    shows_weights: bool = False
+    verdicts: Verdicts = field(default_factory=Verdicts)
+
+
+def install(attention: nn.Module, ancestors: list[Any]) -> None:
+    """`ancestors` are the modules above `attention`, nearest first."""
+    if (stack := stack_among(ancestors)) is None:
+        return
+    if STACK not in vars(stack):
+        vars(stack)[STACK] = Stack(stack.config.model_type in _POSITIONAL)
+        _enclose(stack, _enter)
+        above = ancestors[ancestors.index(stack) :]
+        for module in above[1:]:
+            # PEFT calls its model's `forward`, which skips hooks.
+            tuner = type(module).__module__.startswith("peft.tuners") and module.model is stack
+            if tuner or (_model_type(module) in _WRAPPERS and module is above[1]):
+                _enclose(module, partial(_enter_above, stack))
+        for n, module in enumerate(above):
+            if _model_type(module) not in (*OPAQUE_MASKS, *_WRAPPERS) or _is_custom(module):
+                break
+            if isinstance(module, GenerationMixin) and module.get_decoder() is stack:
+                _serve_generate(module, above[: n + 1])
+    vars(attention)[STACK] = vars(stack)[STACK]
+
+
+def restore(module: nn.Module) -> None:
+    vars(module).pop(STACK, None)
+    remove_hooks(module, (_enter, _enter_above, _leave))
+    if getattr(vars(module).get("create_masks_for_generate"), "func", None) is _for_generate:
+        del vars(module)["create_masks_for_generate"]
+
+
+def stack_among(ancestors: list[Any]) -> Any:
+    """The nearest model, if it is of a family that hands its masks on unread."""
+    model = next((module for module in ancestors if isinstance(module, PreTrainedModel)), None)
+    return model if _model_type(model) in OPAQUE_MASKS else None
+
+
+def remove_hooks(module: nn.Module, functions: tuple[Any, ...]) -> None:
+    """A hook's handle would not follow the model into a copy."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key, hook in list(hooks.items()):
+            if getattr(hook, "func", hook) in functions:
+                del hooks[key]
+                module._forward_pre_hooks_with_kwargs.pop(key, None)
+                module._forward_hooks_always_called.pop(key, None)
+
+
+def any_foreign(functions: Iterable[Any]) -> bool:
+    for function in functions:
+        if type(function) is partial:
+            function = function.func
+        if not (getattr(function, "__module__", None) or "").startswith(_TRUSTED):
+            return True
+    return False
+
+
+def _model_type(module: Any) -> str | None:
+    return module.config.model_type if isinstance(module, PreTrainedModel) else None
+
+
+def _enclose(module: nn.Module, enter: Callable[..., None]) -> None:
+    module.register_forward_pre_hook(enter, with_kwargs=True)
+    module.register_forward_hook(_leave, always_call=True)
+
+
+def _enter(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if (record := stack.__dict__.get(STACK)) is None:
+        return
+    config, carriers = stack.config, _carriers(stack)
+    inputs = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+    by_rule = bool(inputs) and not record.verdicts.on(inputs[0].device) and not _is_custom(stack)
+    by_rule = by_rule and not any([_looks(module, record.positional) for module in carriers])
+    shows_weights = False
+    if config._attn_implementation == "eager":
+        hooked = [m for m in carriers if any_foreign(m._forward_hooks.values())]
+        shows_weights = bool(kwargs.get("output_attentions")) or any(map(_returns_weights, hooked))
+        if getattr(config, "reorder_and_upcast_attn", False):
+            by_rule = False
+            for site in [module.__dict__[SITE] for module in carriers if SITE in module.__dict__]:
+                site.decline("reorder_and_upcast_attn bypasses transformers' AttentionInterface")
+    record.by_rule, record.shows_weights = by_rule, shows_weights
+    running.config = config if by_rule else None
+
+
+def _enter_above(stack: Any, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if not _is_watched(stack, True):
+        _enter(stack, args, kwargs)
+
+
+def _leave(*_: Any) -> None:
+    running.config = None
+
+
+def _carriers(module: Any) -> list[Any]:
+    """The modules that masks pass through. They are sought each time, as layers can be swapped."""
+    found, listed = [], isinstance(module, nn.ModuleList)
+    for name, child in module._modules.items():
+        if child is not None and (listed or name in _PATH or name[0] == "_"):  # "_": a wrapper's.
+            found.append(child)
+            if STACK not in child.__dict__:
+                found += _carriers(child)
+    return found
+
+
+def _looks(module: Any, positional: bool) -> bool:
+    """Whether this module, or a hook on it, may look into a mask or a bias."""
+    if _is_custom(module) or _is_watched(module, positional):
+        return True
+    if STACK not in module.__dict__:
+        return type(module).__name__.endswith("Attention") and not _is_wrapper(module)
+    table = module._modules.get("relative_attention_bias")
+    return table is not None and _is_watched(table, positional)
+
+
+def _is_wrapper(module: Any) -> bool:
+    return type(module).__name__.endswith("Attention") and not _PATH.isdisjoint(module._modules)
+
+
+def _returns_weights(module: Any) -> bool:
+    return _is_wrapper(module) or type(module).__name__.endswith("LongT5Block")
+
+
+def _is_custom(module: Any) -> bool:
+    return any_foreign((module.__dict__.get("forward", type(module).forward),))
+
+
+def _is_watched(module: Any, positional: bool) -> bool:
+    if not (module._forward_pre_hooks or module._forward_hooks):
+        return False
+    hooks = {**module._forward_pre_hooks, **module._forward_hooks}
+    keys = [*module._forward_pre_hooks_with_kwargs, *module._forward_hooks_with_kwargs]
+    return any_foreign(hooks.values() if positional else [hooks[key] for key in keys])
+
+
+def _serve_generate(model: Any, path: list[Any]) -> None:
+    """With a static cache, `generate` makes the masks before the model starts.
+
+    `path` leads up from its decoder. Only the hooks are kept, as the model would be a cycle.
+    """
+    create = getattr(model, "create_masks_for_generate", create_masks_for_generate)
+    hooks = [x for module in path for x in (module._forward_pre_hooks, module._forward_hooks)]
+    vars(model)["create_masks_for_generate"] = partial(_for_generate, create, path[0], hooks)
+
+
+def _for_generate(
+    create: Callable[..., Any], stack: Any, hooks: list[Any], *args: Any, **request: Any
+) -> Any:
+    try:
+        if not any_foreign(hook for held in hooks for hook in held.values()):
+            _enter(stack, args, request)
+        if getattr(running, "config", None) is not None and "config" in request:
+            running.config = request["config"].get_text_config()  # T5's stacks hold copies.
+        return create(*args, **request)
+    finally:
+        _leave()

@@ -1,0 +1,93 @@
+"""Whether kernels exist for a device and fit a call: found once, then remembered."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lorawave.compiled import emulation
+from lorawave.dsl.errors import ArgumentError, KernelError, TargetError
+from lorawave.runtime import launch
+
+Case = tuple[Any, ...]
+"""A kind of call: `(trial, device, *facts)`, where `trial(device, *facts)` makes a small one."""
+
+
+class Verdicts(dict[Any, str | None]):
+    """The reason against each device and case met so far, or None. One serves a whole model."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Verdicts, ()  # A saved model may wake on another machine.
+
+    def on(self, device: torch.device) -> str | None:
+        """Why no kernel runs on `device`, or None."""
+        if torch.compiler.is_compiling():
+            return _without_target(device)
+        if device not in self:
+            self[device] = _without_target(device)
+        return self[device]
+
+    def attempt(self, case: Case, call: Callable[[], Tensor]) -> Tensor | str:
+        """What `call` gives, or the reason why the module must run its own code."""
+        try:
+            if torch.compiler.is_compiling():
+                return self.on(case[1]) or _foreseen(case) or call()
+            key = case, emulation.target, torch.is_grad_enabled()
+            return (self[key] or call()) if key in self else self._first(key, case[1], call)
+        except (ArgumentError, TargetError) as error:  # About this call's own sizes or tensors.
+            return reason_of(error)
+
+    def _first(self, key: Any, device: torch.device, call: Callable[[], Tensor]) -> Tensor | str:
+        if reason := self.on(device):
+            self[key] = reason
+            return reason
+        generator = torch.get_device_module(device) if device.type == "cuda" else None
+        state = generator.get_rng_state(device) if generator else torch.get_rng_state()
+        try:
+            result = call()
+        except TargetError as error:
+            # Dropout may have drawn a seed, which a checkpoint's second run would not.
+            generator.set_rng_state(state, device) if generator else torch.set_rng_state(state)
+            self[key] = reason = reason_of(error)
+            return reason
+        self[key] = None
+        return result
+
+
+def reason_of(error: KernelError) -> str:
+    return error.message.rstrip(".")
+
+
+@torch.compiler.assume_constant_result
+def _without_target(device: torch.device) -> str | None:
+    try:
+        launch.target_of(device)
+    except KernelError as error:
+        return reason_of(error)
+    return None
+
+
+def _foreseen(case: Case) -> str | None:
+    """A compiled graph cannot turn back, so a small call is tried for real while it is traced."""
+    if torch.compiler.is_exporting() or not torch.compiler.is_dynamo_compiling():
+        return None  # Nothing runs here, and the graph may be meant for another machine.
+    return _tried(torch.is_grad_enabled(), *[n.__index__() if type(n) is int else n for n in case])
+
+
+@torch.compiler.assume_constant_result
+def _tried(learns: bool, *case: Any) -> str | None:
+    return _outcome(emulation.target, learns, *case)
+
+
+@functools.cache
+def _outcome(_: str | None, learns: bool, trial: Callable[..., Any], *facts: Any) -> str | None:
+    try:
+        with torch.set_grad_enabled(learns):
+            trial(*facts)
+    except (ArgumentError, TargetError) as error:
+        return reason_of(error)
+    return None

@@ -1,0 +1,177 @@
+"""Devices, kernels and versions of transformers under which a module must keep its own code."""
+
+import copy
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+from patch_models import (
+    assert_same,
+    assert_same_step,
+    base_model,
+    batch,
+    pair,
+    step,
+    with_lora,
+)
+
+import lorawave as lw
+from lorawave import ops
+from lorawave.dsl.errors import TargetError
+from lorawave.integrations import verdicts
+from lorawave.integrations.transformers_models import SUPPORTED
+
+full = pytest.mark.full
+pytestmark = pytest.mark.filterwarnings("ignore:lorawave left")
+
+
+@pytest.fixture(autouse=True)
+def launched():
+    verdicts._outcome.cache_clear()
+    with lw.emulate("interpreter") as kernels:
+        yield kernels
+    verdicts._outcome.cache_clear()
+
+
+def adapted(kind, **settings):
+    return with_lora(base_model(kind, **settings), target_modules=["q", "q_proj"], lora_dropout=0.3)
+
+
+def refuse(monkeypatch, owner, name, message):
+    """Gives the list of the calls that were refused. An operator draws its seed first."""
+    calls = []
+
+    def refusal(*args, dropout_p=0.0, seed=None, **_):
+        calls.append(args)
+        if dropout_p and seed is None:
+            torch.rand(())
+        raise TargetError(message)
+
+    monkeypatch.setattr(owner, name, refusal)
+    return calls
+
+
+@pytest.mark.parametrize("kind", ["t5", "llama"])
+def test_a_device_without_a_target(kind, monkeypatch, launched):
+    asked = refuse(monkeypatch, verdicts.launch, "target_of", "This card is too old.")
+    with pytest.raises(lw.KernelError, match="too old"):
+        lw.patch(adapted(kind), strict=True)
+    plain, patched, report = pair(adapted(kind), strict=False)
+    assert not report.fused and set(report.unfused.values()) == {"This card is too old"}
+    inputs = batch(plain)
+    expected, found = step(plain, inputs), step(patched, inputs)
+    assert all(torch.equal(found[name], expected[name]) for name in expected)
+    asked.clear()
+    step(patched, inputs)
+    assert not asked and not launched and not report.fused
+
+
+@pytest.mark.parametrize("kind", ["t5", "llama"])
+def test_moving_to_the_meta_device_and_back(kind):
+    plain, patched, report = pair(adapted(kind), strict=False)
+    inputs = batch(plain, None)
+    ids = inputs["input_ids"].to("meta")
+    with pytest.warns(UserWarning, match="meta"):
+        patched.to("meta")(input_ids=ids, labels=ids)
+    assert not report.fused and "meta" in str(report)
+
+    report = lw.patch(patched)
+    assert not report.fused and "meta" in str(report)
+    patched.to_empty(device="cpu").load_state_dict(plain.state_dict())
+    for ours, theirs in zip(patched.buffers(), plain.buffers()):
+        ours.copy_(theirs)
+    assert_same_step(plain, patched, inputs)
+    assert all(report.calls.values()) and not report.unfused
+
+
+@pytest.mark.parametrize("operator", ["attention", "lora_linear"])
+@pytest.mark.parametrize("kind", ["t5", "llama"])
+def test_a_kernel_that_does_not_fit(kind, operator, monkeypatch):
+    plain, patched, report = pair(adapted(kind), strict=False)
+    refused = refuse(monkeypatch, ops, operator, "It does not fit.")
+    for side in ("right", None):
+        assert_same_step(plain, patched, batch(plain, side))
+    assert 1 <= len(refused) <= 2  # With T5's table, and without.
+    assert set(report.unfused.values()) == {"It does not fit"}
+    assert report.fused and all(report.calls[name] for name in report.fused)
+    lw.patch(patched, strict=True)
+    with pytest.raises(lw.KernelError, match="does not fit"):
+        patched(**batch(plain))
+
+
+def test_a_refusal_leaves_dropout_as_a_checkpoint_replays_it(monkeypatch):
+    plain, patched, _ = pair(adapted("llama", attention_dropout=0.3).train(), strict=False)
+    for operator in ("attention", "lora_linear"):
+        refuse(monkeypatch, ops, operator, "It does not fit.")
+    inputs, results = batch(plain) | {"use_cache": False}, []
+    for model in (patched, plain):
+        model.gradient_checkpointing_enable()
+        torch.manual_seed(1)
+        results.append(step(model, inputs))
+    assert_same(*results)
+
+
+@full
+@pytest.mark.parametrize("refuser", ["target_of", "attention", "lora_linear"])
+def test_refusals_under_torch_compile(refuser, monkeypatch):
+    plain, patched, report = pair(adapted("llama", num_hidden_layers=1), strict=False)
+    refuse(monkeypatch, verdicts.launch if refuser == "target_of" else ops, refuser, "Not here.")
+    torch.compiler.reset()
+    patched.compile(backend="aot_eager", fullgraph=True, dynamic=True)
+    assert_same_step(plain, patched, batch(plain) | {"use_cache": False})
+    assert set(report.unfused.values()) == {"Not here"}
+    assert len(report.fused) == (refuser != "target_of")
+
+
+def test_a_head_that_no_kernel_takes():
+    plain, patched, report = pair(base_model("llama", head_dim=1026), strict=False)
+    assert_same_step(plain, patched, batch(plain))
+    assert not report.fused and "head size" in str(report)
+
+
+def test_a_copy_forgets_what_was_refused(monkeypatch, launched):
+    with monkeypatch.context() as elsewhere:
+        refuse(elsewhere, verdicts.launch, "target_of", "This card is too old.")
+        _, patched, _ = pair(adapted("llama"), strict=False)
+        patched(**batch(patched))
+    copy.deepcopy(patched)(**batch(patched))
+    assert launched
+
+
+@pytest.mark.parametrize("version", ["4.57.6", "5.2.0", "6.0.0.dev0"])
+def test_another_transformers_fuses_lora_alone(version, monkeypatch):
+    model = adapted("llama")
+    monkeypatch.setattr(
+        "lorawave.integrations.transformers_models.transformers.__version__", version
+    )
+    plain, patched, report = pair(model, strict=False)
+    assert_same_step(plain, patched, batch(plain))
+    assert [name.rpartition(".")[2] for name in report.fused] == ["q_proj"] * 2
+    assert [SUPPORTED in why and version in why for why in report.unfused.values()] == [True] * 2
+
+
+@full
+def test_another_transformers_has_none_of_its_insides_imported():
+    script = (
+        "import sys, peft, transformers, lorawave\n"
+        "config = transformers.GPT2Config(n_embd=8, n_head=1, n_layer=1)\n"
+        "model = peft.get_peft_model(transformers.GPT2Model(config), peft.LoraConfig())\n"
+        "sys.modules['transformers'].__version__ = '4.57.6'\n"
+        "assert len(lorawave.patch(model).fused) == 1\n"
+        "lorawave.unpatch(model)\n"
+        "ours = [n for n in sys.modules if n.startswith('lorawave.integrations.transformers')]\n"
+        "assert ours == ['lorawave.integrations.transformers_models'], ours"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_supported_range_is_the_declared_one():
+    root = Path(__file__).parents[2]
+    extras = tomllib.loads((root / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    assert f"transformers{SUPPORTED}" in extras["models"]
+    assert f"transformers{SUPPORTED}" in (root / "docs/models.md").read_text()
