@@ -200,7 +200,8 @@ def test_gpt2s_own_upcast_attention():
     assert not report.fused and "reorder_and_upcast_attn" in str(report)
 
 
-def test_generate_batch():
+def test_generate_batch(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # It seeks hub kernels.
     plain, patched, report = pair(base_model("llama"), strict=False)
     settings = transformers.GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=-1)
     paging = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32)
@@ -267,7 +268,9 @@ def test_two_models_that_share_a_layer(owner, kind, shared):
     layers(taker)[shared] = layers(giver)[shared]
     for model in (patched, other):
         assert_same_step(plain, model, batch(plain))
-        assert_same_generation(plain, model, batch(plain, "left"), tokens=3, cache_implementation="static")
+        assert_same_generation(
+            plain, model, batch(plain, "left"), tokens=3, cache_implementation="static"
+        )
 
 
 @pytest.mark.parametrize(
