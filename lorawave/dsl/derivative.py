@@ -1,14 +1,13 @@
 """Forward-mode differentiation of a traced elementwise function.
 
-Each rule is written in the language itself, so the derivative joins the kernel's graph and shares
-its intermediate values. Kinks follow torch: `abs` has slope 0 at 0, a tie in `maximum` splits the
-slope, and integers, comparisons and rounding have none.
+Each op's slope is written in the language itself, so the derivative joins the kernel's graph and
+shares its intermediate values. Kinks follow torch: `abs` has slope 0 at 0, a tie in `maximum`
+splits the slope, and integers, comparisons, rounding and `bitcast` have none.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from torch import fx
@@ -16,38 +15,13 @@ from torch import fx
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.errors import TraceError
+from lorawave.dsl.functions import FUNCTIONS
 from lorawave.dsl.language import select
 from lorawave.dsl.tracing import current
 from lorawave.dsl.types import f32
 from lorawave.dsl.values import Value, convert
 
-
-def _share(wins: Value, ties: Value) -> Value:
-    return select(wins, 1.0, select(ties, 0.5, 0.0))
-
-
-# The partial derivative for each operand, from the result and the operands. None is zero.
-_PARTIALS: dict[ops.Op, Callable[..., tuple[Any, ...]]] = {
-    ops.add: lambda y, a, b: (1.0, 1.0),
-    ops.sub: lambda y, a, b: (1.0, -1.0),
-    ops.mul: lambda y, a, b: (b, a),
-    ops.div: lambda y, a, b: (1 / b, -y / b),
-    ops.floordiv: lambda y, a, b: (None, None),
-    ops.mod: lambda y, a, b: (1.0, -(a // b)),
-    ops.neg: lambda y, a: (-1.0,),
-    ops.abs_: lambda y, a: (select(a > 0, 1.0, select(a < 0, -1.0, 0.0)),),
-    ops.minimum: lambda y, a, b: (_share(a < b, a == b), _share(b < a, a == b)),
-    ops.maximum: lambda y, a, b: (_share(a > b, a == b), _share(b > a, a == b)),
-    ops.exp: lambda y, a: (y,),
-    ops.exp2: lambda y, a: (y * math.log(2),),
-    ops.log: lambda y, a: (1 / a,),
-    ops.log2: lambda y, a: (math.log2(math.e) / a,),
-    ops.sqrt: lambda y, a: (0.5 / y,),
-    ops.rsqrt: lambda y, a: (-0.5 * y / a,),
-    ops.tanh: lambda y, a: (1 - y * y,),
-    ops.floor: lambda y, a: (None,),
-    ops.roundeven: lambda y, a: (None,),
-}
+_LANGUAGE = SimpleNamespace(select=select, **FUNCTIONS)
 
 
 def _is_float(node: fx.Node) -> bool:
@@ -68,15 +42,17 @@ def derivative(result: Value, variable: Value) -> Value:
         if node.target is ops.select:
             sides = [slopes.get(side) for side in operands[1:]]
             return select(Value(operands[0]), *(0.0 if x is None else x for x in sides))
-        if node.target not in _PARTIALS:
+        if not g.is_elementwise(node):
             raise TraceError(
                 f"Cannot differentiate {node.target}: it mixes elements. "
                 "Only elementwise functions have a derivative.",
                 g.location(node),
             )
-        partials = _PARTIALS[g.op(node)](Value(node), *map(Value, operands))
+        if not isinstance(op := node.target, ops.Elementwise) or op.slopes is None:
+            return None
+        partials = op.slopes(_LANGUAGE, Value(node), *map(Value, operands))
         pairs = zip(partials, map(slopes.get, operands))
-        terms = [outer * inner for outer, inner in pairs if outer is not None and inner is not None]
+        terms = [outer * inner for outer, inner in pairs if inner is not None]
         return sum(terms[1:], terms[0]) if terms else None
 
     def floats(node: fx.Node) -> list[fx.Node]:

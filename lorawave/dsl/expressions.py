@@ -28,7 +28,6 @@ _FOLDS = {
     OtherSize: ops.ne,
     **dict(zip(BITWISE.values(), (ops.and_, ops.or_, ops.xor, ops.shl, ops.shr))),
 }
-_FUNCTIONS = {sympy.Abs: ops.abs_, sympy.exp: ops.exp, sympy.log: ops.log, sympy.tanh: ops.tanh}
 
 
 def translate(
@@ -53,8 +52,9 @@ def translate(
             return apply(ops.div, *map(visit, parts))
         if e.func in _FOLDS:
             return functools.reduce(functools.partial(apply, _FOLDS[e.func]), map(visit, e.args))
-        if e.func in _FUNCTIONS:
-            return apply(_FUNCTIONS[e.func], visit(e.args[0]))
+        namesake = ops.ELEMENTWISE.get(e.func.__name__.lower()) if e.is_Function else None
+        if namesake and namesake.doc and not namesake.rounds:
+            return apply(namesake, *map(visit, e.args))
         if e.is_Relational:
             return apply(ops.le if "=" in e.rel_op else ops.lt, visit(e.lts), visit(e.gts))
         match e.func:
@@ -80,7 +80,7 @@ def translate(
                 return result
         raise TraceError(
             f"The sympy expression {e} has no kernel equivalent. Use arithmetic, comparisons, Min, "
-            "Max, Abs, floor, ceiling, Mod, exp, log, tanh, or a Piecewise that ends in True."
+            "Max, Abs, ceiling, Mod, a function that lw has too, or a Piecewise that ends in True."
         )
 
     return visit(expression)

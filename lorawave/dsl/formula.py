@@ -22,11 +22,11 @@ from lorawave.dsl import ops, tracing
 from lorawave.dsl.constraints import Division
 from lorawave.dsl.errors import DTypeError, Location, TraceError
 from lorawave.dsl.types import DTYPE_NAMES, DTYPES, TileType, f32, i1
-from lorawave.dsl.values import Recorder, Value, arithmetic, as_value, choose, convert
+from lorawave.dsl.values import Recorder, Value, arithmetic, as_value, choose, convert, reinterpret
 
-_OPS = {op.name: op for op in vars(ops).values() if isinstance(op, ops.Op) and op.elementwise}
-_COMPARISONS = ("lt", "le", "eq", "ne")
-_FLOAT_RESULTS = ("div", "exp", "exp2", "log", "log2", "sqrt", "rsqrt", "tanh")
+# Plain names, which `torch.compile` can trace through.
+_COMPARISONS = tuple(name for name, op in ops.ELEMENTWISE.items() if op.gives == i1)
+_FLOAT_RESULTS = tuple(name for name, op in ops.ELEMENTWISE.items() if op.makes_floats)
 _WORDS: dict[str, Any] = {"True": True, "False": False, **DTYPES}
 
 
@@ -46,7 +46,7 @@ class _Step(Recorder):
     def dtype(self) -> torch.dtype:
         if self._name in _COMPARISONS:
             return i1
-        if self._name in ("input", "cast"):
+        if self._name in ("input", "cast", "bitcast"):
             return self._operands[-1]
         operands = self._operands[1:] if self._name == "select" else self._operands
         dtype = i1
@@ -176,10 +176,12 @@ def replay(text: str, *inputs: Any) -> Value:
         match name:
             case "cast":
                 return convert(*operands)
+            case "bitcast":
+                return reinterpret(*operands)
             case "select":
                 return choose(*operands)
             case "pow":
                 return operands[0] ** operands[1]
-        return arithmetic(_OPS[name], *operands)
+        return arithmetic(ops.ELEMENTWISE[name], *operands)
 
     return as_value(evaluate(text, inputs, apply))

@@ -191,7 +191,7 @@ def postorder(root: T, follow: Callable[[T], Iterable[T]]) -> Iterator[T]:
             stack.append((fresh, iter(follow(fresh))))
 
 
-def leaves(root: fx.Node, *joints: Op) -> list[fx.Node]:
+def leaves(root: fx.Node, *joints: Any) -> list[fx.Node]:
     """The operands of the tree of these ops that ends in `root`."""
     nodes = postorder(root, lambda x: x.all_input_nodes if x.target in joints else ())
     return [node for node in nodes if node.target not in joints]
@@ -230,6 +230,12 @@ class Builder:
         if not op.effect and (op is not ops.read or name(operands[0]) in self._stable):
             self._known[key] = node
         return node
+
+    def expanded(self, op: Any, *operands: Any) -> fx.Node:
+        """As `emit`, but an op that is made of others is spelled out."""
+        if isinstance(op, ops.Elementwise) and op.expansion:
+            return op.expansion(self, *operands)
+        return self.emit(op, *operands)
 
     def constant(self, value: float, dtype: torch.dtype) -> fx.Node:
         if dtype.is_floating_point:

@@ -14,8 +14,8 @@ from lorawave.dsl import ops
 from lorawave.dsl.dependence import dependence
 
 
-class Frame:
-    """One workgroup's state. In a traced graph an edge tile is shorter: nothing is padded."""
+class Workgroup:
+    """An `ops.Frame`. In a traced graph an edge tile is shorter: nothing is padded."""
 
     def __init__(
         self, program: g.Program, sizes: Mapping[str, int], workgroup: Mapping[str, int]
@@ -29,7 +29,7 @@ class Frame:
         self.positions |= {axis: range(extent) for axis, extent in program.extents.items()}
         self.values: dict[fx.Node, Any] = {}
         self.skipped: set[fx.Node] = set()
-        self.operands: tuple[Any, ...] = ()  # The arguments of the running node, as nodes.
+        self.operands: tuple[Any, ...] = ()
 
     def along(self, axis: str, positions: range) -> Tensor:
         shape = [len(positions) if other == axis else 1 for other in self.dims]
@@ -54,7 +54,7 @@ def interpret(
     program: g.Program,
     arguments: Mapping[str, Any],
     sizes: Mapping[str, int],
-    kind: type[Frame] = Frame,
+    kind: type[Workgroup] = Workgroup,
 ) -> None:
     """Runs every workgroup in turn on CPU tensors. `program.tiles` must be filled in."""
     values = [

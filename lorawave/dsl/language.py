@@ -23,6 +23,7 @@ from lorawave.dsl.values import (
     choose,
     convert,
     promoted,
+    reinterpret,
     spread,
     substitute,
     widened,
@@ -225,6 +226,11 @@ def cast(value: Any, dtype: torch.dtype) -> Value:
     return convert(value, dtype)
 
 
+def bitcast(value: Any, dtype: torch.dtype) -> Value:
+    """The value's bits as another dtype of the same width."""
+    return reinterpret(value, dtype)
+
+
 def broadcast(value: Any, *axes: Any) -> Value:
     """Repeats a value along the axes, given one by one or as a list, that it lacks."""
     return spread(as_value(value), _names(axes))
@@ -277,38 +283,24 @@ def min(value: Any, *axes: Any) -> Value:
     return _reduce(ops.minimum, value, axes)
 
 
-def maximum(a: Any, b: Any) -> Value:
-    """The larger of two values; NaN if either is."""
-    return arithmetic(ops.maximum, a, b)
-
-
-def minimum(a: Any, b: Any) -> Value:
-    """The smaller of two values; NaN if either is."""
-    return arithmetic(ops.minimum, a, b)
-
-
 def clamp(value: Any, low: Any, high: Any) -> Value:
     """`minimum(maximum(value, low), high)`. A bound of None is no bound."""
-    value = as_value(value) if low is None else maximum(value, low)
-    return value if high is None else minimum(value, high)
+    value = as_value(value) if low is None else arithmetic(ops.maximum, value, low)
+    return value if high is None else arithmetic(ops.minimum, value, high)
 
 
-def _unary(op: ops.Op, summary: str) -> Callable[[Any], Value]:
-    def function(value: Any) -> Value:
+def exported(op: ops.Elementwise) -> Callable[..., Value]:
+    """The op as kernels call it."""
+
+    def unary(value: Any) -> Value:
         return arithmetic(op, value)
 
-    function.__name__ = function.__qualname__ = op.name
-    function.__doc__ = summary
-    return function
+    def several(a: Any, b: Any, *others: Any) -> Value:
+        if 2 + len(others) != op.arity:
+            raise TraceError(f"{op} takes {op.arity} values, not {2 + len(others)}.")
+        return arithmetic(op, a, b, *others)
 
-
-abs = _unary(ops.abs_, "The absolute value.")
-exp = _unary(ops.exp, "e to the power of the value.")
-exp2 = _unary(ops.exp2, "2 to the power of the value.")
-log = _unary(ops.log, "The natural logarithm.")
-log2 = _unary(ops.log2, "The logarithm to base 2.")
-sqrt = _unary(ops.sqrt, "The square root.")
-rsqrt = _unary(ops.rsqrt, "1 over the square root.")
-tanh = _unary(ops.tanh, "The hyperbolic tangent.")
-floor = _unary(ops.floor, "Rounds down.")
-roundeven = _unary(ops.roundeven, "Rounds to the nearest integer, ties to even.")
+    found: Any = unary if op.arity == 1 else several
+    found.__name__ = found.__qualname__ = op.name
+    found.__module__, found.__doc__ = "lorawave", op.doc
+    return found

@@ -1,4 +1,4 @@
-"""Every op of the graph, each with its type rule and its eager meaning.
+"""Every op of the graph, each with its type rule and its eager meaning. `functions` adds more.
 
 A node's target is an `Op`. Its arguments are nodes, plain data, or an `fx.Graph` for a body, which
 uses outer nodes directly. Operands never convert implicitly: the tracer spells out every cast, and
@@ -11,9 +11,9 @@ the tile lacks the axis, so torch's broadcasting is broadcasting by name.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, fx
@@ -21,8 +21,22 @@ from torch import Tensor, fx
 from lorawave.dsl.errors import AxisError, DTypeError
 from lorawave.dsl.types import DTYPE_NAMES, Axes, TileType, f32, i1, i32, i64, show_axes, union
 
-if TYPE_CHECKING:
-    from lorawave.dsl.interpreter import Frame
+
+class Frame(Protocol):
+    """What an eager meaning knows of the workgroup that the interpreter is running."""
+
+    sizes: Mapping[str, int]
+    tiles: dict[str, int]
+    workgroup: Mapping[str, int]
+    dims: dict[str, int]  # Each axis's dimension in a tile.
+    positions: dict[str, range]  # Those of the current tile, along each axis.
+    operands: tuple[Any, ...]  # The arguments of the running node, as nodes.
+
+    def along(self, axis: str, positions: range) -> Tensor: ...
+
+    def ranked(self, value: Tensor) -> Tensor: ...
+
+    def run(self, region: fx.Graph, arguments: Sequence[Any]) -> tuple[Tensor, ...]: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,23 +121,49 @@ FLOATS, INTEGERS = (f32,), (i32, i64)
 NUMBERS, BITS = FLOATS + INTEGERS, (*INTEGERS, i1)
 
 
-def _elementwise(
-    name: str,
-    eager: Callable[..., Tensor],
-    takes: tuple[torch.dtype, ...],
-    gives: torch.dtype | None = None,
-) -> Op:
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Elementwise(Op):
+    """All that is known of an op whose operands have one dtype: its spellings or its expansion."""
+
+    meaning: Callable[..., Tensor]  # In torch.
+    takes: tuple[torch.dtype, ...]  # In the graph. For floats alone, the tracer converts integers.
+    gives: torch.dtype | None = None  # If not the operands' dtype.
+    bools: bool = False  # Whether the tracer takes bools as 0 and 1.
+    rounds: bool = False  # To a whole number, so that it leaves an integer alone.
+    commutes: bool = False
+    # Takes the language, the result and the operands. Gives each operand's partial derivative.
+    slopes: Callable[..., tuple[Any, ...]] | None = None
+    doc: str | None = None  # With this it is `lw.name`, a function of `arity` values.
+    arity: int = 1
+    mlir: tuple[str, ...] = ()  # For floats, then integers. A back end may have a better one.
+    nki: str | None = None  # An operator of `nki.language`, or with one operand an activation.
+    expansion: Callable[..., fx.Node] | None = None  # Takes a builder, then the operands.
+
+    @property
+    def makes_floats(self) -> bool:
+        return self.takes == FLOATS and not self.rounds
+
+
+ELEMENTWISE: dict[str, Elementwise] = {}
+
+
+def elementwise(
+    name: str, meaning: Callable[..., Tensor], takes: tuple[torch.dtype, ...], **fields: Any
+) -> Elementwise:
     def infer(*operands: fx.Node) -> TileType:
         first = dtype(operands[0])
         _require(first in takes and all(dtype(x) == first for x in operands), name, *operands)
-        return TileType(union(*map(axes, operands)), gives or first)
+        return TileType(union(*map(axes, operands)), op.gives or first)
 
-    return Op(name, infer, lambda frame, *operands: eager(*operands), elementwise=True)
+    op = ELEMENTWISE[name] = Elementwise(
+        name, infer, lambda frame, *xs: meaning(*xs), True, meaning=meaning, takes=takes, **fields
+    )
+    return op
 
 
 def _floordiv(a: Tensor, b: Tensor) -> Tensor:
     if a.is_floating_point():
-        return a // b
+        return a.detach() // b.detach()
     return torch.where((b == 0) | (b == -1), a * b, a // torch.where((b == 0) | (b == -1), 1, b))
 
 
@@ -135,35 +175,105 @@ def _fma(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     return (a.double() * b.double() + c.double()).float()
 
 
-add = _elementwise("add", torch.add, NUMBERS)
-sub = _elementwise("sub", torch.sub, NUMBERS)
-mul = _elementwise("mul", torch.mul, NUMBERS)
-div = _elementwise("div", torch.div, FLOATS)
-floordiv = _elementwise("floordiv", _floordiv, NUMBERS)  # An integer divisor of 0 gives 0,
-mod = _elementwise("mod", _mod, NUMBERS)  # here too: padding must not trap.
-fma = _elementwise("fma", _fma, FLOATS)
-neg = _elementwise("neg", torch.neg, NUMBERS)
-abs_ = _elementwise("abs", torch.abs, NUMBERS)
-minimum = _elementwise("minimum", torch.minimum, NUMBERS)  # NaN wins, as in torch.
-maximum = _elementwise("maximum", torch.maximum, NUMBERS)
-and_ = _elementwise("and", torch.bitwise_and, BITS)
-or_ = _elementwise("or", torch.bitwise_or, BITS)
-xor = _elementwise("xor", torch.bitwise_xor, BITS)
-shl = _elementwise("shl", torch.bitwise_left_shift, INTEGERS)  # A count outside [0, bits)
-shr = _elementwise("shr", torch.bitwise_right_shift, INTEGERS)  # shifts everything out.
-lt = _elementwise("lt", torch.lt, NUMBERS, i1)
-le = _elementwise("le", torch.le, NUMBERS, i1)
-eq = _elementwise("eq", torch.eq, NUMBERS, i1)
-ne = _elementwise("ne", torch.ne, NUMBERS, i1)
-exp = _elementwise("exp", torch.exp, FLOATS)
-exp2 = _elementwise("exp2", torch.exp2, FLOATS)
-log = _elementwise("log", torch.log, FLOATS)
-log2 = _elementwise("log2", torch.log2, FLOATS)
-sqrt = _elementwise("sqrt", torch.sqrt, FLOATS)
-rsqrt = _elementwise("rsqrt", torch.rsqrt, FLOATS)
-tanh = _elementwise("tanh", torch.tanh, FLOATS)
-floor = _elementwise("floor", torch.floor, FLOATS)
-roundeven = _elementwise("roundeven", torch.round, FLOATS)
+def _share(lw: Any, wins: Any, ties: Any) -> Any:
+    """As in torch, a tie splits the slope."""
+    return lw.select(wins, 1.0, lw.select(ties, 0.5, 0.0))
+
+
+# fmt: off
+add = elementwise(
+    "add", torch.add, NUMBERS, bools=True, commutes=True, slopes=lambda lw, y, a, b: (1.0, 1.0),
+    mlir=("arith.addf", "arith.addi"), nki="add",
+)
+sub = elementwise(
+    "sub", torch.sub, NUMBERS, slopes=lambda lw, y, a, b: (1.0, -1.0),
+    mlir=("arith.subf", "arith.subi"), nki="subtract",
+)
+mul = elementwise(
+    "mul", torch.mul, NUMBERS, bools=True, commutes=True, slopes=lambda lw, y, a, b: (b, a),
+    mlir=("arith.mulf", "arith.muli"), nki="multiply",
+)
+div = elementwise(
+    "div", torch.div, FLOATS, slopes=lambda lw, y, a, b: (1 / b, -y / b), mlir=("arith.divf",)
+)
+# An integer divisor of 0 gives 0: padding must not trap.
+floordiv = elementwise("floordiv", _floordiv, NUMBERS)
+mod = elementwise("mod", _mod, NUMBERS, slopes=lambda lw, y, a, b: (1.0, -(a // b)))
+fma = elementwise("fma", _fma, FLOATS, mlir=("math.fma",))  # Only in lowered graphs.
+neg = elementwise("neg", torch.neg, NUMBERS, slopes=lambda lw, y, x: (-1.0,))
+abs_ = elementwise(
+    "abs", torch.abs, NUMBERS, doc="The absolute value.",
+    mlir=("math.absf", "math.absi"), nki="abs",
+    slopes=lambda lw, y, x: (lw.select(x > 0, 1.0, lw.select(x < 0, -1.0, 0.0)),),
+)
+minimum = elementwise(
+    "minimum", torch.minimum, NUMBERS, bools=True, commutes=True, nki="minimum",
+    slopes=lambda lw, y, a, b: (_share(lw, a < b, a == b), _share(lw, b < a, a == b)),
+    doc="The smaller of two values; NaN if either is.", arity=2,
+)
+maximum = elementwise(
+    "maximum", torch.maximum, NUMBERS, bools=True, commutes=True, nki="maximum",
+    slopes=lambda lw, y, a, b: (_share(lw, a > b, a == b), _share(lw, b > a, a == b)),
+    doc="The larger of two values; NaN if either is.", arity=2,
+)
+and_, or_, xor = (
+    elementwise(
+        name, getattr(torch, f"bitwise_{name}"), BITS, bools=True, commutes=True,
+        mlir=("", f"arith.{name}i"), nki=f"bitwise_{name}",
+    )
+    for name in ("and", "or", "xor")
+)
+# A count outside [0, bits) shifts everything out.
+shl = elementwise("shl", torch.bitwise_left_shift, INTEGERS, nki="left_shift")
+shr = elementwise("shr", torch.bitwise_right_shift, INTEGERS)
+# MLIR spells a comparison by its predicate.
+lt = elementwise("lt", torch.lt, NUMBERS, gives=i1, bools=True, mlir=("olt", "slt"), nki="less")
+le = elementwise(
+    "le", torch.le, NUMBERS, gives=i1, bools=True, mlir=("ole", "sle"), nki="less_equal"
+)
+eq = elementwise(
+    "eq", torch.eq, NUMBERS, gives=i1, bools=True, commutes=True, mlir=("oeq", "eq"), nki="equal"
+)
+ne = elementwise(
+    "ne", torch.ne, NUMBERS, gives=i1, bools=True, commutes=True, mlir=("une", "ne"),
+    nki="not_equal",
+)
+exp = elementwise(
+    "exp", torch.exp, FLOATS, slopes=lambda lw, y, x: (y,),
+    doc="e to the power of the value.", mlir=("math.exp",), nki="exp",
+)
+exp2 = elementwise(
+    "exp2", torch.exp2, FLOATS, slopes=lambda lw, y, x: (y * math.log(2),),
+    doc="2 to the power of the value.", mlir=("math.exp2",),
+)
+log = elementwise(
+    "log", torch.log, FLOATS, slopes=lambda lw, y, x: (1 / x,),
+    doc="The natural logarithm.", mlir=("math.log",), nki="log",
+)
+log2 = elementwise(
+    "log2", torch.log2, FLOATS, slopes=lambda lw, y, x: (math.log2(math.e) / x,),
+    doc="The logarithm to base 2.", mlir=("math.log2",),
+)
+sqrt = elementwise(
+    "sqrt", torch.sqrt, FLOATS, slopes=lambda lw, y, x: (0.5 / y,),
+    doc="The square root.", mlir=("math.sqrt",), nki="sqrt",
+)
+rsqrt = elementwise(
+    "rsqrt", torch.rsqrt, FLOATS, slopes=lambda lw, y, x: (-0.5 * y / x,),
+    doc="1 over the square root.", mlir=("math.rsqrt",), nki="rsqrt",
+)
+tanh = elementwise(
+    "tanh", torch.tanh, FLOATS, slopes=lambda lw, y, x: (1 - y * y,),
+    doc="The hyperbolic tangent.", mlir=("math.tanh",), nki="tanh",
+)
+floor = elementwise(
+    "floor", torch.floor, FLOATS, rounds=True, doc="Rounds down.", mlir=("math.floor",)
+)
+roundeven = elementwise(
+    "roundeven", torch.round, FLOATS, rounds=True,
+    doc="Rounds to the nearest integer, ties to even.", mlir=("math.roundeven",),
+)
+# fmt: on
 
 
 def _select_type(condition: fx.Node, a: fx.Node, b: fx.Node) -> TileType:
@@ -189,8 +299,19 @@ def _cast_type(value: fx.Node, to: torch.dtype) -> TileType:
     return TileType(axes(value), to)
 
 
+def _bitcast_type(value: fx.Node, to: torch.dtype) -> TileType:
+    source = dtype(value)
+    if source.itemsize != to.itemsize or i1 in (source, to):
+        raise DTypeError(
+            f"Cannot bitcast {DTYPE_NAMES[source]} to {DTYPE_NAMES[to]}: they must have as many "
+            "bits. Convert with lw.cast first."
+        )
+    return TileType(axes(value), to)
+
+
 select = Op("select", _select_type, lambda frame, *xs: torch.where(*xs), elementwise=True)
 cast = Op("cast", _cast_type, _cast, elementwise=True)
+bitcast = Op("bitcast", _bitcast_type, lambda frame, value, to: value.view(to), elementwise=True)
 
 
 # Ops that change axes

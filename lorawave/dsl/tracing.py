@@ -142,6 +142,23 @@ class Tracer:
         return [axis for axis in axes if axis in self.division.tiled and axis not in self.loops]
 
 
+class _Expander(Tracer):
+    def emit(self, op: ops.Op, *operands: Any) -> Traced:
+        return self.builder.expanded(op, *operands)
+
+
+@contextlib.contextmanager
+def building(builder: g.Builder) -> Iterator[None]:
+    """Lets a pass use the language's elementwise ops, which then append to its builder."""
+    tracer = _Expander(Division.of([]), {})
+    tracer.builder = builder
+    token = _current.set(tracer)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
 def record(
     name: str,
     run: Callable[[dict[str, fx.Node]], Any],

@@ -15,18 +15,22 @@ from torch import Tensor, fx
 
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
-from lorawave.dsl.interpreter import Frame, interpret
+from lorawave.dsl.interpreter import Workgroup, interpret
 from lorawave.dsl.types import f32, i1
 
 _SIZE, _TILE = 7, 3
 _LARGEST_SPIKE = 1 << 20
 
 
-class _Unrounded(Frame):
+class _Unrounded(Workgroup):
     def compute(self, node: fx.Node) -> Any:
         if node.target is ops.cast and g.args(node)[1].is_floating_point:
             return self.values[g.args(node)[0]].double()
-        found = super().compute(node)
+        if node.target is ops.bitcast:
+            source = g.args(node)[0]
+            found = self.values[source].to(ops.dtype(source)).view(ops.dtype(node))
+        else:
+            found = super().compute(node)
         return found.double() if isinstance(found, Tensor) and found.is_floating_point() else found
 
 

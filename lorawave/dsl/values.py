@@ -74,7 +74,7 @@ class Register:
         return filled
 
 
-def _operator(op: ops.Op, swap: bool = False) -> Callable[[Value, Any], Any]:
+def _operator(op: ops.Elementwise, swap: bool = False) -> Callable[[Value, Any], Any]:
     return lambda a, b: arithmetic(op, b, a) if swap else arithmetic(op, a, b)
 
 
@@ -203,7 +203,7 @@ def _size(name: sympy.Symbol) -> Value:
     return Value(tracer.emit(ops.size, tracer.axis(name)), weak=True)
 
 
-def _apply(op: ops.Op, *operands: Any) -> Value:
+def _apply(op: Any, *operands: Any) -> Value:
     if op is ops.cast and isinstance(operands[0], Recorder):
         return convert(*operands)
     if op is ops.cast:
@@ -227,10 +227,27 @@ def widened(dtype: torch.dtype) -> torch.dtype:
     return f32 if dtype.is_floating_point else i64 if dtype == i64 else i32
 
 
-def convert(operand: Any, to: torch.dtype) -> Value:
-    """`operand` as `to`, through the single casts that the graph has."""
+def _check_dtype(to: Any) -> None:
     if not isinstance(to, torch.dtype) or to not in DTYPE_NAMES:
         raise DTypeError(f"Cannot cast to {to!r}. Use a dtype such as lw.f32, lw.bf16 or lw.i32.")
+
+
+def reinterpret(operand: Any, to: torch.dtype) -> Value:
+    """The graph has a `bitcast` only where one side is a float: between integers a cast wraps."""
+    _check_dtype(to)
+    if isinstance(operand, Recorder):
+        return operand.record("bitcast", operand, to)
+    value = as_value(operand)
+    if value.dtype != to:
+        ops.bitcast.infer(value._traced, to)
+        if value.dtype.is_floating_point or to.is_floating_point:
+            return Value(current().emit(ops.bitcast, value._traced, to))
+    return convert(value, to)
+
+
+def convert(operand: Any, to: torch.dtype) -> Value:
+    """`operand` as `to`, through the single casts that the graph has."""
+    _check_dtype(to)
     if isinstance(operand, Recorder):
         return operand.record("cast", operand, to)
     traced = as_value(operand)._traced
@@ -251,25 +268,20 @@ def spread(value: Value, axes: list[str]) -> Value:
     return Value(current().emit(ops.broadcast, value._traced, missing)) if missing else value
 
 
-_FLOAT_OPS = (ops.div, ops.exp, ops.exp2, ops.log, ops.log2, ops.sqrt, ops.rsqrt, ops.tanh)
-_BITWISE_OPS = (ops.and_, ops.or_, ops.xor)
-_BOOL_OPS = (ops.add, ops.mul, ops.minimum, ops.maximum, ops.lt, ops.le, ops.eq, ops.ne)
-
-
-def arithmetic(op: ops.Op, *operands: Any) -> Value:
+def arithmetic(op: ops.Elementwise, *operands: Any) -> Value:
     """An elementwise op as torch does it: promote, compute widely, round once."""
     if (recorder := _recorder(*operands)) is not None:
         return recorder.record(op.name, *operands)
     values = [as_value(operand) for operand in operands]
     dtype = promoted(*values)
-    if op in (ops.floor, ops.roundeven) and not dtype.is_floating_point:
+    if op.rounds and not dtype.is_floating_point:
         return values[0]
-    if op in _FLOAT_OPS and not dtype.is_floating_point:
+    if op.makes_floats and not dtype.is_floating_point:
         dtype = f32
-    if dtype == i1 and op not in _BITWISE_OPS + _BOOL_OPS:
+    if dtype == i1 and not op.bools:
         raise DTypeError(f"{op} does not take bool. Use & | ^ ~, or lw.cast to an integer.")
-    wide = i1 if dtype == i1 and op in _BITWISE_OPS else widened(dtype)
-    compares = op in (ops.lt, ops.le, ops.eq, ops.ne)
+    wide = i1 if dtype == i1 and i1 in op.takes else widened(dtype)
+    compares = op.gives == i1
     exact = dtype.is_floating_point and not compares  # A Python float is not rounded to 16 bits.
     inputs = [convert(v if v._weak and exact else convert(v, dtype), wide) for v in values]
     result = Value(current().emit(op, *(value._traced for value in inputs)))

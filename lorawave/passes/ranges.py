@@ -214,8 +214,8 @@ class Ranges:
 
 _QUESTIONS = (ops.lt, ops.le, ops.minimum, ops.maximum, ops.abs_)
 _BINARY = (ops.mul, ops.minimum, ops.maximum, ops.floordiv, ops.mod, ops.and_, ops.shr)
-_FOLLOWED = (*_BINARY, ops.add, ops.sub, ops.neg, ops.abs_, ops.select)
-_FOLLOWED += (ops.cast, ops.broadcast, ops.reduce)
+_LINEAR = (ops.add, ops.sub, ops.neg, ops.cast, ops.broadcast)
+_FOLLOWED = (*_BINARY, *_LINEAR, ops.abs_, ops.select, ops.reduce)
 
 
 def contrary(node: fx.Node, question: Linear) -> Linear:

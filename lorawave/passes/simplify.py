@@ -60,6 +60,10 @@ class Simplifier(Rewriter):
             if node.target is ops.abs_:
                 return operands[0] if answer else b.emit(ops.neg, *operands)
             return operands[0 if answer else 1]
+        if node.target is ops.bitcast and (
+            dtype.is_floating_point or g.literal(operands[0]) is None
+        ):
+            return b.emit(ops.bitcast, *operands)  # A constant would lose the bits of a NaN.
         if all(x.target is ops.constant for x in operands if isinstance(x, fx.Node)):
             values = g.map_nodes(operands, lambda x: torch.tensor(x.args[0], dtype=ops.dtype(x)))
             return b.constant(g.op(node)(None, *values).item(), dtype)

@@ -2,7 +2,8 @@
 
     iterate(K, 0, K): self_index(K)     ->     loop(0, ceil(K / 64)) with step: step * 64 + iota(K)
 
-An axis whose tiles have one element disappears from all types, so back ends never see it.
+An axis whose tiles have one element disappears from all types, so back ends never see it. Nor do
+they see an op that is made of others, such as `sin`.
 """
 
 from __future__ import annotations
@@ -54,7 +55,7 @@ class _Tiles(Rewriter):
                 return b.loop(
                     b.constant(0, i64), steps, [], lambda *_: self.inline(operands[1], [])
                 )
-        return self.clone(node)
+        return b.expanded(node.target, *operands) if g.is_elementwise(node) else self.clone(node)
 
     def remaining(self, axes: Iterable[str]) -> Axes:
         return tuple(axis for axis in axes if self.program.extents[axis] > 1)

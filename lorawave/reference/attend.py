@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lorawave.dsl import formula
+from lorawave.dsl.ops import ELEMENTWISE
 from lorawave.ops.attend import (
     Segments,
     Window,
@@ -21,10 +21,6 @@ from lorawave.ops.attend import (
 )
 from lorawave.ops.bias import Alibi, Bias, RelativeBias, T5Bias
 from lorawave.reference.dropout import dropout
-
-_TORCH_NAMES = {"select": "where", "roundeven": "round"}
-_OPERATORS = {"and": operator.and_, "or": operator.or_, "xor": operator.xor, "mod": operator.mod}
-_OPERATORS |= {"shl": operator.lshift, "shr": operator.rshift}
 
 
 def attention(
@@ -125,12 +121,16 @@ def _modified(text: str, score: Tensor, *places: Tensor) -> Tensor:
     def apply(name: str, *operands: Any) -> Tensor:
         if name == "cast":
             return operands[0].to(score.dtype if operands[1] == torch.float32 else operands[1])
+        if name == "bitcast":  # Here f32 is the scores' dtype, which may be wider.
+            value, to = operands[0].detach(), operands[1]
+            value = (value.float() if value.dtype == score.dtype else value).view(to)
+            return value.to(score.dtype) if to == torch.float32 else value
         a = [tensor(x) for x in operands]
-        if name == "floordiv":
-            return a[0].detach() // a[1].detach()
-        if name in ("div", "exp", "exp2", "log", "log2", "sqrt", "rsqrt", "tanh"):
-            a = [x if x.is_floating_point() else x.to(score.dtype) for x in a]
-        return (_OPERATORS.get(name) or getattr(torch, _TORCH_NAMES.get(name, name)))(*a)
+        if name in ("select", "pow"):
+            return torch.where(a[0], a[1], a[2]) if name == "select" else a[0] ** a[1]
+        op, dtype = ELEMENTWISE[name], torch.result_type(a[0], a[-1])
+        dtype = score.dtype if op.makes_floats and not dtype.is_floating_point else dtype
+        return op.meaning(*(x.to(dtype) for x in a))
 
     result = tensor(formula.evaluate(text, [score, *places], apply))
     return torch.where(torch.ones_like(score, dtype=torch.bool), result.to(score.dtype), score)

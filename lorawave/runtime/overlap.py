@@ -32,7 +32,7 @@ def prepare(launcher: Launcher, call: Call, in_place: Collection[str] = ()) -> L
     blank = call._replace(tensors={})  # Holding on to the tensors would keep their memory.
 
     def guarded(tensors: Sequence[Tensor], scalars: Sequence[Any]) -> None:
-        at, copies = list(map(address, tensors)), {}
+        at, copies = list(map(address, tensors)), dict[int, Tensor]()
         for source, out, low, high, safe in pairs:
             if low < at[source] - at[out] < high and at[source] - at[out] != safe:
                 copies[source] = copies[source] if source in copies else _copy(tensors[source])

@@ -151,13 +151,15 @@ MISTAKES = [
     (lambda a, b, out: lw.read(out) + 2**64, DTypeError, "does not fit 64 bits"),
     (lambda a, b, out: lw.select(lw.read(out), 1, 2), DTypeError, "f32, not bool"),
     (lambda a, b, out: lw.cast(1, torch.float64), DTypeError, "Cannot cast to torch.float64"),
+    (lambda a, b, out: lw.bitcast(lw.read(a), lw.i32), DTypeError, "f16 to i32.* as many bits"),
+    (lambda a, b, out: lw.bitcast(lw.read(a) > 0, lw.u8), DTypeError, "bitcast bool to u8"),
     (lambda a, b, out: lw.self_index(Z), AxisError, "Z is not an axis.* are D, K, M"),
     (lambda a, b, out: lw.sum(lw.read(a), 1), AxisError, "axis made by lw.symbols, but got 1"),
     (lambda a, b, out: lw.iterate(M), AxisError, r"TilingConstraint\(M\)"),
     (lambda a, b, out: lw.iterate(K, lw.Register[M](0)), DTypeError, "init_args is a list"),
     (lambda a, b, out: lw.iterate(K, stop=lw.self_index(M)), AxisError, "stop must be a scalar"),
     (lambda a, b, out: lw.conditional(lw.read(out) > 0), AxisError, "must be a scalar"),
-    (lambda a, b, out: lw.apply_expr(lw.read(a), sympy.sin), TraceError, "no kernel equivalent"),
+    (lambda a, b, out: lw.apply_expr(lw.read(a), sympy.gamma), TraceError, "no kernel equivalent"),
     (lambda a, b, out: lw.random_bits(0.5, 1), DTypeError, "takes integers"),
 ]
 

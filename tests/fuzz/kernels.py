@@ -9,11 +9,23 @@ import contextlib
 import math
 import random
 
+import torch
+
 from lorawave import f32, i1, i32, i64
+from lorawave.dsl.ops import ELEMENTWISE
 
 from .case import Case
 from .signature import SMALL_AXES, spelled
 from .values import EXACT, Value, Values, large, register
+
+
+def _call(op):
+    """On a value in [-4, 4], which is moved if it might leave the function's domain."""
+    defined = op.meaning(torch.linspace(-4.5, 4.5, 19)).isfinite().all()
+    return f"lw.{op.name}({{0}}{'' if defined else ' + 5'})"
+
+
+SMOOTH = [_call(op) for op in ELEMENTWISE.values() if op.doc and op.makes_floats and op.arity == 1]
 
 
 def generate(seed):
@@ -157,11 +169,10 @@ class Kernel(Values):
         x = self.cast(self.product(axes) if rng.random() < 0.5 else self.value(axes), f32)
         scale = rng.choice([4 / x.bound, f"abs({self.signature.scalar(-4 / x.bound)})"])
         y = self.let(f"{x} * {scale}", axes, f32, 4)
-        forms = ["lw.exp({0})", "lw.exp2({0} - 1)", "lw.tanh({0})", "lw.log(5 + {0})"]
-        forms += ["lw.rsqrt(5 - {0})", "lw.sqrt(5 + {0})", "{0} / (9 + {0})"]
+        forms = [*SMOOTH, "{0} / (9 + {0})"]
         for axis in sorted(axes & {*self.signature.held}):
             weight = f"lw.exp({{0}} - lw.max({{0}}, {axis}))"
-            forms += [f"{weight} / lw.sum({weight}, {axis})"] * 5
+            forms += [f"{weight} / lw.sum({weight}, {axis})"] * 8
         memory = self.signature.buffer(axes, f32, "inexact")
         self.line(f"lw.write({rng.choice(forms).format(y)}, {memory.name})")
 

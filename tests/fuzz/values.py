@@ -194,6 +194,8 @@ class Values:
         forms += ["{} % 3", "lw.maximum({}, 1)"]
         if x.dtype.is_floating_point:
             forms += ["lw.floor({} * 0.25)", "lw.roundeven({} * 0.5)", "{} * scale"]
+            word, sign = f"lw.i{8 * x.dtype.itemsize}", -(1 << 8 * x.dtype.itemsize - 1)
+            forms += [f"lw.bitcast(lw.bitcast({{}}, {word}) ^ {sign}, {spelled(x.dtype)})"]
         else:
             forms += ["{} >> 1", "{} << 1", "{} & 5", "~{}", "{} ^ 3", "{} // -3", "{} % -4"]
         form = rng.choice(forms)

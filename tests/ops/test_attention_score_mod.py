@@ -25,6 +25,12 @@ FUNCTIONS = {
     "remainder": lambda s, b, h, i, j: (s + 20) % 64 + 100 % (s + 70),
     "select": lambda s, b, h, i, j: lw.select(~((i ^ j) & 1 == 0) | (h > 0), s * 2, -math.inf),
     "casts": lambda s, b, h, i, j: s * lw.cast(i > j, s.dtype) + lw.cast(j >> 3, lw.f32),
+    "waves": lambda s, b, h, i, j: lw.sin(s + i) * lw.cos(s * 2) + lw.cos(j),
+    "saturating": lambda s, b, h, i, j: lw.erf(s) + lw.sigmoid(s) * s,
+    "near zero": lambda s, b, h, i, j: lw.log1p(abs(s)) - lw.expm1(s / 4),
+    "bits": lambda s, b, h, i, j: (
+        s * lw.bitcast(lw.bitcast(s, lw.i32) & -(2**31) | 127 << 23, lw.f32)
+    ),
     "sympy": lambda s, b, h, i, j: s * lw.apply_expr(j, lambda x: sympy.Min(x // 9, 2)) / 2,
 }
 

@@ -11,46 +11,13 @@ from lorawave.codegen.mlir.ir import Ir, Value, element_type, register_type, ret
 from lorawave.dsl import ops
 from lorawave.dsl.types import bf16, f16, f32, i1, u8
 
-# The MLIR op for floats, and the one for integers.
-_DIRECT: dict[ops.Op, tuple[str, str]] = {
-    ops.add: ("arith.addf", "arith.addi"),
-    ops.sub: ("arith.subf", "arith.subi"),
-    ops.mul: ("arith.mulf", "arith.muli"),
-    ops.abs_: ("math.absf", "math.absi"),
-    ops.and_: ("", "arith.andi"),
-    ops.or_: ("", "arith.ori"),
-    ops.xor: ("", "arith.xori"),
-    ops.div: ("arith.divf", ""),
-    **{
-        op: (f"math.{op.name}", "")
-        for op in (
-            ops.fma,
-            ops.exp,
-            ops.exp2,
-            ops.log,
-            ops.log2,
-            ops.sqrt,
-            ops.rsqrt,
-            ops.tanh,
-            ops.floor,
-            ops.roundeven,
-        )
-    },
-}
-_PREDICATES = {
-    ops.lt: ("olt", "slt"),
-    ops.le: ("ole", "sle"),
-    ops.eq: ("oeq", "eq"),
-    ops.ne: ("une", "ne"),
-}
-
 
 def _is_float(value: Value) -> bool:
     return element_type(value.type) == "f32"
 
 
 class Arithmetic:
-    """A method named after an op implements it. `exact` forbids approximate division."""
+    """A method named after an op replaces its spelling. `exact` forbids approximate division."""
 
     def __init__(self, ir: Ir, exact: bool) -> None:
         self.ir, self.exact = ir, exact
@@ -66,9 +33,13 @@ class Arithmetic:
         column = int(not _is_float(operands[0]))
         if (method := getattr(self, op.name, None)) is not None:
             return method(*operands)
-        if op in _PREDICATES:
-            return self.ir.compare(_PREDICATES[op][column], *operands)
-        return self.ir.op(_DIRECT[op][column], *operands)
+        assert isinstance(op, ops.Elementwise)
+        return (self.ir.compare if op.gives == i1 else self.ir.op)(op.mlir[column], *operands)
+
+    def bitcast(self, value: Value) -> Value:
+        """A 16-bit float is carried as its bits already."""
+        other = {"f32": "i32", "i32": "f32", "i16": "i16"}[element_type(value.type)]
+        return self.ir.convert("arith.bitcast", value, other)
 
     def select(self, condition: Value, a: Value, b: Value) -> Value:
         return self.ir.select(condition, a, b)

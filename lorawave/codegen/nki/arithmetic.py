@@ -88,7 +88,7 @@ class _Division(_Expansion):
 
 def _halves(x: Term) -> tuple[Term, Term]:
     """Two floats of 12 bits each whose sum is `x`, so that their products are exact."""
-    high = (x.emit(p.bitcast, i32) & -(1 << 12)).emit(p.bitcast, f32)
+    high = (x.emit(ops.bitcast, i32) & -(1 << 12)).emit(ops.bitcast, f32)
     return high, x - high
 
 

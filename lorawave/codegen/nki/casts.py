@@ -13,10 +13,7 @@ from lorawave.dsl import ops
 from lorawave.dsl.types import f32
 from lorawave.passes.rewrite import Rewriter
 
-_CONVERTING = (
-    *(ops.add, ops.sub, ops.mul, ops.minimum, ops.maximum, ops.lt, ops.le, ops.eq, ops.ne),
-    *(ops.exp, ops.tanh, ops.abs_, p.reciprocal),
-)
+_CONVERTING = (p.reciprocal, *(x for x in ops.ELEMENTWISE.values() if x.nki and f32 in x.takes))
 
 
 def absorb_casts(program: g.Program) -> g.Program:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import fx
 
 from lorawave.codegen.nki import primitives as p
@@ -11,33 +13,19 @@ from lorawave.codegen.nki.plan import Partition, immediate
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.errors import TargetError
-from lorawave.dsl.types import f32
+from lorawave.dsl.types import f32, i16
 
-OPERATORS = {
-    ops.add: "nl.add",
-    ops.sub: "nl.subtract",
-    ops.mul: "nl.multiply",
-    ops.minimum: "nl.minimum",
-    ops.maximum: "nl.maximum",
-    ops.lt: "nl.less",
-    ops.le: "nl.less_equal",
-    ops.eq: "nl.equal",
-    ops.ne: "nl.not_equal",
-    ops.and_: "nl.bitwise_and",
-    ops.or_: "nl.bitwise_or",
-    ops.xor: "nl.bitwise_xor",
-    ops.shl: "nl.left_shift",
-    p.logical_shr: "nl.right_shift",
-}
-_ORDERED = (ops.sub, ops.lt, ops.le)
-_ACTIVATIONS = (ops.exp, ops.log, ops.sqrt, ops.rsqrt, ops.tanh, ops.abs_)
+
+def _operator(op: Any) -> str:
+    return "nl.right_shift" if op is p.logical_shr else f"nl.{op.nki}"
 
 
 def elementwise(f: Function, node: fx.Node, partition: Partition) -> None:
     op, operands = g.op(node), g.args(node)
-    if op in (p.relabel, p.bitcast, p.flat):
+    to_or_from_i16 = op is ops.bitcast and i16 in (ops.dtype(node), ops.dtype(operands[0]))
+    if op in (p.relabel, ops.bitcast, p.flat) and not to_or_from_i16:
         source, tile = f.tile(operands[0], partition), f.variable(node, partition)
-        suffix = f".view(nl.{DTYPES[tile.dtype]})" if op is p.bitcast else ""
+        suffix = f".view(nl.{DTYPES[tile.dtype]})" if op is ops.bitcast else ""
         f.source.line(f"{tile.name} = {source.name}{suffix}")
         return
     dst = f.new(node, partition)
@@ -45,7 +33,12 @@ def elementwise(f: Function, node: fx.Node, partition: Partition) -> None:
     def view(position: int) -> str:
         return f.tile(g.bare(operands[position]), partition).like(dst.layout)
 
-    if op in OPERATORS:
+    spelled = op is p.logical_shr or (isinstance(op, ops.Elementwise) and op.nki)
+    if to_or_from_i16:  # On chip that is 32 bits wide, so the float's bits are copied.
+        tiles = dst, f.tile(operands[0], partition)
+        to, src = (x.name + ".view(nl.int16)" * x.dtype.is_floating_point for x in tiles)
+        f.isa("tensor_copy", dst=to, src=src)
+    elif spelled and len(operands) == 2:
         binary(f, dst, op, operands, immediate(node))
     elif op is ops.select:
         first = immediate(node) or 2  # The side that fills the tile before the other is copied in.
@@ -66,14 +59,14 @@ def elementwise(f: Function, node: fx.Node, partition: Partition) -> None:
         f.isa("tensor_copy", dst=dst.name, src=view(0))
     elif op is p.reciprocal:
         f.isa("reciprocal", dst=dst.name, data=view(0))
-    elif op in _ACTIVATIONS:
-        f.isa("activation", dst=dst.name, op=f"nl.{op.name}", data=view(0))
+    elif spelled:
+        f.isa("activation", dst=dst.name, op=_operator(op), data=view(0))
     else:
         raise TargetError(f"NKI has no instruction for {op.name}.", g.location(node))
 
 
 def binary(
-    f: Function, dst: Tile, op: ops.Op, operands: tuple[fx.Node, ...], number: int | None
+    f: Function, dst: Tile, op: Any, operands: tuple[fx.Node, ...], number: int | None
 ) -> None:
     """`number` is the position of an operand that Python knows."""
     partition, lanes = dst.layout.partition, dst.layout.lanes
@@ -84,16 +77,16 @@ def binary(
             scalars[n] = tile.arranged([(FILLER, 1)], lanes)
     if not scalars:
         data1, data2 = (tile.like(dst.layout) for tile in tiles.values())
-        f.isa("tensor_tensor", dst=dst.name, data1=data1, data2=data2, op=OPERATORS[op])
+        f.isa("tensor_tensor", dst=dst.name, data1=data1, data2=data2, op=_operator(op))
         return
     ((position, scalar),) = scalars.items()
     f.isa(
         "tensor_scalar",
         dst=dst.name,
         data=tiles[1 - position].like(dst.layout),
-        op0=OPERATORS[op],
+        op0=_operator(op),
         operand0=scalar,
-        **({"reverse0": True} if position == 0 and op in _ORDERED else {}),
+        **({"reverse0": True} if position == 0 and not op.commutes else {}),
     )
 
 
@@ -139,13 +132,13 @@ def reduce(f: Function, node: fx.Node, partition: Partition) -> None:
         f.isa(
             "tensor_reduce",
             dst=partial.name,
-            op=OPERATORS[combine],
+            op=_operator(combine),
             data=source.arranged([*kept, *gone], layout.lanes),
             axis=list(range(1 + len(kept), 1 + len(kept) + len(gone))),
             **({"negate": True} if negated else {}),
         )
     if across:
-        row, op = f"{dst.name}[:1]", OPERATORS[ops.maximum if negated else combine]
+        row, op = f"{dst.name}[:1]", _operator(ops.maximum if negated else combine)
         f.isa("tensor_partition_reduce", dst=row, op=op, data=partial.name)
         if negated:
             f.isa("tensor_scalar", dst=row, data=row, op0="nl.multiply", operand0=-1.0)

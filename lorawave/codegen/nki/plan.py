@@ -167,7 +167,7 @@ class Plan:
             return [(x, self.summed(node)) for x in operands[:2]] + start
         if node.target is p.take:
             return [(operands[0], partition), (operands[2], partition)]
-        if node.target in (p.keep_where, p.relabel, p.bitcast, p.flat):
+        if node.target in (p.keep_where, p.relabel, ops.bitcast, p.flat):
             return [(operands[0], partition)]
         if g.is_elementwise(node) or node.target is ops.broadcast:
             taken = [x for n, x in enumerate(operands) if n != immediate(node)]

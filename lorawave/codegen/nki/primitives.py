@@ -54,8 +54,6 @@ take = _op(
 flat = _op("flat", _like, elementwise=True)
 # relabel(value, dtype): the same tile. On chip, bools and all small integers are 32 bits wide.
 relabel = _op("relabel", lambda value, to: TileType(ops.axes(value), to), elementwise=True)
-# The bits of a 32-bit value as another dtype.
-bitcast = _op("bitcast", lambda value, to: TileType(ops.axes(value), to), elementwise=True)
 # The hardware's conversion to i32: to the nearest, ties to even, saturating.
 rint = _op("rint", lambda value: TileType(ops.axes(value), i32), elementwise=True)
 reciprocal = _op("reciprocal", _like, elementwise=True)

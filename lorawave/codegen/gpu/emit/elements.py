@@ -153,7 +153,7 @@ class Elements:
             and self._is_zero(operands[2])
         ):
             return Zeroed(half, self.value(operands[0]))
-        if all(literal(x) is not None for x in operands):
+        if op is not ops.bitcast and all(literal(x) is not None for x in operands):
             return _folded(op, *operands)
         if op in _SYMBOLIC and isinstance(first := operands[0], Shifted | Value):
             integers = (

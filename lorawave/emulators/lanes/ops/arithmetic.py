@@ -6,8 +6,10 @@ import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import torch
 from iree.compiler import ir
 
+from lorawave.dsl.ops import ELEMENTWISE
 from lorawave.emulators.lanes import values
 from lorawave.emulators.lanes.ops.translator import Translator, rule
 from lorawave.emulators.lanes.source import Variable
@@ -18,7 +20,11 @@ Function = Callable[..., Lanes]
 
 def _rounded(function: Function) -> Function:
     """`function` in float64, rounded to its operand's dtype."""
-    return lambda x: function(x.astype(F64)).astype(x.dtype)
+    return lambda *xs: function(*(x.astype(F64) for x in xs)).astype(xs[0].dtype)
+
+
+def _in_torch(meaning: Callable[..., torch.Tensor]) -> Function:
+    return _rounded(lambda *xs: meaning(*(torch.from_numpy(np.array(x)) for x in xs)).numpy()[()])
 
 
 def _flushing(function: Function) -> Function:
@@ -83,13 +89,13 @@ _FUNCTIONS: dict[str, Function] = {
     "math.roundeven": np.rint,
     "math.isnan": np.isnan,
     "math.sqrt": np.sqrt,
-    "math.rsqrt": _rounded(values.rsqrt),
-    "math.exp": _rounded(np.exp),
-    "math.exp2": _rounded(np.exp2),
-    "math.log": _rounded(np.log),
-    "math.log2": _rounded(np.log2),
-    "math.tanh": _rounded(np.tanh),
 }
+# Any other function that an op is spelled as.
+_FUNCTIONS = {
+    op.mlir[0]: _in_torch(op.meaning)
+    for op in ELEMENTWISE.values()
+    if op.mlir and op.mlir[0].startswith("math.")
+} | _FUNCTIONS
 
 # By name, less the "llvm." in front and the types behind.
 _INTRINSICS: dict[str, Function] = {
