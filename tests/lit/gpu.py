@@ -1,5 +1,5 @@
 # RUN: %python %s | filecheck %s
-"""Each GPU target's instructions, in any order. tests/test_gpu_targets.py checks the numbers."""
+"""Each GPU target's instructions, in any order. codegen/test_gpu_targets.py checks the numbers."""
 
 import torch
 from sample_kernels import gemm

@@ -1,7 +1,7 @@
 """Layout solving: decides the form in which each value is computed, and those it is needed in.
 
 Forwards, a product fixes its result's layout, and that becomes the *anchor* of whatever is computed
-from it element by element. Backwards, each op asks for its operands in some form. A value with a
+from it element by element. Backwards, each op asks for its operands in some form. A value with an
 anchor is converted to the others through shared memory. One without, such as a read or an index, is
 simply computed in each layout that is asked for.
 """
