@@ -27,6 +27,7 @@ FOLDERS = "lorawave", "playground"
 CACHE = platformdirs.user_cache_path("lorawave-codediff")
 
 _NAME = re.compile(r"%([a-z]*|cst_)\d+\b([#:]\d+)?")
+_FUNCTION = re.compile(r"^#translation[^\n]*|^( *)func\.func @lw_.*?^\1}", re.MULTILINE | re.DOTALL)
 _OP = re.compile(r'^\s*(?:%[^=]*= |@!?%\w+ )?"?([a-z][\w.]*)', re.MULTILINE)
 
 
@@ -60,6 +61,14 @@ def code_at(commit: str | None, options: argparse.Namespace) -> dict[str, Path]:
     return {str(x.relative_to(kept)): x for x in sorted(files)}
 
 
+def device_code(file: Path) -> str:
+    """Of MLIR, the kernel's function and its workgroup's size, without the host's part."""
+    code = file.read_text()
+    return (
+        "\n".join(match[0] for match in _FUNCTION.finditer(code)) if "func.func" in code else code
+    )
+
+
 def summary(old: str, new: str) -> str:
     counts = Counter(_OP.findall(new))
     counts.subtract(_OP.findall(old))
@@ -90,7 +99,7 @@ def main() -> None:
     for name in names:
         if name not in old or name not in new:
             print(f"{name}: {'new' if name in new else 'gone'}")
-        elif (before := old[name].read_text()) != (after := new[name].read_text()):
+        elif (before := device_code(old[name])) != (after := device_code(new[name])):
             print(f"{name}: {summary(before, after)}")
             if options.diff:
                 paths = str(old[name]), str(new[name])
