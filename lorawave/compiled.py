@@ -91,7 +91,7 @@ def _nki_module(
 ) -> tuple[NkiModule, dict[str, str]]:
     """With its stages. Printing it takes too little time to be worth a place in the disk cache."""
     generate = functools.partial(nki.generate, specialized(program, spec), spec)
-    source, function, orders, stages = builds.lowered(
+    source, function, orders, stages, _ = builds.lowered(
         program, target, lambda: generate(targets.NEURON[target])
     )
     interface, names = Interface.of(program), [g.name(x) for x in g.parameters(program.graph)]
@@ -145,13 +145,13 @@ class CompiledKernel:
 
         A driver takes about as long to assemble it. Any error comes up again at the launch.
         """
-        job = self._build and self._build.job
+        job = self._build.job if self._build else None
         if job and self._loading is None and call.device.type == "cuda":
             self._loading = Job(lambda: job.result() and self._ready(call).prepare(call))
 
     @property
     def _artifact(self) -> Artifact | None:
-        return self._build and self._build.wait()
+        return self._build.wait() if self._build else None
 
     @property
     def stages(self) -> dict[str, str]:
@@ -172,6 +172,15 @@ class CompiledKernel:
         if gpu is None or gpu.driver != "cuda":
             return dict(entry.resources)
         return entry.resources | assembled(self._artifact.code[entry.symbol], self.target)
+
+    @functools.cached_property
+    def remarks(self) -> list[str]:
+        """The tiles and the grid, and then where speed was lost, each with the author's line."""
+        from lorawave.codegen.remarks import remarks
+
+        if self.target == INTERPRETER:
+            return []
+        return remarks(self._program, self._spec, self.target, self.resources)
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         """Runs the kernel on this target. Other sizes or strides may compile another variant."""

@@ -75,6 +75,8 @@ def compile(
         print(f"Wrote {output} for {target}", file=report)
     for resource, amount in compiled.resources.items():
         print(f"  {resource.replace('_', ' ')}: {amount}", file=report)
+    for remark in compiled.remarks:
+        print(remark, file=report)
 
 
 def split_name(kernel: str) -> tuple[Path, str]:

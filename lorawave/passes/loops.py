@@ -52,7 +52,7 @@ def _counter(body: fx.Graph) -> fx.Node:
     return g.parameters(body)[0]
 
 
-def _is_foreseen(form: Linear, body: fx.Graph) -> bool:
+def is_foreseen(form: Linear, body: fx.Graph) -> bool:
     """Whether the form depends only on the step, on iotas, and on scalars known before the loop."""
     return all(
         x is _counter(body) or x.target is ops.iota or not (ops.axes(x) or x.graph is body)
@@ -61,13 +61,13 @@ def _is_foreseen(form: Linear, body: fx.Graph) -> bool:
 
 
 def _is_solvable(form: Linear, body: fx.Graph) -> bool:
-    return _counter(body) in form.terms and _is_foreseen(form, body)
+    return _counter(body) in form.terms and is_foreseen(form, body)
 
 
 def _hinted(ranges: Ranges, body: fx.Graph) -> Iterator[Linear]:
     for node in g.statements(body):
         if node.target is ops.matters:
-            yield from (f for f in ranges.requirements(g.args(node)[0]) if _is_foreseen(f, body))
+            yield from (f for f in ranges.requirements(g.args(node)[0]) if is_foreseen(f, body))
 
 
 class _LoopPass(Simplifier):

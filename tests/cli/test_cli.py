@@ -1,6 +1,7 @@
 """The `lorawave` command, run in this process."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -54,6 +55,7 @@ def test_compile_reports_a_gpu_kernels_resources(run):
     status, out, _ = run("compile", GEMM, "--target", "gfx942", "-o", "x.vmfb", *flags(*ARGUMENTS))
     assert (status, os.listdir()) == (0, ["x.vmfb"])
     assert all(f"  {name}: " in out for name in ("registers", "spill bytes", "shared bytes"))
+    assert re.search(r"(?m)^.*gemm.py:\d+: Tiles: .* Grid: ", out)
 
 
 def test_compile_prints_a_stage_and_takes_every_kind_of_argument(run):

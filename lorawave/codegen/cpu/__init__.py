@@ -33,6 +33,15 @@ def generate(
     symbol: str,
     stages: dict[str, str],
 ) -> abi.Function:
+    emitter, body, graphs = first_that_fits(program, spec, target)
+    stages |= graphs | {"plan": str(emitter.plan)}
+    grid = {axis: emitter.plan.program.tiles[axis] for axis in program.division.workgroup}
+    return abi.Function(abi.Entry(symbol, spec, emitter.arguments.slots, grid), body)
+
+
+def first_that_fits(
+    program: Program, spec: abi.Specialization, target: CpuTarget
+) -> tuple[Emitter, str, dict[str, str]]:
     """Takes the first choice of tiles that fits the budget, or else the smallest."""
     budget = tiles.budget(spec)
     for tiled in tiles.candidates(program, spec, target):
@@ -49,6 +58,4 @@ def generate(
             f"{abi.WORKER_BYTES // KIB} KiB. Use smaller tiles, or constrain a long axis.",
             program.location,
         )
-    stages |= graphs | {"plan": str(plan)}
-    grid = {axis: tiled.tiles[axis] for axis in program.division.workgroup}
-    return abi.Function(abi.Entry(symbol, spec, emitter.arguments.slots, grid), body)
+    return emitter, body, graphs

@@ -24,14 +24,14 @@ def generate(
     symbol: str,
     stages: dict[str, str],
 ) -> abi.Function:
-    allocation, graphs = _first_that_fits(program, spec, target)
+    allocation, graphs = first_that_fits(program, spec, target)
     stages |= graphs | {"layouts": str(allocation.solution)}
     synchronize(allocation)
     stages["synchronize"] = str(allocation.solution.program)
     return emit_function(allocation, symbol)
 
 
-def _first_that_fits(
+def first_that_fits(
     program: Program, spec: abi.Specialization, target: GpuTarget
 ) -> tuple[Allocation, dict[str, str]]:
     """Prefers a configuration with room to copy one step ahead."""

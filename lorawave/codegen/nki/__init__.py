@@ -46,6 +46,7 @@ class Module(NamedTuple):
     function: str
     orders: dict[str, list[int]]
     stages: dict[str, str]
+    tiled: Program
 
 
 def generate(program: Program, spec: abi.Specialization, target: NkiTarget) -> Module:
@@ -56,7 +57,8 @@ def generate(program: Program, spec: abi.Specialization, target: NkiTarget) -> M
         plan = best_plan(_lower(tiled, orders, stages))
         source, function, used = print_module(plan, tiled, target.sbuf_bytes)
         if used <= target.sbuf_bytes:
-            return Module(source, function, orders, stages | {"plan": str(plan), "nki": source})
+            stages |= {"plan": str(plan), "nki": source}
+            return Module(source, function, orders, stages, tiled)
     sizes = ", ".join(f"{axis} = {tile}" for axis, tile in tiled.tiles.items())
     raise ResourceError(
         f"The tiles of '{program.name}' ({sizes}) need {used // KIB} KiB of each SBUF partition, "
