@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lorawave.codegen import abi, nki, targets
+from lorawave.codegen import abi, build, nki, targets
 from lorawave.codegen.jobs import Job
 from lorawave.codegen.resources import assembled
 from lorawave.codegen.tiling import specialized
@@ -101,6 +102,14 @@ def _nki_module(
     return module, stages
 
 
+class _Stages(collections.UserDict):
+    """A function stands for a text that is worth making only when it is read."""
+
+    def __getitem__(self, name: str) -> str:
+        text = self.data[name]
+        return text() if callable(text) else text
+
+
 class CompiledKernel:
     """A kernel compiled for one target, with its dtypes, compile-time arguments and held axes.
 
@@ -154,11 +163,18 @@ class CompiledKernel:
         return self._build.wait() if self._build else None
 
     @property
-    def stages(self) -> dict[str, str]:
+    def stages(self) -> Mapping[str, str]:
         """The text after each stage of the compiler, in order."""
-        if (artifact := self.wait()._artifact) is not None:
-            return dict(artifact.stages)
-        return dict(self._printed[1]) if self._printed else {"graph": str(self._program)}
+        if (artifact := self.wait()._artifact) is None:
+            return dict(self._printed[1]) if self._printed else {"graph": str(self._program)}
+        return _Stages(artifact.stages, asm=artifact.stages["asm"] or (lambda: self._listing))
+
+    @functools.cached_property
+    def _listing(self) -> str:
+        artifact, target = self._artifact, targets.named(self.target)
+        assert artifact is not None
+        symbol = artifact.entries[0].symbol
+        return build.listing(artifact.stages["emitted"], symbol, target, self._program.location)
 
     @functools.cached_property
     def resources(self) -> dict[str, int]:

@@ -56,6 +56,12 @@ def emit(program: Program, variants: Sequence[abi.Specialization], target: Targe
     return Source(tuple(function.entry for function in functions), stages, program.location)
 
 
+def listing(source: str, symbol: str, target: Target, where: Location) -> str:
+    """The assembly that `finish` leaves out for a CPU."""
+    output = toolchain.compile_module(source, [symbol], target, where, whole=False, listing=True)
+    return output.assembly[symbol]
+
+
 def finish(source: Source, target: Target) -> Binary:
     symbols = [entry.symbol for entry in source.entries]
     saved = source.entries[0].specialization.contiguous

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import weakref
 from collections.abc import Callable
 from concurrent.futures import CancelledError
@@ -23,6 +24,8 @@ from lorawave.runtime.binding import Interface
 
 T = TypeVar("T")
 
+_YOUNG_OBJECTS = 100_000
+
 known: weakref.WeakValueDictionary[str, Build] = weakref.WeakValueDictionary()
 
 
@@ -35,7 +38,12 @@ def started(program: Program, variants: list[abi.Specialization], target: str) -
 
 
 def lowered(program: Program, target: str, back_end: Callable[[], T]) -> T:
-    with progress.waiting(program.name, target):
+    """Graphs are cycles, and collecting them at Python's usual pace takes a quarter of the time."""
+    with contextlib.ExitStack() as stack:
+        if 0 < (usual := gc.get_threshold())[0] < _YOUNG_OBJECTS:
+            stack.callback(gc.set_threshold, *usual)
+            gc.set_threshold(_YOUNG_OBJECTS)
+        stack.enter_context(progress.waiting(program.name, target))
         return back_end()
 
 

@@ -149,7 +149,7 @@ class Search:
 
     def _problem(self, trial: Trial, compiled: CompiledKernel) -> str | None:
         try:
-            code = compiled.stages["asm"]
+            code = compiled.stages["mlir"]
             if self._codes.setdefault(code, trial.choice) != trial.choice:
                 return f"the same code as {self._codes[code]}"
             self.sandbox.reset()

@@ -27,7 +27,9 @@ def scores(a: lw.Memory[M, K], b: lw.Memory[N, K], out: lw.Memory[M, N]):
 def assert_the_whole_pipeline_agrees(compiled):
     source, target = compiled.stages["emitted"], targets.named(compiled.target)
     symbol = re.search(r"func.func @(\w+)", source)[1]
-    whole = toolchain.compile_module(source, [symbol], target, HERE, whole=True)
+    whole = toolchain.compile_module(
+        source, [symbol], target, HERE, whole=True, listing=target.name == "cpu"
+    )
     assert whole.assembly == {symbol: compiled.stages["asm"]}
 
 

@@ -75,10 +75,19 @@ def clean(source: str, where: Location) -> str:
 
 
 def compile_module(
-    source: str, symbols: Sequence[str], target: Target, where: Location, *, whole: bool
+    source: str,
+    symbols: Sequence[str],
+    target: Target,
+    where: Location,
+    *,
+    whole: bool,
+    listing: bool = False,
 ) -> Output:
-    """A host function over tensors needs IREE's `whole` pipeline. Without it a GPU has no vmfb."""
-    files = _run([_CLEAN, *_steps(target, whole)], source.encode(), where)
+    """A host function over tensors needs IREE's `whole` pipeline. Without it a GPU has no vmfb.
+
+    A CPU has assembly only with `listing`, as LLVM generates the code a second time for it.
+    """
+    files = _run([_CLEAN, *_steps(target, whole, listing)], source.encode(), where)
 
     def dumped(*suffixes: str) -> dict[str, bytes]:
         names = [name for name in files if name.endswith(suffixes)]
@@ -88,9 +97,9 @@ def compile_module(
     return Output(files[_CLEAN.result].decode(), files.get(_VMFB, b""), assembly, dumped(*_CODE))
 
 
-def _steps(target: Target, whole: bool) -> list[_Step]:
+def _steps(target: Target, whole: bool, listing: bool) -> list[_Step]:
     device = "local" if isinstance(target, CpuTarget) else target.driver
-    dumps = ["binaries"] if device == "cuda" else ["binaries", "intermediates"]
+    dumps = ["binaries", *["intermediates"] * (device == "hip" or listing)]
     compiler = ["iree-compile", "--iree-hal-link-executables=false", *flags(target)]
     compiler += [f"--iree-hal-dump-executable-{what}-to=." for what in dumps]
     if whole:
