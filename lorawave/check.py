@@ -18,9 +18,10 @@ from torch import Tensor
 
 import lorawave as lw
 from lorawave import ops, reference
+from lorawave.dispatch import poisoned
 
-# Times the result's largest magnitude, or 1 if that is more. For 16 bits it is one rounding; in
-# float32 the order of a sum and a GPU's exponential are worth a few.
+# Times the result's largest magnitude. For 16 bits it is one rounding; in float32 the order of a
+# sum and a GPU's exponential are worth a few.
 _FLOORS = {torch.bfloat16: 2.0**-8, torch.float16: 2.0**-11, torch.float32: 2.0**-20}
 
 
@@ -29,14 +30,14 @@ class Case:
     """`call(library, **inputs())` runs with `ops` and with `reference` as the library.
 
     `inputs` gives CPU tensors. The first sets the precision, and floats not named in `frozen` get
-    a gradient. `deterministic` asks torch for that mode, in which fresh tensors hold NaN.
+    a gradient. `deterministic` asks torch for that mode, in which sums take other kernels.
     """
 
     name: str
     inputs: Callable[[], Mapping[str, Tensor]]
     call: Callable[..., Any]
     frozen: tuple[str, ...] = ()
-    deterministic: bool = True
+    deterministic: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,13 +59,13 @@ def run(case: Case, device: torch.device | str) -> list[Row]:
         torch.default_generator.manual_seed(0)
         inputs = {name: tensor.to(device) for name, tensor in case.inputs().items()}
     precision = next(iter(inputs.values())).dtype
-    with deterministic(case.deterministic):
+    with deterministic(case.deterministic), poisoned():
         found = _results(case, ops, inputs, precision)
     plain = _results(case, reference, inputs, precision)
     doubles = {name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
     rows = []
     for name, exact in _results(case, reference, doubles, precision).items():
-        floor = _FLOORS.get(precision, 0.0) * max(1.0, _largest(exact[exact.abs() < 1e30]))
+        floor = _FLOORS.get(precision, 0.0) * _largest(exact[exact.abs() < 1e30])
         alike = (found[name].shape, found[name].dtype) == (exact.shape, plain[name].dtype)
         error = _error(found[name], exact) if alike else math.inf
         allowed = 2 * _error(plain[name], exact) + floor
@@ -171,7 +172,6 @@ def cases() -> list[Case]:
             "attention, bf16, causal, T5 bias",
             lambda: _heads((2, 1), (300, 300), 64, torch.bfloat16) | {"table": torch.randn(32, 2)},
             lambda library, table, **x: library.attention(**x, bias=ops.T5Bias(table), causal=True),
-            deterministic=False,
         ),
         Case(
             "attention, f16, dense bias, padding, dropout",
@@ -192,6 +192,7 @@ def cases() -> list[Case]:
                 score_mod=_soft_cap,
                 return_lse=True,
             ),
+            deterministic=True,
         ),
         Case(
             "symmetric int4, bf16, groups of 64",

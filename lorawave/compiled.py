@@ -208,11 +208,7 @@ class CompiledKernel:
             raise TargetError("The interpreter has no code to save. Compile for a target.")
         program, variants = self._program, abi.saved_variants(self._program, self._spec)
         definition, host = self._kernel._definition, targets.host()
-        defaults = {
-            k: p.default
-            for k, p in definition.signature.parameters.items()
-            if k in program.scalars and p.default is not p.empty
-        }
+        defaults = {k: x for k, x in definition.defaults.items() if k in program.scalars}
         extra = {
             "parameters": list(definition.kinds),
             "constants": {name: describe(value) for name, value in self._constants.items()},

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
-import torch
 from torch import Tensor
 
 from lorawave.codegen import targets
 from lorawave.compiled import INTERPRETER, CompiledKernel, describe, emulation
+from lorawave.dsl.captures import Captures
 from lorawave.dsl.constraints import MAX_TILE, Constraint, is_count, is_tile_size
 from lorawave.dsl.definition import Definition
 from lorawave.dsl.errors import ArgumentError, DefinitionError
@@ -23,14 +24,46 @@ from lorawave.dsl.graph import Program
 from lorawave.dsl.types import Const, MemoryType
 from lorawave.runtime import overlap
 from lorawave.runtime.binding import Call, Interface, check_tensor, specialize
-from lorawave.runtime.launch import target_of
-from lorawave.runtime.repeats import Fingerprint, Repeats, fingerprint, picker, remember
+from lorawave.runtime.launch import Launch, target_of
+from lorawave.runtime.private import increment_versions
+from lorawave.runtime.signatures import BySignature, Fingerprint, fingerprint, picker, remember
 from lorawave.runtime.tuning import Tuning, applied, stored_for
 
 interceptor: ContextVar[Callable[[Kernel, Sequence[Any]], None] | None] = ContextVar(
     "interceptor", default=None
 )
 """If set, it is called with a kernel and its arguments in place of each launch."""
+
+
+@contextlib.contextmanager
+def intercepted(launch: Callable[[Kernel, Sequence[Any]], None]) -> Iterator[None]:
+    token = interceptor.set(launch)
+    try:
+        yield
+    finally:
+        interceptor.reset(token)
+
+
+class Selection(NamedTuple):
+    """A checked call, and the code for it, which may still be compiling."""
+
+    compiled: CompiledKernel
+    call: Call
+    emulated: bool
+
+    def launch(self, may_overlap: bool) -> Launch:
+        """`may_overlap` says whether an input can share memory with an output."""
+        compiled, call, launcher = self.compiled, self.call, self.compiled._launcher(self.call)
+        if may_overlap:
+            launch = overlap.prepare(launcher, call, compiled._program.in_place)
+        else:
+            launch = launcher.prepare(call)
+
+        def listed(tensors: Sequence[Tensor], scalars: Sequence[Any]) -> None:
+            launch(tensors, scalars)
+            emulation.launched.append(compiled)
+
+        return listed if self.emulated else launch
 
 
 class Kernel:
@@ -41,9 +74,10 @@ class Kernel:
         self._definition = definition
         self._tunings: tuple[Tuning, ...] = ()
         self._fingerprints: dict[Hashable, Fingerprint] = {}
-        self._programs: dict[Hashable, tuple[Program, Interface]] = {}
+        self._programs: dict[Any, tuple[Program, Interface]] = {}
         self._variants: dict[Hashable, CompiledKernel] = {}
-        self._prepared: Repeats[Callable[[Sequence[Any]], None]] = Repeats()
+        self._prepared: BySignature[Callable[[Sequence[Any]], None]] = BySignature()
+        self._captures: Captures | None = None
 
     def __repr__(self) -> str:
         return f"<Kernel {self._definition.name}>"
@@ -101,8 +135,7 @@ class Kernel:
     def _run(
         self, args: Sequence[Any], kwargs: dict[str, Any], pinned: CompiledKernel | None
     ) -> None:
-        kinds = self._definition.kinds
-        values = args if len(args) == len(kinds) and not kwargs else self._ordered(args, kwargs)
+        kinds, values = self._definition.kinds, self._definition.flatten(args, kwargs)
         if (intercept := interceptor.get()) is not None:
             return intercept(self, values)
         types = tuple(map(type, values))
@@ -110,31 +143,38 @@ class Kernel:
             identify = remember(
                 self._fingerprints, types, functools.partial(fingerprint, kinds.values(), types)
             )
-        try:
-            facts, tensors = identify(values)
-            facts += emulation.target, pinned
-            run = self._prepared.get(facts, tensors)
-        except (TypeError, RuntimeError):  # An unhashable argument, or a tensor with no memory.
-            self._bind(values)
-            raise
-        if run is None:
-            run = self._prepared.add(facts, tensors, self._prepare(values, pinned))
+        if self._captures is not None:
+            self._follow_captures()
+        facts, tensors = identify(values)
+        facts += emulation.target, pinned
+        run = self._prepared.get(facts, tensors) or self._prepared.find(
+            facts, tensors, functools.partial(self._prepare, values, pinned)
+        )
         run(values)
 
-    def _ordered(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
-        try:
-            bound = self._definition.signature.bind(*args, **kwargs)
-        except TypeError as error:
-            names = ", ".join(self._definition.kinds)
-            raise ArgumentError(
-                f"'{self._definition.name}' takes the arguments {names}: {error}."
-            ) from None
-        bound.apply_defaults()
-        return list(bound.arguments.values())
+    def _follow_captures(self) -> None:
+        if self._captures is not None and self._captures.changed():
+            self._programs, self._prepared, self._captures = {}, BySignature(), None
 
     def _prepare(
         self, values: Sequence[Any], pinned: CompiledKernel | None
     ) -> Callable[[Sequence[Any]], None]:
+        if (selection := self._select(values, pinned)) is None:
+            return lambda values: None
+        launch, call, names = selection.launch(True), selection.call, list(self._definition.kinds)
+        tensors_of, scalars_of, written_of = (
+            picker([names.index(x) for x in group])
+            for group in (call.tensors, call.scalars, call.written)
+        )
+
+        def run(values: Sequence[Any]) -> None:
+            launch(tensors_of(values), scalars_of(values))
+            increment_versions(written_of(values))
+
+        return run
+
+    def _select(self, values: Sequence[Any], pinned: CompiledKernel | None) -> Selection | None:
+        """None if the call has nothing to write."""
         program, constants, call = self._bind(values)
         if pinned is not None:
             if list(map(describe, constants.items())) != list(
@@ -148,25 +188,12 @@ class Kernel:
         emulated = emulation.target if emulation.applies(call.device) else None
         target = pinned.target if pinned else emulated or target_of(call.device)
         if call.writes_nothing:
-            return lambda values: None
-        compiled = self._variant(program, constants, call, target)
-        launch = overlap.prepare(compiled._launcher(call), call, program.in_place)
-        names = list(self._definition.kinds)
-        tensors_of, scalars_of, written_of = (
-            picker([names.index(x) for x in group])
-            for group in (call.tensors, call.scalars, call.written)
-        )
-
-        def run(values: Sequence[Any]) -> None:
-            launch(tensors_of(values), scalars_of(values))
-            torch._C._increment_version(written_of(values))
-            if emulated:
-                emulation.launched.append(compiled)
-
-        return run
+            return None
+        return Selection(self._variant(program, constants, call, target), call, bool(emulated))
 
     def _bind(self, values: Sequence[Any]) -> tuple[Program, dict[str, Any], Call]:
         """Checks a call's arguments, and traces the kernel for them."""
+        self._follow_captures()
         definition, dtypes, constants = self._definition, {}, {}
         named = dict(zip(definition.kinds, values))
         for name, kind in definition.kinds.items():
@@ -180,6 +207,8 @@ class Kernel:
 
         def trace() -> tuple[Program, Interface]:
             program = definition.trace(dtypes, constants)
+            given = [x for _, fixed in (*self._programs, key) for _, x, _ in fixed]
+            self._captures = Captures([definition.function, *given]) or None
             return program, Interface.of(program)
 
         program, interface = remember(self._programs, key, trace)
@@ -232,7 +261,7 @@ def compile(
         raise ArgumentError(
             f"lw.compile takes a function decorated with @lw.kernel, not {kernel!r}."
         )
-    program, constants, call = kernel._bind(kernel._ordered(args, kwargs))
+    program, constants, call = kernel._bind(kernel._definition.flatten(args, kwargs))
     if target is None:
         target = "cpu" if call.device.type == "meta" else target_of(call.device)
     return kernel._variant(

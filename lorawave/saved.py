@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -89,6 +90,8 @@ class LoadedKernel:
     def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         extra = self._artifact.extra
         every, constants = extra["parameters"], extra["constants"]
+        if any("." in name for name in every):
+            args, kwargs = (), self._fields(args, kwargs)
         needed = [name for name in every if name not in constants]
         skips = len(args) <= len(needed) and any(
             describe(value) != constants[name]
@@ -110,6 +113,21 @@ class LoadedKernel:
                     f"not {describe(values[name])}."
                 )
         return values
+
+    def _fields(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """For a kernel with structured arguments, whose file names each field."""
+        every, constants = self._artifact.extra["parameters"], self._artifact.extra["constants"]
+        names = list(dict.fromkeys(name.partition(".")[0] for name in every))
+        if len(args) > len(names):
+            raise ArgumentError(f"'{self.name}' takes the arguments {', '.join(names)}.")
+        given = dict(zip([x for x in names if len(args) == len(names) or x not in constants], args))
+        given, found = given | kwargs, {k: x for k, x in kwargs.items() if k not in names}
+        for name, (first, *path) in ((name, name.split(".")) for name in every):
+            if first in given:
+                found[name] = functools.reduce(
+                    lambda x, key: getattr(x, key, None), path, given[first]
+                )
+        return found
 
 
 def _packed(tensor: torch.Tensor) -> torch.Tensor:

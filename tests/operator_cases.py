@@ -3,6 +3,7 @@
 import pytest
 import torch
 from conftest import places
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import lorawave as lw
 from lorawave import check
@@ -23,7 +24,7 @@ broadly = pytest.mark.parametrize(
 interpreted = pytest.mark.parametrize("place", ["interpreter"], indirect=True)
 
 
-def assert_matches(call, inputs, place, frozen=(), deterministic=True):
+def assert_matches(call, inputs, place, frozen=(), deterministic=False):
     """`call(library, **inputs)` meets the tolerance rule in its outputs and all its gradients."""
     rows = check.run(check.Case("", lambda: inputs, call, frozen, deterministic), place.device)
     failed = [row for row in rows if not row.passed]
@@ -56,6 +57,28 @@ def gradients(output, inputs):
     """The gradients of a fixed, uneven loss."""
     weights = torch.arange(output.numel(), device=output.device).cos().view(output.shape)
     return torch.autograd.grad(output, list(inputs.values()), weights.to(output.dtype))
+
+
+def opchecked(function):
+    """Runs torch's checks on each call of our operators that `function` makes, and counts them."""
+    seen = []
+
+    class Calls(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.namespace == "lorawave":
+                seen.append((op, args))
+            return op(*args, **kwargs or {})
+
+    with Calls():
+        function()
+    for op, args in seen:
+        trained = "backward" not in op.name()
+        args = [
+            x.detach().requires_grad_(trained and x.requires_grad) if torch.is_tensor(x) else x
+            for x in args
+        ]
+        torch.library.opcheck(op, tuple(args))
+    return len(seen)
 
 
 def soft_cap(score, batch, head, query, key):

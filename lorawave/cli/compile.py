@@ -96,7 +96,7 @@ def example_call(kernel: str, pairs: list[str]) -> tuple[jit.Kernel, Sequence[An
         raise ArgumentError(f"{file} has no kernel '{name}'. {known}")
     arguments = parse_arguments(pairs, scope)
     try:
-        return kernels[name], kernels[name]._ordered((), arguments)
+        return kernels[name], kernels[name]._definition.flatten((), arguments)
     except ArgumentError as error:
         raise ArgumentError(f"{error.message} Give each as in --arg a=bf16[128,64].") from None
 

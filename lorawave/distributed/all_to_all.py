@@ -13,7 +13,7 @@ from torch import Tensor
 from lorawave.distributed import zigzag
 from lorawave.distributed.agreement import Group, place
 from lorawave.ops import attention_op
-from lorawave.ops.arguments import invalid, scattered
+from lorawave.ops.arguments import invalid
 from lorawave.ops.attention_op import Inputs, Shard
 
 
@@ -34,10 +34,9 @@ def attention(x: Inputs, group: Group) -> tuple[Tensor, Tensor]:
         x = x._replace(bias=_own_heads(x, first, heads // ranks))
     found = _Exchange.apply(group, True, *(_divisible(t, ranks) for t in travelling.values()))
     x = x._replace(
-        **dict(zip(travelling, found)), shard=list(Shard(first, 0, 0, heads, queries * ranks))
+        **dict(zip(travelling, found)), shard=(*Shard(first, 0, 0, heads, queries * ranks),)
     )
-    out, lse, _ = attention_op.forward(*x)
-    return _Exchange.apply(group, False, out, lse)
+    return _Exchange.apply(group, False, *attention_op.attend(x)[:2])
 
 
 def _own_heads(x: Inputs, first: int, count: int) -> Tensor:
@@ -89,4 +88,5 @@ class _Exchange(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         wanted = ctx.needs_input_grad[2:]
         sent = [gradient for gradient, needed in zip(gradients, wanted) if needed]
-        return None, None, *scattered(_exchanged(sent, not ctx.to_heads, ctx.group), wanted)
+        received = iter(_exchanged(sent, not ctx.to_heads, ctx.group))
+        return None, None, *(next(received) if needed else None for needed in wanted)

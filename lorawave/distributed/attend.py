@@ -9,9 +9,9 @@ from torch import Tensor
 
 from lorawave.distributed import all_to_all, ring, zigzag
 from lorawave.distributed.agreement import Group, agreement, place
-from lorawave.ops.arguments import FLOATS, autocast, check_shape, check_tensor, invalid
-from lorawave.ops.attend import checked, position_offset, segment_pair, window_sides
-from lorawave.ops.attention_op import Inputs
+from lorawave.ops.arguments import FLOATS, check_shape, check_tensor, invalid
+from lorawave.ops.attend import checked, passes_over, position_offset, segment_pair, window_sides
+from lorawave.ops.attention_op import Inputs, attend
 from lorawave.ops.bias import Bias
 
 _MODES = {"ring": ring.attention, "all_to_all": all_to_all.attention}
@@ -56,7 +56,6 @@ def _checked(
         check_shape(name, tensor, B=None, H=None, S=None, D=None)
         zigzag.check_chunks(name, tensor, 2)
     check_shape("v", v, B=None, Hkv=None, Sk=k.shape[2], Dv=None)
-    k, v = autocast(k), autocast(v)
     queries, keys = q.shape[2] * ranks, k.shape[2] * ranks
     sides = window_sides(options.get("window"), options.get("causal", False))
     offset = position_offset(options.get("query_offset"), queries, keys, bias, sides)
@@ -75,16 +74,23 @@ def _checked(
         pair = sized(segments[0], 1, q.shape[2], queries), sized(segments[1], 1, keys, keys)
         changed["segment_ids"] = pair
     x = checked(
-        q, sized(k, 2, keys, keys), sized(v, 2, keys, keys), bias, shard=None, **options | changed
+        q,
+        sized(k, 2, keys, keys),
+        sized(v, 2, keys, keys),
+        bias,
+        return_lse=True,
+        **options | changed,
     )
-    return x._replace(
+    x = x._replace(
         k=k,
         v=v,
         bias=x.bias[(None,) * (4 - x.bias.dim())] if x.bias_kind == "dense" else x.bias,
         key_mask=key_mask,
         query_segments=segments[0],
         key_segments=segments[1],
+        passes_over=passes_over(offset, queries, keys, sides, segments),
     )
+    return attend.checked(x)
 
 
 def _completed(x: Inputs, group: Group) -> Inputs:

@@ -18,9 +18,9 @@ from torch import Tensor
 
 from lorawave.distributed import zigzag
 from lorawave.distributed.agreement import Group, place
+from lorawave.kernels.scores import BITS
 from lorawave.ops import attention_op
-from lorawave.ops.arguments import scattered
-from lorawave.ops.attention_op import Inputs, Shard
+from lorawave.ops.attention_op import Inputs, Results, Shard
 
 _KEYS, _GRADIENTS = 0, 2  # The first tag of each of the two pairs of tensors that travel.
 
@@ -80,7 +80,8 @@ def _blocks(x: Inputs, rank: int, owner: int, ranks: int) -> Iterator[_Block]:
             key_mask=_columns(x.key_mask, columns),
             query_segments=_columns(x.query_segments, positions),
             key_segments=_columns(x.key_segments, columns),
-            shard=list(Shard(0, positions.start, columns.start, heads, queries * ranks)),
+            return_lse=False,
+            shard=(*Shard(0, positions.start, columns.start, heads, queries * ranks),),
         )
         yield _Block(inputs, rows, keys, index)
 
@@ -130,23 +131,25 @@ class _Softmax:
 
     def __init__(self, x: Inputs) -> None:
         self.top = x.q.new_full(x.q.shape[:3], -math.inf, dtype=torch.float32)
-        self.total = torch.zeros_like(self.top)
+        self.total, self.unit = torch.zeros_like(self.top), BITS if x.in_bits else 1.0
         self.sum = self.top.new_zeros((*self.top.shape, x.v.shape[3]))
 
-    def add(self, rows: slice, out: Tensor, lse: Tensor, error: Tensor) -> None:
-        top = self.top[:, :, rows]
-        new_top = torch.maximum(top, lse)
+    def add(self, rows: slice, block: Results) -> None:
+        top, empty = self.top[:, :, rows], block.share == 0
+        own = block.top.masked_fill(empty, -math.inf)
+        new_top = torch.maximum(top, own)
         shift = new_top.masked_fill(new_top == -math.inf, 0)
-        decay, weight = (top - shift).exp(), (lse - shift + (error if error.numel() else 0)).exp()
+        decay, weight = (((x - shift) / self.unit).exp() for x in (top, own))
+        weight /= block.share.masked_fill(empty, 1)
         self.total[:, :, rows].mul_(decay).add_(weight)
-        self.sum[:, :, rows].mul_(decay[..., None]).addcmul_(out, weight[..., None])
+        self.sum[:, :, rows].mul_(decay[..., None]).addcmul_(block.out, weight[..., None])
         top.copy_(new_top)
 
-    def results(self, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-        """As `attention_op.forward` gives them."""
-        empty, log = self.total == 0, self.total.log()
-        out, lse = self.sum / self.total.masked_fill(empty, 1)[..., None], self.top + log
-        return out.to(dtype), lse, (self.top - lse + log).masked_fill(empty, 0)
+    def results(self, dtype: torch.dtype) -> tuple[Tensor, ...]:
+        """The first four of `Results`."""
+        empty, lse = self.total == 0, self.top / self.unit + self.total.log()
+        share = self.total.reciprocal().masked_fill(empty, 0)
+        return (self.sum * share[..., None]).to(dtype), lse, self.top.masked_fill(empty, 0), share
 
 
 class _Ring(torch.autograd.Function):
@@ -156,10 +159,10 @@ class _Ring(torch.autograd.Function):
         softmax = _Softmax(x)
         for blocks in _steps(x, group):
             for block in blocks:
-                softmax.add(block.rows, *attention_op.forward(*block.inputs))
-        out, lse, error = softmax.results(x.q.dtype)
+                softmax.add(block.rows, attention_op.attend(block.inputs))
+        out, lse, top, share = softmax.results(x.q.dtype)
         tensors = {name: t for name, t in x._asdict().items() if isinstance(t, Tensor)}
-        ctx.save_for_backward(out, lse, error, *tensors.values())
+        ctx.save_for_backward(out, top, share, *tensors.values())
         ctx.group, ctx.names = group, list(tensors)
         ctx.settings = {name: value for name, value in x._asdict().items() if name not in tensors}
         ctx.set_materialize_grads(False)
@@ -168,20 +171,21 @@ class _Ring(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
-        """Every block sees the final output and lse. A shard's dk and dv follow it one step
+        """Every block sees the whole row's results. A shard's dk and dv follow it one step
         behind, gathering each rank's part, and the last step brings them home."""
-        out, lse, error, *tensors = ctx.saved_tensors
+        out, top, share, *tensors = ctx.saved_tensors
         x = Inputs(**ctx.settings, **dict(zip(ctx.names, tensors)))
         wanted = ctx.needs_input_grad[1:5]
-        results = torch.zeros_like(out) if dout is None else dout, dlse, out, lse, error
+        names = [name for name, needed in zip(Inputs._fields, wanted) if needed]
+        results, grads = (out, None, top, share), (dout, dlse)
         dq = _zeros(x.q) if wanted[0] else None
         dbias = torch.zeros_like(x.bias) if wanted[3] else None
         arriving: Callable[[], list[Tensor]] = list
         for blocks in _steps(x, ctx.group):
             dk, dv = (_zeros(t) if needed else None for t, needed in zip(x[1:3], wanted[1:3]))
             for block in blocks:
-                own = (None if t is None else t[:, :, block.rows] for t in results)
-                found = scattered(attention_op.backward(*own, wanted, *block.inputs), wanted)
+                own = _rows(results, block.rows), _rows(grads, block.rows)
+                found = attention_op.attend.gradients(block.inputs, *own, names).values()
                 rows, keys = ((slice(None), slice(None), n) for n in (block.rows, block.keys))
                 places = rows, keys, keys, block.bias
                 for total, index, gradient in zip((dq, dk, dv, dbias), places, found):
@@ -191,8 +195,13 @@ class _Ring(torch.autograd.Function):
             for total, earlier in zip(sums, arriving()):
                 total += earlier
             arriving = _pass_on(sums, _GRADIENTS, ctx.group)
-        gradients = dq, *scattered(arriving(), wanted[1:3]), dbias
+        home = iter(arriving())
+        gradients = dq, *(next(home) if needed else None for needed in wanted[1:3]), dbias
         return None, *gradients, *[None] * (len(x) - 4)
+
+
+def _rows(tensors: Sequence[Tensor | None], rows: slice) -> Results:
+    return Results(*(None if t is None else t[:, :, rows] for t in tensors))
 
 
 def _zeros(like: Tensor) -> Tensor:

@@ -12,7 +12,8 @@ from torch import fx
 from lorawave.dsl import graph as g
 from lorawave.dsl.constraints import Constraint, Division
 from lorawave.dsl.dependence import check_writes
-from lorawave.dsl.errors import DefinitionError, Location
+from lorawave.dsl.errors import ArgumentError, DefinitionError, Location
+from lorawave.dsl.structure import Structure
 from lorawave.dsl.tracing import record
 from lorawave.dsl.types import Const, MemoryType, TileType, f32, i64
 from lorawave.dsl.values import Memory, Value
@@ -24,7 +25,10 @@ _KINDS |= {kind | None: kind for kind in _KINDS}  # type: ignore[misc]
 
 
 class Definition:
-    """`kinds` are the annotations: each a memory type, `int`, `float`, `bool` or `Const`."""
+    """`kinds` are the annotations: each a memory type, `int`, `float`, `bool` or `Const`.
+
+    A structured argument has one for each of its fields, under a name such as `drop.seed`.
+    """
 
     def __init__(
         self,
@@ -39,28 +43,61 @@ class Definition:
         self.function, self.name, self.exact = function, function.__name__, exact
         self.location = Location(function.__code__.co_filename, function.__code__.co_firstlineno)
         self.signature = inspect.signature(function)
-        self.kinds = {name: self._kind(p, scope) for name, p in self.signature.parameters.items()}
+        parameters = self.signature.parameters
+        try:
+            for name, x in parameters.items():
+                if x.kind in (x.VAR_POSITIONAL, x.VAR_KEYWORD):
+                    raise DefinitionError(f"{self._named(name)} is variadic. Name each argument.")
+            annotations = {name: x.annotation for name, x in parameters.items()}
+            self._structure = Structure(annotations, {**function.__globals__, **scope})
+            self.kinds = {name: self._kind(name, x) for name, x in self._structure.leaves.items()}
+        except DefinitionError as error:
+            raise DefinitionError(error.message, self.location) from None
 
-    def _kind(self, parameter: inspect.Parameter, scope: Mapping[str, Any]) -> Kind:
-        annotation = parameter.annotation
-        problem = f"The parameter '{parameter.name}' of '{self.name}'"
-        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            raise DefinitionError(f"{problem} is variadic. Name each argument.", self.location)
-        if isinstance(annotation, str):  # As `from __future__ import annotations` leaves it.
-            try:
-                annotation = eval(annotation, self.function.__globals__, dict(scope))
-            except NameError as error:
-                raise DefinitionError(
-                    f"{problem} has an annotation whose {error}.", self.location
-                ) from None
+    def _named(self, parameter: str) -> str:
+        return f"The parameter '{parameter}' of '{self.name}'"
+
+    def _kind(self, name: str, annotation: Any) -> Kind:
         if isinstance(annotation, MemoryType):
             return annotation
         if any(annotation == known for known in _KINDS):
             return _KINDS[annotation]
         raise DefinitionError(
-            f"{problem} needs an annotation: lw.Memory[axes], int, float, bool or lw.Const.",
-            self.location,
+            f"{self._named(name)} needs an annotation: lw.Memory[axes], int, float, bool or "
+            "lw.Const, or a named tuple or dataclass of those."
         )
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+        """A call's value for each of `kinds`. It may give those itself, all in order or by name."""
+        if len(args) == len(self.kinds) and not kwargs and not self._structure.is_built(args):
+            return args
+        if not args and any("." in name for name in kwargs):
+            return self._by_leaf(kwargs)
+        if kwargs or len(args) != len(self.signature.parameters):
+            try:
+                bound = self.signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise self._wrong_call(str(error)) from None
+            bound.apply_defaults()
+            args = list(bound.arguments.values())
+        return self._structure.flatten(args)
+
+    def _by_leaf(self, given: Mapping[str, Any]) -> list[Any]:
+        values = self.defaults | dict(given)
+        for name in sorted(values.keys() ^ self.kinds.keys()):
+            raise self._wrong_call(f"{name!r} is {'unknown' if name in values else 'missing'}")
+        return [values[name] for name in self.kinds]
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """Of those of `kinds` that have one."""
+        parameters = self.signature.parameters
+        given = {name: x.default for name, x in parameters.items() if x.default is not x.empty}
+        return self._structure.defaults(given)
+
+    def _wrong_call(self, problem: str) -> ArgumentError:
+        names = ", ".join(self.signature.parameters)
+        return ArgumentError(f"'{self.name}' takes the arguments {names}: {problem}.")
 
     def trace(self, dtypes: Mapping[str, torch.dtype], constants: Mapping[str, Any]) -> g.Program:
         """The graph for these memory dtypes and compile-time arguments."""
@@ -76,7 +113,9 @@ class Definition:
             given = {
                 k: Memory(n) if g.is_memory(n) else Value(n, weak=True) for k, n in nodes.items()
             }
-            bound = inspect.BoundArguments(self.signature, {**constants, **given})
+            leaves = [constants[name] if name in constants else given[name] for name in self.kinds]
+            arguments = dict(zip(self.signature.parameters, self._structure.build(leaves)))
+            bound = inspect.BoundArguments(self.signature, arguments)
             return self.function(*bound.args, **bound.kwargs)
 
         program = record(self.name, run, types, self.division, self.exact, self.location)

@@ -94,6 +94,10 @@ class ArgumentError(KernelError, ValueError, TypeError):
     """A call's arguments do not fit the kernel or the operator."""
 
 
+class DerivativeError(KernelError, RuntimeError):
+    """An operator was asked for a derivative that it does not have."""
+
+
 class TargetError(KernelError, ValueError):
     """The target is unknown, or it cannot run the kernel."""
 

@@ -40,7 +40,8 @@ def stacked_down(
     def totals(*accs: Value) -> list[Value]:
         tile = lw.read(x), lw.self_index(T), lw.self_index(K)
         return [
-            lw.mma(dropped(*tile, *drops[j]), lw.read(a, {J: j}), acc) for j, acc in enumerate(accs)
+            lw.mma(dropped(*tile, *drops[j]), lw.cast(lw.read(a, {J: j}), x.dtype), acc)
+            for j, acc in enumerate(accs)
         ]
 
     for j, total in enumerate(totals if len(drops) > 1 else [totals]):
@@ -68,6 +69,6 @@ def stacked_up(
     drops = (seed_0, threshold_0), (seed_1, threshold_1), (seed_2, threshold_2)
     total = zeros = lw.Register[T, N, lw.f32](0.0)
     for j in range(cast(int, count)):
-        product = up_product(down, b, zeros, {J: j})
+        product = up_product(down, b, zeros, y.dtype, {J: j})
         total += dropped(product, lw.self_index(T), lw.self_index(N), *drops[j])
     lw.write(total, y)

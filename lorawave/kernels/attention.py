@@ -4,7 +4,7 @@ import math
 
 import lorawave as lw
 from lorawave.dsl.values import Value
-from lorawave.kernels.scores import B, D, E, G, H, M, N, Scores, shared_head, with_options
+from lorawave.kernels.scores import B, D, E, G, H, M, N, Options, Scores, shared_head
 from lorawave.kernels.tuning import shipped
 
 BY_QUERY = [
@@ -17,33 +17,47 @@ BY_QUERY = [
 
 @shipped
 @lw.kernel(BY_QUERY)
-@with_options
 def attention(
     q: lw.Memory[B, H, M, D],
     k: lw.Memory[B, G, N, D],
     v: lw.Memory[B, G, N, E],
     out: lw.Memory[B, H, M, E],
-    lse: lw.Memory[B, H, M, lw.f32],
-    lse_error: lw.Memory[B, H, M, lw.f32] | None,
-    scores: Scores,
+    lse: lw.Memory[B, H, M, lw.f32] | None,
+    tops: lw.Memory[B, H, M, lw.f32],
+    shares: lw.Memory[B, H, M, lw.f32],
+    hide_unseen: bool,
+    options: Options,
 ) -> None:
-    """`lse_error` is what rounding the lse loses: all of log(total), if the scores are -1e38."""
-    query, head = lw.read(q), shared_head()
+    """`tops` gets each row's largest score, and `shares` that key's weight, or 0 for an empty row.
+
+    `hide_unseen` is for one query. It keeps what a hidden key holds out of the products.
+    """
+    scores, query, head = Scores(options), lw.read(q), shared_head()
+    only = Scores(options, row=0) if hide_unseen else None
     start = [lw.Register[B, H, M](-math.inf), lw.Register[B, H, M](0), lw.Register[B, H, M, E](0)]
 
     @lw.iterate(N, init_args=start, where=scores.window)
     def softmax(top: Value, total: Value, acc: Value) -> tuple[Value, Value, Value]:
         score = scores.forward(query, lw.read(k, head))
+        if (seen := only and only.visible()) is not None and options.dense is not None:
+            score = lw.select(seen, score, -math.inf)
         new_top = lw.maximum(top, lw.max(score, N))
-        shift = lw.select(new_top == -math.inf, 0, new_top)  # No key of the row is visible yet.
-        weight, decay = lw.exp(score - shift), lw.exp(top - shift)
+        shift = _finite(new_top)
+        weight, decay = scores.exp(score - shift), scores.exp(top - shift)
         (kept,) = scores.dropped(weight)
-        acc = lw.mma(lw.cast(kept, v.dtype), lw.read(v, head), acc * decay)
+        kept, value = lw.cast(kept, v.dtype), lw.read(v, head)
+        acc = lw.mma(kept, value if seen is None else lw.select(seen, value, 0), acc * decay)
         return new_top, total * decay + lw.sum(weight, N), acc
 
     top, total, acc = softmax
-    lw.write(acc * scores.rescaled(lw.select(total == 0, 0, 1 / total)), out)
-    rounded = top + lw.log(total)
-    lw.write(rounded, lse)
-    if lse_error is not None:
-        lw.write(lw.select(total == 0, 0, top - rounded + lw.log(total)), lse_error)
+    share = lw.select(total == 0, 0, 1 / total)
+    lw.write(acc * scores.rescaled(share), out)
+    lw.write(_finite(top), tops)
+    lw.write(share, shares)
+    if lse is not None:
+        lw.write(scores.natural(top) + lw.log(total), lse)
+
+
+def _finite(top: Value) -> Value:
+    """It is -inf while no key of the row is visible."""
+    return lw.select(top == -math.inf, 0, top)

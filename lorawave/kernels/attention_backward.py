@@ -1,17 +1,16 @@
 """Attention's backward pass. Each kernel recomputes the scores and owns the sums that it writes.
 
-`attention_dq` runs first: it also leaves each row's `shift` and `delta` for the other two.
+`attention_dq` runs first: it also leaves each row's `gain` and `base` for the other two.
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import lorawave as lw
 from lorawave.dsl.values import Value
 from lorawave.kernels.attention import BY_QUERY
-from lorawave.kernels.scores import B, D, E, G, H, M, N, R, Rows, Scores, shared_head, with_options
+from lorawave.kernels.scores import B, D, E, G, H, M, N, Options, R, Rows, Scores, shared_head
 from lorawave.kernels.tuning import SLAB_QUERIES, shipped
 
 S = lw.symbols("S")  # slabs of partial sums
@@ -36,70 +35,55 @@ def _scalar_index(axis: Any) -> Value:
     return lw.sum(lw.self_index(axis), axis)
 
 
-def _read_rows(
-    shift: lw.Memory, lse_error: lw.Memory | None, delta: lw.Memory, zero_lone: bool
-) -> Rows:
-    error = None if lse_error is None else lw.read(lse_error)
-    return Rows(lw.read(shift), error, lw.read(delta), zero_lone)
-
-
 def _is_high(entry: Value) -> Value:
     """In a table of one entry, the low end has the tie."""
     return (entry > 0) & (entry >= R - 1)
 
 
-def _balanced(sums: Sums, dlse: Any) -> Sums:
-    """Takes the error of `delta`, which came from the rounded output, out of a table's ends.
+def _balanced(sums: Sums, share: Value, dlse: Any) -> Sums:
+    """Takes the error of `base`, which came from the rounded output, out of a table's ends.
 
     A row's gradients add up to `dlse`, so any excess is that error, and each score holds its
     weight's share of it. An end can have nearly all the weight and nearly no gradient. The high
     end's weight is what remains, which keeps the tiles of the far past free of another sum.
     """
     excess = sums["all"] - dlse
-    high_weight = lw.select(sums["high"] == 0, 0, 1 - sums["not_high_weight"])
+    high_weight = lw.select(sums["high"] == 0, 0, 1 - sums["not_high_weight"] * share)
     return {
-        "low": sums["low"] - excess * sums["low_weight"],
+        "low": sums["low"] - excess * sums["low_weight"] * share,
         "high": sums["high"] - excess * high_weight,
     }
 
 
 @shipped
 @lw.kernel(BY_QUERY)
-@with_options
 def attention_dq(
     q: lw.Memory[B, H, M, D],
     k: lw.Memory[B, G, N, D],
     v: lw.Memory[B, G, N, E],
     out: lw.Memory[B, H, M, E],
-    lse: lw.Memory[B, H, M, lw.f32],
-    lse_error: lw.Memory[B, H, M, lw.f32] | None,
     dout: lw.Memory[B, H, M, E],
     dlse: lw.Memory[B, H, M] | None,
-    shift: lw.Memory[B, H, M, lw.f32],
-    delta: lw.Memory[B, H, M, lw.f32],
-    zero_lone: bool,
+    shares: lw.Memory[B, H, M, lw.f32],
+    rows: Rows,
     dq: lw.Memory[B, H, M, D] | None,
     dtable: lw.Memory[S, H, R, lw.f32] | None,
     dquery_table: lw.Memory[B, H, M, R, lw.f32] | None,
     dslopes: lw.Memory[S, H, lw.f32] | None,
-    scores: Scores,
+    options: Options,
 ) -> None:
     """The last three start as zeros. With enough slabs, no two workgroups add to the same one.
 
     Inside a table, an entry's gradient is a diagonal of the tile. The two ends of a clamped table
     take whole tiles far from the diagonal, so they are carried as row sums and added once.
     """
-    query, grad, head = lw.read(q), lw.read(dout), shared_head()
-    expected = lw.sum(lw.cast(grad, lw.f32) * lw.read(out), E)
-    rounded = lw.read(lse)
-    rows = Rows(
-        lw.select(rounded == -math.inf, math.inf, rounded),
-        None if lse_error is None else lw.read(lse_error),
-        expected if dlse is None else expected - lw.read(dlse),
-        zero_lone,
-    )
-    lw.write(rows.shift, shift)
-    lw.write(rows.delta, delta)
+    scores, query, grad, head = Scores(options), lw.read(q), lw.read(dout), shared_head()
+    share, for_lse = lw.read(shares), lw.read(dlse) if dlse else 0
+    expected = lw.select(share == 1, 0, lw.sum(lw.cast(grad, lw.f32) * lw.read(out), E))
+    gain, base = scores.rescaled(lw.select(share == 1, -1, share)), (for_lse - expected) * share
+    row = lw.read(rows.top), gain, base
+    lw.write(gain, rows.gain)
+    lw.write(base, rows.base)
     if not (dq or dtable or dquery_table or dslopes):
         return
 
@@ -107,10 +91,9 @@ def attention_dq(
     if dtable or dslopes:
         first = lw.min(lw.self_index(M), M) // SLAB_QUERIES
         slab = {S: (lw.self_index(B) * ((M + SLAB_QUERIES - 1) // SLAB_QUERIES) + first) % S}
-    ends = entries is not None and scores.options.clamp
+    ends = entries is not None and options.clamp
     # `_balanced` needs whole rows. Under a causal mask the short first rows outweigh its gain.
-    o = scores.options
-    balance = ends and o.first_key is None and o.right is None and o.score_mod is None
+    balance = ends and all(x is None for x in (options.first_key, options.right, options.score_mod))
     start = {"dq": lw.Register[B, H, M, D](0)} if dq else {}
     names = ["low", "high"] if ends else ["slope"] if dslopes else []
     for name in [*names, "all", "low_weight", "not_high_weight"] if balance else names:
@@ -118,7 +101,7 @@ def attention_dq(
 
     def step(sums: Sums) -> Sums:
         key = lw.read(k, head)
-        weight, _, dscore = scores.backward(query, key, lw.read(v, head), grad, rows)
+        weight, _, dscore = scores.backward(query, key, lw.read(v, head), grad, row)
         if balance:  # First, so that the weights' registers are free for what follows.
             sums["low_weight"] += lw.sum(lw.select(entry <= 0, weight, 0), N)
             sums["not_high_weight"] += lw.sum(lw.select(_is_high(entry), 0, weight), N)
@@ -140,10 +123,10 @@ def attention_dq(
 
     sums = _accumulate(N, start, step, where=scores.window)
     if dq:
-        lw.write(sums["dq"] * scores.scale, dq)
+        lw.write(sums["dq"] * options.scale, dq)
     if entries and ends:
         if balance:
-            sums = _balanced(sums, lw.read(dlse) if dlse else 0)
+            sums = _balanced(sums, share, for_lse)
         lw.atomic_add(sums["low"], entries, slab | {R: 0})
         lw.atomic_add(sums["high"], entries, slab | {R: R - 1})
     if dslopes:
@@ -160,25 +143,21 @@ def attention_dq(
         lw.TilingConstraint(M),
     ]
 )
-@with_options
 def attention_dkv(
     q: lw.Memory[B, H, M, D],
     k: lw.Memory[B, G, N, D],
     v: lw.Memory[B, G, N, E],
-    lse_error: lw.Memory[B, H, M, lw.f32] | None,
     dout: lw.Memory[B, H, M, E],
-    shift: lw.Memory[B, H, M, lw.f32],
-    delta: lw.Memory[B, H, M, lw.f32],
-    zero_lone: bool,
+    rows: Rows,
     dk: lw.Memory[B, G, N, D] | None,
     dv: lw.Memory[B, G, N, E] | None,
-    scores: Scores,
+    options: Options,
 ) -> None:
     """A tile of keys stays in place while the queries of all heads that share it pass by.
 
     No key's gradient touches another's, so padding is hidden once, at the end.
     """
-    real, scores = scores.options.key_mask, Scores(scores.options._replace(key_mask=None))
+    real, scores = options.key_mask, Scores(options._replace(key_mask=None))
     group = {G: _scalar_index(G)}
     key, value = lw.read(k, group), lw.read(v, group)
     start = {"dk": lw.Register[B, N, D](0)} if dk else {}
@@ -186,10 +165,9 @@ def attention_dkv(
 
     def step(sums: Sums) -> Sums:
         query, grad = lw.read(q), lw.read(dout)
-        rows = _read_rows(shift, lse_error, delta, zero_lone)
-        _, kept, dscore = scores.backward(query, key, value, grad, rows)
+        _, kept, dscore = scores.backward(query, key, value, grad, list(map(lw.read, rows)))
         if dv:
-            sums["dv"] = lw.mma(lw.cast(kept, dout.dtype), grad, sums["dv"])
+            sums["dv"] = lw.mma(kept, grad, sums["dv"])
         if dk:
             sums["dk"] = lw.mma(lw.cast(dscore, q.dtype), query, sums["dk"])
         return sums
@@ -202,9 +180,9 @@ def attention_dkv(
     if real is not None:
         sums = {name: lw.select(lw.read(real), total, 0) for name, total in sums.items()}
     if dk:
-        lw.write(sums["dk"] * scores.scale, dk, group)
+        lw.write(sums["dk"] * options.scale, dk, group)
     if dv:
-        lw.write(scores.rescaled(sums["dv"]), dv, group)
+        lw.write(sums["dv"], dv, group)
 
 
 @functools.cache
@@ -224,21 +202,17 @@ def attention_dbias(by_query: bool, by_key: bool) -> lw.Kernel:
             *map(lw.TilingConstraint, summed),
         ]
     )
-    @with_options
     def attention_dbias(
         q: lw.Memory[B, H, M, D],
         k: lw.Memory[B, G, N, D],
         v: lw.Memory[B, G, N, E],
-        lse_error: lw.Memory[B, H, M, lw.f32] | None,
         dout: lw.Memory[B, H, M, E],
-        shift: lw.Memory[B, H, M, lw.f32],
-        delta: lw.Memory[B, H, M, lw.f32],
-        zero_lone: bool,
+        rows: Rows,
         dbias: lw.Memory[DB, DH, DM, DN],
-        scores: Scores,
+        options: Options,
     ) -> None:
         """A workgroup owns a tile of the bias, and loops over the scores that it was added to."""
-        loops: list[tuple[Any, dict[str, Any]]] = []
+        scores, loops = Scores(options), list[tuple[Any, dict[str, Any]]]()
         for axis, bias_axis in ((B, DB), (H, DH)):
             first = _scalar_index(bias_axis)
             loops.append((axis, {"start": first, "stop": first + 1 + axis - bias_axis}))
@@ -251,8 +225,8 @@ def attention_dbias(by_query: bool, by_key: bool) -> lw.Kernel:
                 axis, limits = loops[depth]
                 return _accumulate(axis, sums, functools.partial(step, depth=depth + 1), **limits)
             key, value = lw.read(k, shared_head()), lw.read(v, shared_head())
-            rows = _read_rows(shift, lse_error, delta, zero_lone)
-            *_, dscore = scores.backward(lw.read(q), key, value, lw.read(dout), rows)
+            row = list(map(lw.read, rows))
+            *_, dscore = scores.backward(lw.read(q), key, value, lw.read(dout), row)
             return {"dbias": sums["dbias"] + lw.sum(dscore, B, H, *summed)}
 
         total = step({"dbias": lw.Register[(DB, DH, *own)](0)})["dbias"]

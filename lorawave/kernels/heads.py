@@ -14,7 +14,19 @@ import sympy
 import lorawave as lw
 from lorawave.dsl.values import Value
 from lorawave.kernels.dropout import MOST_DROPPED
-from lorawave.kernels.lora import K, N, P, R, S, T, adapted_product, dropped, slab, up_product
+from lorawave.kernels.lora import (
+    K,
+    N,
+    P,
+    R,
+    S,
+    T,
+    adapted_product,
+    dropped,
+    slab,
+    thin_product,
+    up_product,
+)
 from lorawave.kernels.tuning import LONG_SEQUENCE, shipped
 
 B, L, D = lw.symbols("B L D")  # sequences, their length, and the size of a head
@@ -120,7 +132,7 @@ def merge_heads(
 
         return _over_features(total, step, start=first, stop=first + axis)
 
-    total = add(up_product(down, b, lw.Register[B, L, N, lw.f32](0.0)), q, Q, 0)
+    total = add(up_product(down, b, lw.Register[B, L, N, lw.f32](0.0), q.dtype), q, Q, 0)
     if k is not None and v is not None:
         total = add(add(total, k, G, Q), v, G, Q + G)
     for term in (bias, residual):
@@ -190,7 +202,9 @@ def heads_gradient(
 
         @lw.iterate(L, init_args=[so_far], **{end: at - before for end, at in tokens.items()})
         def sequence(acc: Value) -> Value:
-            return lw.mma(_kept(heads, seed, threshold, head_dim), lw.read(other), acc)
+            return thin_product(
+                _kept(heads, seed, threshold, head_dim), lw.read(other), acc, heads.dtype
+            )
 
         return sequence
 

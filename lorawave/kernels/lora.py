@@ -11,6 +11,8 @@ Dropout only zeroes here. Its factor 1 / (1 - p) is part of `scaling`.
 
 from typing import Any
 
+import torch
+
 import lorawave as lw
 from lorawave.dsl.values import Value
 from lorawave.kernels.dropout import keeps
@@ -29,13 +31,34 @@ def dropped(
     return lw.select(keeps(lw.read(seed), threshold, token, feature), tile, 0)
 
 
+def thin_product(a: Value, b: Value, acc: Value, dtype: torch.dtype) -> Value:
+    """acc + a b, with operands rounded to `dtype`, the dtype of the layer's input.
+
+    A thin activation can outgrow float16 while the layer's result does not. It is float32 then, and
+    each operand is the sum of two bfloat16s, which have its range.
+    """
+    if dtype != lw.f16 or a.dtype == b.dtype == dtype:
+        return lw.mma(lw.cast(a, dtype), lw.cast(b, dtype), acc)
+    (a_high, a_low), (b_high, b_low) = _halves(a), _halves(b)
+    return lw.mma(a_high, b_high, lw.mma(a_high, b_low, lw.mma(a_low, b_high, acc)))
+
+
+def _halves(value: Value) -> tuple[Value, Value]:
+    high = lw.cast(value, lw.bf16)
+    return high, lw.cast(lw.cast(value, lw.f32) - high, lw.bf16)
+
+
 def slab(tokens: Any) -> dict[str, Value]:
     first = lw.sum(lw.self_index(S), S) * tokens  # The sum makes a scalar of a tile of one.
     return {"start": first, "stop": first + tokens}
 
 
 def up_product(
-    down: lw.Memory, b: lw.Memory | None, start: Value, place: dict[Any, int] | None = None
+    down: lw.Memory,
+    b: lw.Memory | None,
+    start: Value,
+    dtype: torch.dtype,
+    place: dict[Any, int] | None = None,
 ) -> Value:
     """start + down bᵀ. `place` indexes any further axis that both have."""
     if b is None:
@@ -44,7 +67,7 @@ def up_product(
     @lw.iterate(P, init_args=[start])
     def total(acc: Value) -> Value:
         columns = lw.read(b, {R: lw.self_index(P), **(place or {})})
-        return lw.mma(lw.read(down, place), lw.cast(columns, down.dtype), acc)
+        return thin_product(lw.read(down, place), columns, acc, dtype)
 
     return total
 
@@ -59,7 +82,7 @@ def adapted_product(
     threshold: Any,
 ) -> Value:
     """drop(down bᵀ) + x weightᵀ + bias. The adapter seeds the frozen product's accumulator."""
-    adapter = up_product(down, b, lw.Register[T, N, lw.f32](0.0))
+    adapter = up_product(down, b, lw.Register[T, N, lw.f32](0.0), x.dtype)
     kept = dropped(adapter, lw.self_index(T), lw.self_index(N), seed, threshold)
 
     @lw.iterate(K, init_args=[kept])
@@ -134,7 +157,7 @@ def lora_gradient(
     @lw.iterate(T, init_args=[lw.Register[S, K, P, lw.f32](0.0)], **slab(slab_tokens))
     def total(acc: Value) -> Value:
         kept = dropped(lw.read(x), lw.self_index(T), lw.self_index(K), seed, threshold)
-        return lw.mma(kept, lw.read(down), acc)
+        return thin_product(kept, lw.read(down), acc, x.dtype)
 
     lw.write(total, partial, {R: lw.self_index(P)})
 
@@ -155,7 +178,7 @@ def lora_thin_backward(
     @lw.iterate(N, init_args=[lw.Register[T, P, lw.f32](0.0)])
     def total(acc: Value) -> Value:
         columns, tile = lw.cast(lw.read(b, rank), grad.dtype), lw.read(grad)
-        part = lw.mma(tile, saved, lw.Register[N, P, lw.f32](0.0))
+        part = thin_product(tile, saved, lw.Register[N, P, lw.f32](0.0), grad.dtype)
         acc = lw.mma(tile, columns, acc)
         lw.atomic_add(part, db, rank)
         return acc

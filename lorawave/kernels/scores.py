@@ -6,10 +6,9 @@ that they hide, and drops masks and clamps from the tiles in which they have one
 """
 
 import functools
-import inspect
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import lorawave as lw
@@ -23,16 +22,16 @@ M, N = lw.symbols("M N")  # queries, keys
 D, E = lw.symbols("D E")  # features of a key, and of a value
 R = lw.symbols("R")  # entries of a bias table
 
-_OFFSET_LIMIT = 1 << 28  # Of an offset read from memory. It keeps distances within 32 bits.
+BITS = math.log2(math.e)  # Scores in this unit go to `exp2` without a multiplication.
+_SENTINEL = 2e38  # A bias of this size, such as finfo.min, would overflow in bits.
+_FAR = 1 << 62  # No window or table reaches so far, and no sum of two such distances wraps.
 
 
 class Options(NamedTuple):
-    """The arguments that end every attention kernel's signature.
-
-    A caller fills it with tensors and numbers. In a kernel it holds their stand-ins.
-    """
+    """What all attention kernels take besides q, k, v and their results."""
 
     scale: float  # Not negative.
+    in_bits: bool  # Whether scores are held times log2(e). Not with a dense bias or a score_mod.
     query_offset: int = 0
     left: int | None = None  # The window. A causal mask is `right=0`.
     right: int | None = None
@@ -41,6 +40,7 @@ class Options(NamedTuple):
     query_table: lw.Memory[B, H, M, R] | None = None
     min_distance: int | None = None
     clamp: bool = False  # Whether distances outside the table take its ends, or no bias.
+    scaled_table: bool = False  # Whether the table is in the scores' unit already.
     slopes: lw.Memory[H] | None = None
     dense: lw.Memory[B, H, M, N] | None = None
     score_mod: lw.Const | None = None  # As `formula.record` gives it.
@@ -61,25 +61,22 @@ class Options(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """What the backward pass knows of each query's whole row."""
+    """What the backward pass knows of each query's whole row.
 
-    shift: Value  # The lse; infinite for a row with no visible key, so that its weights are 0.
-    error: Value | None  # What rounding the lse lost.
-    delta: Value  # The sum of weight * dweight, less the lse's gradient.
-    zero_lone: bool  # Whether a key with all of a row's weight gets 0, not the rounding in `delta`.
+    A kept weight is `exp(score - top) * abs(gain)`. The lse alone would not do: beside a large
+    score, rounding it loses the gain. A score's gradient is
+    `exp(score - top) * (max(gain, 0) * dweight + base)`. The gain is negative where one key has all
+    the weight, whose gradient is then 0, and not the rounding of two equal terms.
+    """
+
+    top: lw.Memory[B, H, M, lw.f32]
+    gain: lw.Memory[B, H, M, lw.f32]
+    base: lw.Memory[B, H, M, lw.f32]
 
 
-def with_options(body: Callable[..., None]) -> Callable[..., None]:
-    """Replaces a kernel's last parameter, a `Scores`, by the fields of `Options`."""
-    own = list(inspect.signature(body).parameters.values())[:-1]
-
-    @functools.wraps(body)
-    def kernel(*arguments: Any) -> None:
-        body(*arguments[: len(own)], Scores(Options(*arguments[len(own) :])))
-
-    shared = inspect.signature(Options).parameters.values()
-    kernel.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
-    return kernel
+def in_bits(bias: Value) -> Value:
+    bias = lw.cast(bias, lw.f32)
+    return lw.select(abs(bias) < _SENTINEL, bias * BITS, bias)
 
 
 def _every(conditions: list[Value]) -> Value | None:
@@ -92,36 +89,64 @@ def shared_head() -> dict[Any, Value]:
 
 
 class Scores:
-    """Made from `Options` before a kernel's loops. Inside them, its methods give one tile."""
+    """Made before a kernel's loops. Inside them, its methods give one tile.
 
-    def __init__(self, o: Any) -> None:
-        self.options = o
-        self.scale = abs(o.scale)  # Saying so lets the compiler scale a row's maximum instead.
-        self.head, self.row, self.key = lw.self_index(H), lw.self_index(M), lw.self_index(N)
+    With `row`, it is that query's row alone.
+    """
+
+    def __init__(self, o: Any, row: int | None = None) -> None:
+        self.options, self._query = o, {} if row is None else {M: row}
+        self.unit = BITS if o.in_bits else 1.0
+        self.head, self.key = lw.self_index(H), lw.self_index(N)
+        self.row = lw.self_index(M) if row is None else row
         self.heads, self.rows = H, M
+        self._within = (0 if o.one_position else self.row) - self.key
         if o.first_head is not None:
             self.head += o.first_head
             self.row += o.first_query
             self.key += o.first_key
             self.heads, self.rows = o.all_heads, o.all_queries
-        self.position = o.query_offset if o.one_position else self.row + o.query_offset
+        self._offset = o.query_offset
         if o.stored_offset is not None:
-            offset = lw.cast(lw.read(o.stored_offset), lw.i64)
-            self.position += lw.clamp(offset, -_OFFSET_LIMIT, _OFFSET_LIMIT)
+            self._offset += lw.cast(lw.read(o.stored_offset), lw.i64)
+        self.position = self._offset if o.one_position else self.row + self._offset
         self.distance = self.position - self.key
-        self.entry: Any = None if o.min_distance is None else self.distance - o.min_distance
-        self._limits = [] if o.left is None else [self.distance <= o.left]
-        self._limits += [] if o.right is None else [self.distance + o.right >= 0]
+        self.entry: Any = None if o.min_distance is None else self._beyond(o.min_distance, R)
+        self._limits = [] if o.left is None else [self._beyond(o.left) <= 0]
+        self._limits += [] if o.right is None else [self._beyond(-o.right) >= 0]
         self.window = _every(self._limits)
 
-    def biased(self, query: Value, key: Value) -> Value:
+    def _beyond(self, distance: Value, entries: Any = 0) -> Value:
+        """The distance less this one. Only its sign is right outside [0, entries).
+
+        An offset from memory may be any number. Cut to what can matter, the rest fits 32 bits.
+        """
         o = self.options
-        score = lw.mma(query, key, lw.Register[B, H, M, N](0)) * self.scale
+        if o.stored_offset is None:
+            return self.distance - distance
+        gap = lw.clamp(self._offset, -_FAR, _FAR) - distance
+        if o.first_head is not None:
+            gap += o.first_query - o.first_key
+        return self._within + lw.clamp(gap, -M - 1, N + entries)
+
+    def exp(self, score: Value) -> Value:
+        return lw.exp2(score) if self.options.in_bits else lw.exp(score)
+
+    def natural(self, score: Value) -> Value:
+        if not self.options.in_bits:
+            return score
+        return lw.select(abs(score) < _SENTINEL * BITS, score * (1 / BITS), score)
+
+    def biased(self, query: Value, key: Value) -> Value:
+        """Every kernel rounds this alike, in any tile, so that `score - top` is 0 at the top."""
+        o = self.options
+        score = lw.mma(query, key, lw.Register[B, H, M, N](0)) * (o.scale * self.unit)
         if (table := o.table or o.query_table) is not None:
             bias = lw.read(table, {R: lw.clamp(self.entry, 0, R - 1) if o.clamp else self.entry})
+            bias = in_bits(bias) if o.in_bits and not o.scaled_table else bias
             score += bias if o.clamp else lw.select((self.entry >= 0) & (self.entry < R), bias, 0)
         if o.slopes is not None:
-            score -= lw.cast(lw.read(o.slopes), lw.f32) * abs(self.distance)
+            score += lw.cast(lw.read(o.slopes), lw.f32) * -self.unit * abs(self.distance)
         if o.dense is not None:
             score += lw.read(o.dense)
         return score
@@ -133,13 +158,26 @@ class Scores:
         result = lw.cast(replay(self.options.score_mod, score, *places), lw.f32)
         return lw.broadcast(result, B, H, M, N)
 
-    def masked(self, tile: Value, fill: float) -> Value:
+    def _tests(self) -> list[Value]:
         o, tests = self.options, list(self._limits)
         if o.key_mask is not None:
             tests.append(lw.read(o.key_mask))
         if o.query_segments is not None:
-            tests.append(lw.read(o.query_segments) == lw.read(o.key_segments))
-        return lw.select(_every(tests), tile, fill) if tests else tile
+            tests.append(lw.read(o.query_segments, self._query) == lw.read(o.key_segments))
+        return tests
+
+    def masked(self, tile: Value, fill: float) -> Value:
+        return lw.select(_every(tests), tile, fill) if (tests := self._tests()) else tile
+
+    def visible(self) -> Value | None:
+        """False where a score is hidden, whatever the key holds."""
+        o, tests = self.options, self._tests()
+        if o.dense is not None:
+            tests.append(lw.read(o.dense, self._query) != -math.inf)
+        if o.score_mod is not None and not self._query:
+            tried = [self.modified(lw.Register[B, lw.f32](x)) for x in (0, _SENTINEL, -_SENTINEL)]
+            tests.append(functools.reduce(operator.or_, [x != -math.inf for x in tried]))
+        return _every(tests)
 
     def dropped(self, *tiles: Value) -> list[Value]:
         """The tiles with zeros where dropout strikes. `rescaled` applies its factor."""
@@ -159,17 +197,17 @@ class Scores:
         return self.masked(self.modified(self.biased(query, key)), -math.inf)
 
     def backward(
-        self, query: Value, key: Value, value: Value, grad: Value, rows: Rows
+        self, query: Value, key: Value, value: Value, grad: Value, rows: Sequence[Value]
     ) -> tuple[Value, Value, Value]:
-        """The weights, the kept ones before `rescaled`, and the biased scores' gradient."""
+        """From `Rows` as read: `exp(score - top)`, the kept weights, and the scores' gradient."""
+        top, gain, base = rows
         biased = self.biased(query, key)
         score = self.modified(biased)
-        exponent = score - rows.shift if rows.error is None else score - rows.shift - rows.error
-        weight = self.masked(lw.exp(exponent), 0)
-        kept, dweight = self.dropped(weight, lw.mma(grad, value, lw.Register[B, H, M, N](0)))
-        dscore = weight * (self.rescaled(dweight) - rows.delta)
-        if rows.zero_lone:
-            dscore = lw.select(weight >= 1, 0, dscore)
+        weight = self.masked(self.exp(score - top), 0)
+        product = lw.mma(grad, value, lw.Register[B, H, M, N](0))
+        kept, dweight = self.dropped(weight * abs(gain), product)
+        kept = lw.cast(kept, grad.dtype)  # At once, which frees half its registers.
+        dscore = weight * (dweight * lw.maximum(gain, 0) + base)
         if self.options.score_mod is not None:  # A hidden score's slope may be anything.
             dscore = lw.select(weight == 0, 0, dscore * derivative(score, biased))
         return weight, kept, dscore

@@ -28,11 +28,19 @@ class Lora:
 class Adapter(NamedTuple):
     """A checked `Lora`, whose seed is drawn. A projection without one has no matrices."""
 
-    a: Tensor | None
-    b: Tensor | None
+    a: Any
+    b: Any
     seed: Tensor | None
     scaling: float
     p: float
+
+    @property
+    def factor(self) -> float:
+        return self.scaling * dropout.keep_scale(self.p)
+
+    @property
+    def drop(self) -> dropout.Drop:
+        return dropout.drop(self.seed, self.p)
 
 
 def checked(name: str, lora: Any, weight: Tensor, outputs: int) -> Adapter:

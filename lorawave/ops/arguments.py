@@ -65,20 +65,6 @@ def number(name: str, value: Any) -> float:
     return float(value)
 
 
-def _any_autocast() -> bool:
-    """Far quicker than asking about one device."""
-    return torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled()
-
-
-def autocast(value: Any) -> Any:
-    """`value` as torch's autocast would hand it to a matrix product."""
-    if _any_autocast() and isinstance(value, Tensor) and value.dtype in FLOATS:
-        kind = value.device.type
-        if kind != "meta" and torch.is_autocast_enabled(kind):
-            return value.to(torch.get_autocast_dtype(kind))
-    return value
-
-
 def rows(tensor: Tensor) -> Tensor:
     """A matrix with one row for each token."""
     if tensor.dim() == 2:
@@ -86,17 +72,12 @@ def rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
-def padded_rank(rank: int) -> int:
-    """The width of a thin activation whose rows start on 16-byte boundaries."""
-    return (rank + 7) // 8 * 8
+def empty_thin(x: Tensor, *leading: int, rank: int) -> Tensor:
+    """Room for a thin activation of a layer with the input `x`. Its rows are 16-byte aligned."""
+    dtype = torch.float32 if x.dtype == torch.float16 else x.dtype
+    return x.new_empty((*leading, (rank + 7) // 8 * 8), dtype=dtype)
 
 
 def with_unit_stride(grad: Tensor) -> Tensor:
     """The gradient of a sum arrives as a broadcast scalar. One copy beats gathering it per tile."""
     return grad if grad.stride(-1) == 1 else grad.contiguous()
-
-
-def scattered(found: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
-    """A backward operator returns the wanted gradients alone. This puts each in its place."""
-    remaining = iter(found)
-    return [next(remaining) if needed else None for needed in wanted]

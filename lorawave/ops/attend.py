@@ -1,4 +1,4 @@
-"""`attention`: checks its arguments and flattens them for the torch operator."""
+"""`attention`: checks its arguments and flattens them for the operator."""
 
 from __future__ import annotations
 
@@ -14,14 +14,12 @@ from lorawave.ops import attention_op, dropout
 from lorawave.ops.arguments import (
     FLOATS,
     INTEGERS,
-    autocast,
     check_shape,
     check_tensor,
     integer,
     invalid,
     number,
 )
-from lorawave.ops.attention_op import Shard
 from lorawave.ops.bias import Alibi, Bias, RelativeBias, T5Bias, flatten
 
 Window = tuple[int | None, int | None]
@@ -58,7 +56,7 @@ def attention(
     `score_mod(score, batch, head, query, key)` is an elementwise function in the kernel language,
     applied after the bias. A row with no visible key gives 0, an lse of -inf and no gradient.
     """
-    result = attend(
+    given = checked(
         q,
         k,
         v,
@@ -72,14 +70,10 @@ def attention(
         score_mod=score_mod,
         dropout_p=dropout_p,
         seed=seed,
+        return_lse=return_lse,
     )
-    return result if return_lse else result[0]
-
-
-def attend(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
-    """`attention`'s output and lse, for a whole problem or for a shard of one."""
-    out, lse, _ = attention_op.call_forward(*checked(*arguments, **options))
-    return out, lse
+    found = attention_op.attend(given)
+    return (found.out, found.lse) if return_lse else found.out
 
 
 def checked(
@@ -97,10 +91,9 @@ def checked(
     score_mod: Callable[..., Any] | None = None,
     dropout_p: float = 0.0,
     seed: int | Tensor | None = None,
-    shard: Shard | None = None,
+    return_lse: bool = False,
 ) -> attention_op.Inputs:
-    """`attention`'s arguments as the torch operators take them."""
-    q, k, v = autocast(q), autocast(k), autocast(v)
+    """`attention`'s arguments as the operator takes them."""
     _check_inputs(q, k, v)
     (batch, heads, queries, _), keys, device = q.shape, k.shape[2], q.device
     flat = flatten(bias, (batch, heads, queries, keys), device)
@@ -137,22 +130,33 @@ def checked(
         factor,
         text,
         p,
-        None if shard is None else list(shard),
+        passes_over(offset, queries, keys, (left, right), segments),
+        bool(return_lse),
     )
 
 
 def _check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
     check_tensor("q", q, FLOATS)
     check_shape("q", q, B=None, H=None, Sq=None, D=None)
-    check_tensor("k", k, [q.dtype], q.device)
+    check_tensor("k", k, FLOATS, q.device)
     check_shape("k", k, B=q.shape[0], Hkv=None, Sk=None, D=q.shape[3])
-    check_tensor("v", v, [q.dtype], q.device)
+    check_tensor("v", v, FLOATS, q.device)
     check_shape("v", v, B=q.shape[0], Hkv=k.shape[1], Sk=k.shape[2], Dv=None)
     if k.shape[1] == 0 or q.shape[1] % k.shape[1] != 0:
         raise invalid("k", f"has {k.shape[1]} heads, which must divide the {q.shape[1]} of 'q'")
     for name, tensor in (("q", q), ("v", v)):
         if not 0 < tensor.shape[3] <= _MAX_HEAD:
             raise invalid(name, f"has a head size of {tensor.shape[3]}. Use 1 to {_MAX_HEAD}")
+
+
+def passes_over(offset: Any, queries: int, keys: int, sides: Window, segments: Any) -> bool:
+    """Whether these may hide a key from all queries. In decoding, it stays as the cache grows."""
+    (left, right), stored = sides, isinstance(offset, Tensor)
+    if segments[0] is not None and (segments[0] is not segments[1] or stored or offset != 0):
+        return True  # Otherwise each query sees its own key.
+    if left is not None and (stored or queries == 1 or offset > left):
+        return True
+    return right is not None and bool(stored or offset + queries + right < keys)
 
 
 def _with_positive_scale(q: Tensor, scale: Any) -> tuple[Tensor, float | None]:

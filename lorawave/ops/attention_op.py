@@ -1,30 +1,26 @@
-"""Attention's two torch operators, and the launches behind them. `attend` checks the arguments."""
+"""Attention's operator: its launches, forward and backward. `attend.py` checks the arguments."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lorawave.compiled import emulation
+from lorawave.dispatch import operator
 from lorawave.kernels.attention import attention
 from lorawave.kernels.attention_backward import attention_dbias, attention_dkv, attention_dq
 from lorawave.kernels.buckets import expand_buckets, fold_buckets
 from lorawave.kernels.dropout import MOST_DROPPED
-from lorawave.kernels.scores import Options
+from lorawave.kernels.scores import Options, Rows
 from lorawave.kernels.tuning import SLAB_QUERIES, for_decoding
-from lorawave.ops import dropout, eager
-from lorawave.ops.arguments import invalid, scattered, with_unit_stride
+from lorawave.kernels.unseen import tame_unseen
+from lorawave.ops import dropout
+from lorawave.ops.arguments import check_tensor, invalid, with_unit_stride
 from lorawave.ops.bias import Buckets, t5_buckets
-
-_INPUTS = (
-    "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? stored_offset, Tensor? key_mask, "
-    "Tensor? query_segments, Tensor? key_segments, Tensor? seed, str bias_kind, "
-    "SymInt bias_distance, SymInt query_offset, SymInt? left, SymInt? right, float? scale, "
-    "str? score_mod, float dropout_p, SymInt[]? shard"
-)
-_TENSORS = _INPUTS.count("Tensor")
+from lorawave.runtime.launch import target_of
 
 
 class Shard(NamedTuple):
@@ -42,8 +38,6 @@ class Shard(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """The arguments that both operators take."""
-
     q: Tensor
     k: Tensor
     v: Tensor
@@ -61,12 +55,25 @@ class Inputs(NamedTuple):
     scale: float | None
     score_mod: str | None
     dropout_p: float
-    shard: Sequence[int] | None
+    passes_over: bool  # Whether the window or the segments may hide a key from all queries.
+    return_lse: bool
+    shard: tuple[int, ...] | None = None
 
     @property
-    def keeps_lse_error(self) -> bool:
-        """Whether scores can hold a sentinel such as finfo.min, beside which log n is lost."""
-        return self.bias_kind == "dense" or self.score_mod is not None
+    def in_bits(self) -> bool:
+        """Beside 16-bit products, a multiplication for each score is worth saving."""
+        plain = self.bias_kind != "dense" and self.score_mod is None
+        return plain and self.q.dtype != torch.float32
+
+    @property
+    def mod_hides(self) -> bool:
+        return self.score_mod is not None and "inf" in self.score_mod
+
+    @property
+    def hides_keys(self) -> bool:
+        """Whether there may be a key that no query sees."""
+        masked = self.key_mask is not None or self.bias_kind == "dense"
+        return masked or self.mod_hides or self.passes_over
 
     @property
     def bias_shifts_rows(self) -> bool:
@@ -78,9 +85,9 @@ class Inputs(NamedTuple):
     def buckets(self) -> Buckets | None:
         if not self.bias_kind.startswith("t5"):
             return None
-        return t5_buckets(self.bias.shape[0], self.bias_distance, self.bias_kind != "t5")
+        return t5_buckets(int(self.bias.shape[0]), int(self.bias_distance), self.bias_kind != "t5")
 
-    def options(self) -> Options:
+    def options(self) -> Any:
         fields = self._bias_options()
         fields.update(
             score_mod=self.score_mod,
@@ -100,7 +107,7 @@ class Inputs(NamedTuple):
         if self.shard is not None:
             fields.update(zip(Shard._fields, self.shard))
         scale = self.q.shape[3] ** -0.5 if self.scale is None else self.scale
-        return Options(scale, self.query_offset, self.left, self.right, **fields)
+        return Options(scale, self.in_bits, self.query_offset, self.left, self.right, **fields)
 
     def _bias_options(self) -> dict[str, Any]:
         bias, rows = self.bias, self.q.shape[:3]
@@ -112,12 +119,22 @@ class Inputs(NamedTuple):
             return {"slopes": bias}
         if (buckets := self.buckets) is not None:
             table = bias.new_empty((rows[1], buckets.entries), dtype=torch.float32)
-            expand_buckets(bias, table, buckets.runs)
-            return {"table": table, "min_distance": buckets.min_distance, "clamp": True}
+            expand_buckets(bias, table, buckets.runs, self.in_bits)
+            fields = {"min_distance": buckets.min_distance, "clamp": True}
+            return fields | {"table": table, "scaled_table": True}
         fields = {"min_distance": self.bias_distance, "clamp": self.bias_kind == "clamp"}
         if bias.dim() == 4:
             return fields | {"query_table": bias.expand(*rows, -1)}
         return fields | {"table": bias.expand(rows[1], -1)}
+
+
+class Results(NamedTuple):
+    out: Any
+    lse: Any = None
+    top: Any = None  # Each row's largest score,
+    share: Any = None  # and that key's weight.
+    k: Any = None  # With `v`, the copies that the kernels read if keys are hidden.
+    v: Any = None
 
 
 def _empty_heads(like: Tensor, features: int) -> Tensor:
@@ -127,20 +144,51 @@ def _empty_heads(like: Tensor, features: int) -> Tensor:
     return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
 
 
-@torch.library.custom_op(
-    "lorawave::attention", mutates_args=(), schema=f"({_INPUTS}) -> (Tensor, Tensor, Tensor)"
+def _check(x: Inputs) -> None:
+    check_tensor("k", x.k, [x.q.dtype])
+    check_tensor("v", x.v, [x.q.dtype])
+
+
+def _refusal(x: Inputs, fits: Callable[[Inputs], bool]) -> str:
+    size, target = max(x.q.shape[3], x.v.shape[3]), emulation.target or target_of(x.q.device)
+    problem = f"Attention with head size {size} in {x.q.dtype} does not fit {target}"
+    for n in reversed(range(4, (size - 1).bit_length())):
+        if fits(x._replace(q=x.q[..., : 1 << n], k=x.k[..., : 1 << n], v=x.v[..., : 1 << n])):
+            return f"{problem}. The largest power of two that fits is {1 << n}."
+    return f"{problem}, nor does a smaller one with these options."
+
+
+def _tamed(x: Inputs, options: Any) -> tuple[Tensor, Tensor]:
+    k, v = (_empty_heads(t, t.shape[3]) for t in (x.k, x.v))
+    unused = dict.fromkeys(("table", "query_table", "min_distance", "slopes", "seed", "threshold"))
+    tame_unseen(x.q, x.k, x.v, k, v, options._replace(**unused))
+    return k, v
+
+
+@operator(
+    "attention",
+    outputs=["out", "lse"],
+    unsaved=["lse"],
+    autocast=["q", "k", "v"],
+    check=_check,
+    refusal=_refusal,
 )
-def forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, the lse, and the lse's rounding error, which is empty unless it is kept."""
-    x = Inputs(*arguments)
-    out, lse, error = _empty_results(*arguments)
-    rows, options = [x.q, out, lse, error if x.keeps_lse_error else None], x.options()
-    kernel = attention
-    if x.q.shape[2] == 1 and x.shard is None and x.score_mod is None and options.slopes is None:
+def attend(x: Inputs) -> Results:
+    out, options = _empty_heads(x.q, x.v.shape[3]), x.options()
+    top, share = (x.q.new_empty(x.q.shape[:3], dtype=torch.float32) for _ in range(2))
+    lse = torch.empty_like(top) if x.return_lse else None
+    # For one query, a copy of the keys would cost more than all the rest.
+    decoding = x.q.shape[2] == 1 and x.shard is None
+    alone = decoding and not x.mod_hides
+    tamed = _tamed(x, options) if x.hides_keys and not alone else ()
+    kernel, rows = attention, [x.q, out, lse, top, share]
+    by_head = options.dense is not None and options.dense.stride(1) != 0
+    if decoding and x.score_mod is None and options.slopes is None and not by_head:
         kernel = for_decoding(attention)
         rows, options = _heads_as_rows(rows, options, x.k.shape[1])
-    kernel(rows[0], x.k, x.v, *rows[1:], *options)
-    return out, lse, error
+    keys = tamed or (x.k, x.v)
+    kernel(rows[0], *keys, *rows[1:], x.hides_keys and alone, options)
+    return Results(out, lse, top, share, *tamed)
 
 
 def _heads_as_rows(rows: list[Any], options: Any, groups: int) -> tuple[list[Any], Any]:
@@ -165,60 +213,32 @@ def _heads_as_rows(rows: list[Any], options: Any, groups: int) -> tuple[list[Any
     )
 
 
-@forward.register_fake
-def _empty_results(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    x = Inputs(*arguments)
-    lse = x.q.new_empty(x.q.shape[:3], dtype=torch.float32)
-    error = lse.new_empty(lse.shape if x.keeps_lse_error else 0)
-    return _empty_heads(x.q, x.v.shape[3]), lse, error
-
-
-@torch.library.custom_op(
-    "lorawave::attention_backward",
-    mutates_args=(),
-    schema=(
-        "(Tensor dout, Tensor? dlse, Tensor out, Tensor lse, Tensor lse_error, bool[] wanted, "
-        f"{_INPUTS}) -> Tensor[]"
-    ),
-)
-def backward(
-    dout: Tensor,
-    dlse: Tensor | None,
-    out: Tensor,
-    lse: Tensor,
-    lse_error: Tensor,
-    wanted: Sequence[bool],
-    *arguments: Any,
-) -> list[Tensor]:
-    """The gradients that `wanted` selects among those of q, k, v and the bias."""
-    x = Inputs(*arguments)
-    options, dout = x.options(), with_unit_stride(dout)
-    error = lse_error if x.keeps_lse_error else None
-    dq, dk, dv = (_empty_heads(t, t.shape[3]) if w else None for t, w in zip(x[:3], wanted))
-    shift, delta = torch.empty_like(lse), torch.empty_like(lse)
-    sums = _zeroed_sums(x.q, options) if wanted[3] else (None, None, None)
-    # Beside 16-bit products the test for a lone key would cost too much.
-    rows = shift, delta, dlse is None and x.q.dtype == torch.float32
-    attention_dq(x.q, x.k, x.v, out, lse, error, dout, dlse, *rows, dq, *sums, *options)
-    shared = x.q, x.k, x.v, error, dout, *rows
-    if dk is not None or dv is not None:
-        attention_dkv(*shared, dk, dv, *options)
-    found = [gradient for gradient in (dq, dk, dv) if gradient is not None]
-    if wanted[3] and x.bias_shifts_rows:
-        by_row = torch.zeros_like(lse) if dlse is None else dlse.masked_fill(lse.isneginf(), 0)
-        found.append(_reduced(by_row[..., None].contiguous(), x.bias))
-    elif wanted[3] and options.dense is not None:
-        found.append(_dense_gradient(x.bias, shared, options))
-    elif wanted[3]:
-        found.append(_folded(x, next(partial for partial in sums if partial is not None)))
+@attend.backward
+def _(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) -> dict[str, Any]:
+    x = x if saved.k is None else x._replace(k=saved.k, v=saved.v)
+    options, dlse = x.options(), grads.lse
+    k, v = _tamed(x, options) if x.hides_keys and saved.k is None else (x.k, x.v)
+    dout = torch.zeros_like(saved.out) if grads.out is None else with_unit_stride(grads.out)
+    found = {
+        name: _empty_heads(t, t.shape[3]) if name in wanted else None
+        for name, t in zip("qkv", x[:3])
+    }
+    rows = Rows._make([saved.top, torch.empty_like(saved.top), torch.empty_like(saved.top)])
+    sums = _zeroed_sums(x.q, options) if "bias" in wanted else (None, None, None)
+    attention_dq(x.q, k, v, saved.out, dout, dlse, saved.share, rows, found["q"], *sums, options)
+    shared = x.q, k, v, dout, rows
+    if wanted & {"k", "v"}:
+        attention_dkv(*shared, found["k"], found["v"], options)
+    if "bias" in wanted and x.bias_shifts_rows:
+        by_row = (
+            torch.zeros_like(saved.top) if dlse is None else dlse.masked_fill(saved.share == 0, 0)
+        )
+        found["bias"] = _reduced(by_row[..., None].contiguous(), x.bias)
+    elif "bias" in wanted and options.dense is not None:
+        found["bias"] = _dense_gradient(x.bias, shared, options)
+    elif "bias" in wanted:
+        found["bias"] = _folded(x, next(partial for partial in sums if partial is not None))
     return found
-
-
-@backward.register_fake
-def _empty_gradients(*arguments: Any) -> list[Tensor]:
-    wanted, x = arguments[5], Inputs(*arguments[6:])
-    found = [_empty_heads(t, t.shape[3]) for t, needed in zip(x[:3], wanted) if needed]
-    return [*found, x.bias.new_empty(x.bias.shape)] if wanted[3] else found
 
 
 def _zeroed_sums(q: Tensor, options: Any) -> tuple[Tensor | None, ...]:
@@ -252,29 +272,9 @@ def _folded(x: Inputs, partial: Tensor) -> Tensor:
 def _dense_gradient(bias: Tensor, shared: tuple[Any, ...], options: Any) -> Tensor:
     """A vector or a scalar has too few tiles to fill a device, so it gets a sum for each head."""
     shape, dtype = (1,) * (4 - bias.dim()) + bias.shape, bias.dtype
-    by_query, by_key = (own == size for own, size in zip(shape[2:], options.dense.shape[2:]))
+    by_query, by_key = (bool(own == size) for own, size in zip(shape[2:], options.dense.shape[2:]))
     if not (by_query and by_key):
         shape, dtype = options.dense.shape[:2] + shape[2:], torch.float32
     partial = bias.new_empty(shape, dtype=dtype)
-    attention_dbias(by_query, by_key)(*shared, partial, *options)
+    attention_dbias(by_query, by_key)(*shared, partial, options)
     return _reduced(partial, bias)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:_TENSORS])
-    ctx.settings = inputs[_TENSORS:]
-    ctx.mark_non_differentiable(output[2])
-    ctx.set_materialize_grads(False)
-
-
-def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) -> tuple[Any, ...]:
-    out, lse, error, *tensors = ctx.saved_tensors
-    dout = torch.zeros_like(out) if dout is None else dout
-    wanted = ctx.needs_input_grad[:4]
-    found = call_backward(dout, dlse, out, lse, error, wanted, *tensors, *ctx.settings)
-    return (*scattered(found, wanted), *[None] * (len(ctx.needs_input_grad) - 4))
-
-
-forward.register_autograd(_differentiate, setup_context=_save)
-call_forward = eager.shortcut(forward, _save, _differentiate)
-call_backward = eager.shortcut(backward)

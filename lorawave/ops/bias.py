@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from lorawave.ops.arguments import (
     FLOATS,
@@ -19,6 +18,7 @@ from lorawave.ops.arguments import (
     integer,
     invalid,
 )
+from lorawave.runtime.private import unobserved
 
 
 def _check_table(table: Any, ranks: tuple[int, ...], shapes: str) -> None:
@@ -146,10 +146,13 @@ def t5_buckets(count: int, max_distance: int, bidirectional: bool) -> Buckets:
     """
     side = count // 2 if bidirectional else count
     exact = side // 2
-    with _disable_current_modes():  # Real tensors, even while an export traces the caller.
+
+    def edges() -> list[int]:
         far = torch.arange(exact, max_distance + 1, dtype=torch.float32, device="cpu")
         steps = torch.log(far / exact) / math.log(max_distance / exact) * (side - exact)
-        past = [*range(exact), *(exact + steps.long()).clamp(max=side - 1).tolist()]
+        return (exact + steps.long()).clamp(max=side - 1).tolist()
+
+    past = [*range(exact), *unobserved(edges)]
     future = [side + bucket for bucket in past[:0:-1]] if bidirectional else []
     buckets = future + past
     changes = [n for n in range(1, len(buckets)) if buckets[n] != buckets[n - 1]]

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._functorch import config as functorch_config
 from torch.utils.checkpoint import checkpoint
 
+from lorawave.dispatch import operator
 from lorawave.kernels import dropout as kernels
 from lorawave.ops.arguments import check_tensor, integer, invalid, number
+from lorawave.runtime.private import recomputes_everything
 
 _SEEDS = 1 << 62
 
@@ -53,7 +54,7 @@ _draw.register_fake(lambda like: like.new_empty((), dtype=torch.int64))
 def seed_tensor(seed: Any, device: torch.device) -> Tensor:
     """The kernels read the seed from the device, so that a CUDA graph can draw a new one."""
     if seed is None:
-        if torch.compiler.is_compiling() and functorch_config.activation_memory_budget == 0:
+        if torch.compiler.is_compiling() and recomputes_everything():
             # Torch then repeats even random ops in the backward pass, and only inside a checkpoint
             # does it restore the generator first.
             return checkpoint(_draw, torch.empty(0, device=device), use_reentrant=False)
@@ -79,19 +80,25 @@ def dropout_mask(shape: Sequence[int], p: float, seed: int | Tensor | None) -> T
     if not isinstance(shape, (tuple, list)) or any(integer("shape", n) < 0 for n in shape):
         raise invalid("shape", f"must be a sequence of sizes, not {shape!r}")
     device = seed.device if isinstance(seed, Tensor) else torch.empty(0).device
-    return _mask(seed_tensor(seed, device), list(shape), probability("p", p))
+    return _mask(Inputs(seed_tensor(seed, device), tuple(shape), probability("p", p))).mask
 
 
-@torch.library.custom_op("lorawave::dropout_mask", mutates_args=())
-def _mask(seed: Tensor, shape: Sequence[int], p: float) -> Tensor:
-    mask = _empty_mask(seed, shape, p)
+class Inputs(NamedTuple):
+    seed: Tensor
+    shape: tuple[int, ...]
+    p: float
+
+
+class Results(NamedTuple):
+    mask: Tensor
+
+
+@operator("dropout_mask")
+def _mask(given: Inputs) -> Results:
+    seed, shape, p = given
+    mask = seed.new_empty(shape, dtype=torch.bool)
     if threshold(p) == kernels.LEVELS:  # The kernels would keep one element in 2**33.
-        return mask.zero_()
+        return Results(mask.zero_())
     rows = mask.view(math.prod(shape[:-1]), math.prod(shape[-1:]))
     kernels.dropout_mask(seed, rows, threshold(p))
-    return mask
-
-
-@_mask.register_fake
-def _empty_mask(seed: Tensor, shape: Sequence[int], p: float) -> Tensor:
-    return seed.new_empty(shape, dtype=torch.bool)
+    return Results(mask)

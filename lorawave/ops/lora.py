@@ -1,26 +1,24 @@
-"""`lora_linear`: its checks, its torch operators, and the launches behind them."""
+"""`lora_linear`: its checks, and its launches forward and backward."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lorawave.dispatch import operator
 from lorawave.kernels.lora import lora_down, lora_up
-from lorawave.ops import dropout, eager, sums
+from lorawave.ops import dropout, sums
 from lorawave.ops.arguments import (
     FLOATS,
-    autocast,
     check_shape,
     check_tensor,
+    empty_thin,
     invalid,
     number,
-    padded_rank,
     rows,
-    scattered,
     with_unit_stride,
 )
 
@@ -41,14 +39,30 @@ def lora_linear(
     `x` is [..., K], `weight` [N, K], `lora_a` [r, K], `lora_b` [N, r] and `bias` [N]. The adapters
     are rounded to `x`'s dtype for the products. `seed=None` draws from torch's generator.
     """
-    x, weight = autocast(x), autocast(weight)
     check_tensor("x", x, FLOATS)
     scaling, p = number("scaling", scaling), dropout.probability("dropout_p", dropout_p)
     drawn = dropout.seed_tensor(seed, x.device) if p > 0 else None
-    return _call_forward(x, weight, lora_a, lora_b, bias, drawn, scaling, p)[0]
+    return _lora(Inputs(x, weight, lora_a, lora_b, bias, drawn, scaling, p)).y
 
 
-def _check(x: Tensor, weight: Any, lora_a: Any, lora_b: Any, bias: Any, *_: Any) -> None:
+class Inputs(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    a: Tensor
+    b: Tensor
+    bias: Any
+    seed: Tensor | None
+    scaling: float
+    p: float
+
+
+class Results(NamedTuple):
+    y: Tensor
+    down: Tensor  # The scaled thin activation.
+
+
+def _check(given: Inputs) -> None:
+    x, weight, lora_a, lora_b, bias = given[:5]
     if x.dim() == 0:
         raise invalid("x", "has shape [], but must be [..., K]")
     check_tensor("weight", weight, [x.dtype], x.device)
@@ -62,91 +76,34 @@ def _check(x: Tensor, weight: Any, lora_a: Any, lora_b: Any, bias: Any, *_: Any)
         check_shape("bias", bias, N=weight.shape[0])
 
 
-@torch.library.custom_op("lorawave::lora_linear", mutates_args=())
-def _forward(
-    x: Tensor,
-    weight: Tensor,
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None,
-    seed: Tensor | None,
-    scaling: float,
-    p: float,
-) -> tuple[Tensor, Tensor]:
-    """Also gives the scaled thin activation, which is all that the backward pass needs kept."""
-    y, down = _empty_results(x, weight, a)
-    x, drop = rows(x), dropout.drop(seed, p)
-    lora_down(x, a, down, scaling * dropout.keep_scale(p), *drop)
-    lora_up(x, weight, down, b, bias, rows(y), None, None)
-    return y, down
+@operator("lora_linear", outputs=["y"], unsaved=["y"], autocast=["x", "weight"], check=_check)
+def _lora(given: Inputs) -> Results:
+    x, weight, a, b, bias, seed, scaling, p = given
+    y = x.new_empty((*x.shape[:-1], weight.shape[0]))
+    down = empty_thin(x, math.prod(x.shape[:-1]), rank=a.shape[0])
+    x = rows(x)
+    lora_down(x, a, down, scaling * dropout.keep_scale(p), *dropout.drop(seed, p))
+    lora_up(x, weight, down, b, bias, rows(y))
+    return Results(y, down)
 
 
-@_forward.register_fake
-def _empty_results(x: Tensor, weight: Tensor, a: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    tokens, padded = x.shape[:-1], padded_rank(a.shape[0])
-    return x.new_empty((*tokens, weight.shape[0])), x.new_empty((math.prod(tokens), padded))
-
-
-@torch.library.custom_op("lorawave::lora_linear_backward", mutates_args=())
-def _backward(
-    grad: Tensor,
-    down: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None,
-    seed: Tensor | None,
-    scaling: float,
-    p: float,
-    wanted: Sequence[bool],
-) -> list[Tensor]:
-    """The gradients that `wanted` selects among those of x, weight, a, b and bias."""
-    for_x, for_weight, for_a, for_b, for_bias = wanted
-    grad = with_unit_stride(rows(grad))
-    drop, found = dropout.drop(seed, p), []
+@_lora.backward
+def _(given: Inputs, results: Results, grads: Results, wanted: frozenset[str]) -> dict[str, Tensor]:
+    x, weight, a, b, bias, seed, scaling, p = given
+    grad, drop, found = with_unit_stride(rows(grads.y)), dropout.drop(seed, p), {}
     scaling *= dropout.keep_scale(p)
-    ddown, db = sums.through_b(b, grad, down, scaling, for_x or for_a, for_b)
-    if for_x:
-        found.append(x.new_empty(x.shape))
-        lora_up(grad, weight.T, ddown, a.T, None, rows(found[-1]), *drop)
-    if for_weight or for_a:
+    for_down = bool(wanted & {"x", "a"})
+    ddown, found["b"] = sums.through_b(b, grad, results.down, scaling, for_down, "b" in wanted)
+    if "x" in wanted:
+        found["x"] = x.new_empty(x.shape)
+        lora_up(grad, weight.T, ddown, a.T, None, rows(found["x"]), *drop)
+    if wanted & {"weight", "a"}:
         x = rows(x)
-    if for_weight:
-        found.append(torch.empty_like(weight))
-        lora_down(grad.T, x.T, found[-1], 1.0, None, None)  # With its own tiles, a plain product.
-    if for_a:
-        found.append(sums.gradient_of_a(a, x, ddown, drop))
-    if for_b:
-        found.append(db)
-    if for_bias and bias is not None:
-        found.append(sums.gradient_of_bias(bias, grad))
+    if "weight" in wanted:
+        found["weight"] = torch.empty_like(weight)
+        lora_down(grad.T, x.T, found["weight"], 1.0)  # With its own tiles, a plain product.
+    if "a" in wanted:
+        found["a"] = sums.gradient_of_a(a, x, ddown, drop)
+    if "bias" in wanted:
+        found["bias"] = sums.gradient_of_bias(bias, grad)
     return found
-
-
-@_backward.register_fake
-def _empty_gradients(grad: Tensor, down: Tensor, *inputs: Any) -> list[Tensor]:
-    return [
-        torch.empty_like(tensor) if n == 1 else tensor.new_empty(tensor.shape)
-        for n, (tensor, needed) in enumerate(zip(inputs, inputs[-1]))
-        if needed
-    ]
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(output[1], *inputs[:6])
-    ctx.numbers = inputs[6:]
-    ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)
-
-
-def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    if grad is None:
-        return (None,) * len(ctx.needs_input_grad)
-    found = _call_backward(grad, *ctx.saved_tensors, *ctx.numbers, ctx.needs_input_grad[:5])
-    return tuple(scattered(found, ctx.needs_input_grad))
-
-
-_forward.register_autograd(_differentiate, setup_context=_save)
-_call_forward = eager.shortcut(_forward, _save, _differentiate, _check)
-_call_backward = eager.shortcut(_backward)

@@ -1,25 +1,24 @@
-"""NNCF's fake quantisers with LoRA: their checks, their torch operators, and the launches."""
+"""NNCF's fake quantisers with LoRA: their checks, and their launches forward and backward."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lorawave.dispatch import operator
 from lorawave.kernels.quantize import quantize, quantize_backward
 from lorawave.kernels.tuning import HELD_RANK_BYTES
 from lorawave.ops.arguments import (
     FLOATS,
-    autocast,
     check_shape,
     check_tensor,
     integer,
     invalid,
     number,
-    scattered,
     with_unit_stride,
 )
 from lorawave.ops.groups import Groups, check_layout
@@ -47,12 +46,13 @@ def asymmetric_quantize_lora(
     if skip:
         return input_
     steps = _steps(level_low, level_high, levels, signed=False)
-    shape, A, B = _checked(input_, input_shape, A, B, "input_range_", input_range_)
+    shape = _checked(input_, input_shape, A, B, "input_range_", input_range_)
     check_tensor("input_low_", input_low_, FLOATS, input_.device)
     if input_low_.shape != input_range_.shape:
         shapes = f"{list(input_low_.shape)}, but input_range_ has {list(input_range_.shape)}"
         raise invalid("input_low_", f"has shape {shapes}")
-    return _forward(input_, A, B, input_low_, input_range_, shape, steps, number("eps", eps))
+    given = Inputs(input_, A, B, input_low_, input_range_, shape, steps, number("eps", eps))
+    return _quantize(given).out
 
 
 def symmetric_quantize_lora(
@@ -74,8 +74,8 @@ def symmetric_quantize_lora(
     if skip:
         return input_
     steps = _steps(level_low, level_high, levels, signed=True)
-    shape, A, B = _checked(input_, input_shape, A, B, "scale", scale)
-    return _forward(input_, A, B, None, scale, shape, steps, number("eps", eps))
+    shape = _checked(input_, input_shape, A, B, "scale", scale)
+    return _quantize(Inputs(input_, A, B, None, scale, shape, steps, number("eps", eps))).out
 
 
 def _steps(level_low: Any, level_high: Any, levels: Any, signed: bool) -> int:
@@ -99,13 +99,12 @@ def _steps(level_low: Any, level_high: Any, levels: Any, signed: bool) -> int:
 
 def _checked(
     weight: Tensor, input_shape: Any, a: Tensor, b: Tensor, name: str, parameter: Tensor
-) -> tuple[list[int], Tensor, Tensor]:
-    a, b = autocast(a), autocast(b)
+) -> tuple[int, ...]:
     check_tensor("input_", weight, FLOATS)
     check_shape("input_", weight, N=None, K=None)
     check_tensor("A", a, FLOATS, weight.device)
     check_shape("A", a, r=None, K=weight.shape[1])
-    check_tensor("B", b, [a.dtype], weight.device)
+    check_tensor("B", b, FLOATS, weight.device)
     check_shape("B", b, N=weight.shape[0], r=a.shape[0])
     check_tensor(name, parameter, FLOATS, weight.device)
     if not isinstance(input_shape, (tuple, list)):
@@ -114,13 +113,27 @@ def _checked(
     if (known := math.prod([n for n in shape if n != -1])) > 0 and sum(n == -1 for n in shape) == 1:
         shape = [weight.numel() // known if n == -1 else n for n in shape]
     check_layout(weight, shape, name, parameter)
-    return shape, a, b
+    return tuple(shape)
 
 
-def _operands(
-    groups: Groups, weight: Tensor, a: Tensor, b: Tensor, start: Tensor | None, size: Tensor
-) -> tuple[Tensor | None, ...]:
-    """The tensors that both kernels start with."""
+class Inputs(NamedTuple):
+    weight: Tensor
+    a: Tensor
+    b: Tensor
+    start: Any
+    size: Tensor
+    shape: tuple[int, ...]
+    steps: int
+    eps: float
+
+
+class Results(NamedTuple):
+    out: Tensor
+
+
+def _operands(groups: Groups, given: Inputs) -> tuple[Any, ...]:
+    """The arguments that both kernels start with."""
+    weight, a, b, start, size = given[:5]
     a, b = (groups.split(b), a.T) if groups.transposed else (groups.split(a), b)
     held = HELD_RANK_BYTES // a.itemsize
     return (
@@ -131,88 +144,49 @@ def _operands(
         b[:, held:],
         None if start is None else groups.spread(start),
         groups.spread(size),
+        float(given.steps),
+        given.eps,
     )
 
 
-@torch.library.custom_op("lorawave::quantize_lora", mutates_args=())
-def _forward(
-    weight: Tensor,
-    a: Tensor,
-    b: Tensor,
-    start: Tensor | None,
-    size: Tensor,
-    shape: Sequence[int],
-    steps: int,
-    eps: float,
-) -> Tensor:
-    out = _empty_result(weight)
+@operator(
+    "quantize_lora",
+    outputs=["out"],
+    unsaved=["out"],
+    autocast=["a", "b"],
+    check=lambda given: check_tensor("B", given.b, [given.a.dtype]),
+)
+def _quantize(given: Inputs) -> Results:
+    out = given.weight.new_empty(given.weight.shape)
     if out.numel():
-        groups = Groups.of(weight, shape, size)
-        operands = _operands(groups, weight, a, b, start, size)
-        quantize(*operands, float(steps), eps, groups.split(out))
-    return out
+        groups = Groups.of(given.weight, given.shape, given.size)
+        quantize(*_operands(groups, given), groups.split(out))
+    return Results(out)
 
 
-@_forward.register_fake
-def _empty_result(weight: Tensor, *_: Any) -> Tensor:
-    return weight.new_empty(weight.shape)
-
-
-@torch.library.custom_op("lorawave::quantize_lora_backward", mutates_args=())
-def _backward(
-    grad: Tensor,
-    weight: Tensor,
-    a: Tensor,
-    b: Tensor,
-    start: Tensor | None,
-    size: Tensor,
-    shape: Sequence[int],
-    steps: int,
-    eps: float,
-    wanted: Sequence[bool],
-) -> list[Tensor]:
-    """The gradients that `wanted` selects among those of weight, a, b, start and size."""
+@_quantize.backward
+def _(given: Inputs, _: Results, grads: Results, wanted: frozenset[str]) -> dict[str, Any]:
+    weight, a, b, start, size = given[:5]
     if not weight.numel():
-        return [x.zero_() for x in _empty_gradients(grad, weight, a, b, start, size, wanted)]
-    for_weight, for_a, for_b, for_start, for_size = wanted
-    groups = Groups.of(weight, shape, size)
-    dweight = _empty_result(weight) if for_weight else None
-    shared = for_weight and weight.dtype == a.dtype
-    dupdate = a.new_empty(weight.shape) if (for_a or for_b) and not shared else None
+        return {name: (x := getattr(given, name)).new_zeros(x.shape) for name in wanted}
+    groups = Groups.of(weight, given.shape, size)
+    dweight = weight.new_empty(weight.shape) if "weight" in wanted else None
+    shared = dweight is not None and weight.dtype == a.dtype
+    dupdate = a.new_empty(weight.shape) if wanted & {"a", "b"} and not shared else None
     dsize = size.new_empty((groups.rows, groups.shares, groups.walked), dtype=torch.float32)
-    dstart = torch.empty_like(dsize) if for_start else None
+    dstart = torch.empty_like(dsize) if "start" in wanted else None
     quantize_backward(
-        *_operands(groups, weight, a, b, start, size),
-        float(steps),
-        eps,
-        groups.split(with_unit_stride(grad)),
+        *_operands(groups, given),
+        groups.split(with_unit_stride(grads.out)),
         *(None if x is None else groups.split(x) for x in (dweight, dupdate)),
         dstart,
         dsize,
     )
-    found = [] if dweight is None else [dweight]
-    if (passed := dweight if shared else dupdate) is not None:
-        found += [gradient_of_a(a, passed, b)] if for_a else []
-        found += [gradient_of_b(b, passed.T, a.T)] if for_b else []
-    if start is not None and dstart is not None:
-        found.append(groups.gathered(dstart, start))
-    return [*found, groups.gathered(dsize, size)] if for_size else found
-
-
-@_backward.register_fake
-def _empty_gradients(grad: Tensor, *inputs: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x, needed in zip(inputs, inputs[-1]) if needed]
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:5])
-    ctx.numbers = inputs[5:]
-
-
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    wanted = ctx.needs_input_grad[:5]
-    found = _backward(grad, *ctx.saved_tensors, *ctx.numbers, wanted)
-    return *scattered(found, wanted), None, None, None
-
-
-_forward.register_autograd(_differentiate, setup_context=_save)
+    passed: Any = dweight if shared else dupdate
+    return {
+        "weight": dweight,
+        "a": gradient_of_a(a, passed, b) if "a" in wanted else None,
+        "b": gradient_of_b(b, passed.T, a.T) if "b" in wanted else None,
+        "start": None if dstart is None else groups.gathered(dstart, start),
+        "size": groups.gathered(dsize, size) if "size" in wanted else None,
+    }

@@ -14,6 +14,7 @@ from lorawave.codegen.abi import ALIGNMENT, Specialization, Storage
 from lorawave.dsl.errors import ArgumentError
 from lorawave.dsl.graph import SMALL, Program
 from lorawave.dsl.types import DTYPE_NAMES, DTYPES, MemoryType, i64, show_axes, wrap
+from lorawave.runtime.private import holds_its_values
 
 
 class Call(NamedTuple):
@@ -95,8 +96,8 @@ def _error(kernel: str, argument: str, problem: str) -> ArgumentError:
 def check_tensor(kernel: str, name: str, tensor: Any, kind: MemoryType) -> None:
     if not isinstance(tensor, Tensor):
         raise _error(kernel, name, f"must be a torch.Tensor, not {type(tensor).__name__}")
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
-        raise _error(kernel, name, "must be a plain dense tensor")
+    if problem := unreadable(tensor):
+        raise _error(kernel, name, problem)
     if tensor.dim() != len(kind.axes):
         expected = f"{len(kind.axes)} dimensions {show_axes(kind.axes)}"
         raise _error(kernel, name, f"must have {expected}, but its shape is {list(tensor.shape)}")
@@ -105,6 +106,27 @@ def check_tensor(kernel: str, name: str, tensor: Any, kind: MemoryType) -> None:
         raise _error(
             kernel, name, f"has dtype {tensor.dtype}, but must be {' or '.join(map(str, allowed))}"
         )
+
+
+def unreadable(tensor: Tensor) -> str | None:
+    """Why a kernel could not find the tensor's elements in its memory."""
+    if not holds_its_values(tensor):
+        kind = "" if type(tensor) is Tensor else f", not a {type(tensor).__name__}"
+        hint = ". Pass its to_local()" if hasattr(tensor, "to_local") else ""
+        return f"must be a plain dense tensor{kind}{hint}"
+    try:
+        room = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
+    except RuntimeError:
+        return "has no memory of its own, as inside torch.func's transforms"
+    if tensor.numel() and room < span(tensor):
+        return "has no memory: its storage was freed, as FSDP does between a module's calls"
+    return None
+
+
+def span(tensor: Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
+    return (last + 1) * tensor.itemsize if tensor.numel() else 0
 
 
 def strides(tensor: Tensor) -> list[int]:

@@ -16,9 +16,9 @@ import torch
 from lorawave.codegen.abi import WORKER_BYTES, Entry
 from lorawave.codegen.jobs import after_fork
 from lorawave.runtime.artifact import Artifact
-from lorawave.runtime.binding import Call
+from lorawave.runtime.binding import Call, span
 from lorawave.runtime.files import reading
-from lorawave.runtime.launch import Launch, grid, packer, span
+from lorawave.runtime.launch import Launch, grid, packer
 
 _MAX_WORKGROUPS = (1 << 31) - 1
 _MAX_WORKERS = 64

@@ -12,6 +12,7 @@ from lorawave.codegen.abi import Entry
 from lorawave.dsl.errors import TargetError
 from lorawave.runtime.launch import Start
 
+_OLDEST = 12, 7  # The first CUDA that takes PTX 8.6.
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
 _DEFAULT_STREAM = driver.CUstream(0)  # An integer would be converted at every launch.
 
@@ -31,9 +32,17 @@ def _bind_context() -> None:
 
 
 class CudaDriver:
+    def __init__(self) -> None:
+        version = _checked("find its version", *driver.cuDriverGetVersion())
+        if (found := (version // 1000, version % 1000 // 10)) < _OLDEST:
+            raise TargetError(
+                f"This NVIDIA driver is for CUDA {found[0]}.{found[1]}, but lorawave needs one "
+                f"for {_OLDEST[0]}.{_OLDEST[1]} or later."
+            )
+
     def load(self, code: bytes, entry: Entry) -> Any:
         _bind_context()
-        what = f"load {entry.symbol} (it needs a driver for CUDA 12.7 or later)"
+        what = f"load {entry.symbol}"
         module = _checked(what, *driver.cuModuleLoadData(code + b"\0"))
         function = _checked(what, *driver.cuModuleGetFunction(module, entry.symbol.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES

@@ -16,8 +16,8 @@ from lorawave.dsl.interpreter import interpret
 from lorawave.dsl.types import i64, wrap
 from lorawave.emulators.lanes import LaneProgram, Region
 from lorawave.runtime.artifact import Artifact
-from lorawave.runtime.binding import Call
-from lorawave.runtime.launch import Launch, grid, packer, span
+from lorawave.runtime.binding import Call, span
+from lorawave.runtime.launch import Launch, grid, packer
 
 # For axes left to the target. It is unlike any target's, which exposes dependence on it.
 _TILE = 48

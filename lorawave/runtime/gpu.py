@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import struct
 import threading
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -15,27 +14,8 @@ from lorawave.codegen import targets
 from lorawave.codegen.abi import Entry
 from lorawave.runtime.artifact import Artifact
 from lorawave.runtime.binding import Call
-from lorawave.runtime.launch import Launch, Start, grid, packer
-
-
-class Driver(Protocol):
-    """A vendor's module API. Code is loaded and started with the tensors' device current."""
-
-    def load(self, code: bytes, entry: Entry) -> Any: ...
-
-    def starter(self, function: Any, entry: Entry, workgroups: int) -> Start: ...
-
-
-@functools.cache
-def _driver(name: str) -> Driver:
-    if name == "cuda":
-        from lorawave.runtime.cuda import CudaDriver
-
-        return CudaDriver()
-    from lorawave.runtime.hip import HipDriver
-
-    return HipDriver()
-
+from lorawave.runtime.launch import Launch, driver, grid, packer
+from lorawave.runtime.private import current_stream, on_device
 
 _END_OF_EXTRA = {"cuda": 0, "hip": 3}
 _KEPT_BYTES = 256 << 10
@@ -76,16 +56,15 @@ class GpuLauncher:
 
     def prepare(self, call: Call) -> Launch:
         entry, device, index = self.entry, call.device, call.device.index
-        driver = _driver(self.target.driver)
+        vendor = driver(self.target.driver)
         processors = torch.cuda.get_device_properties(device).multi_processor_count
         count, pack = grid(entry, call, self.target.max_workgroups, processors), packer(entry, call)
         if index not in self._functions:
             with torch.cuda.device(index):
-                self._functions[index] = driver.load(self.code, entry)
-        start = driver.starter(self._functions[index], entry, count)
+                self._functions[index] = vendor.load(self.code, entry)
+        start = vendor.starter(self._functions[index], entry, count)
         extra, fill = self._extra, self._layout.pack_into
         room, kept = count * entry.scratch_bytes, 0
-        current_stream = torch._C._cuda_getCurrentRawStream
 
         def launch(tensors: Sequence[torch.Tensor], scalars: Sequence[Any]) -> None:
             nonlocal kept
@@ -100,11 +79,4 @@ class GpuLauncher:
             fill(extra.parameters, 0, scratch, pack(tensors, scalars))
             start(stream, extra.address)
 
-        def launch_there(tensors: Sequence[torch.Tensor], scalars: Sequence[Any]) -> None:
-            previous = torch.cuda._exchange_device(index)
-            try:
-                launch(tensors, scalars)
-            finally:
-                torch.cuda._maybe_exchange_device(previous)
-
-        return launch_there if torch.cuda.device_count() > 1 else launch
+        return on_device(device, launch)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -23,6 +24,14 @@ Start = Callable[[int, int], None]
 
 class Launcher(Protocol):
     def prepare(self, call: Call) -> Launch: ...
+
+
+class Driver(Protocol):
+    """A vendor's module API. Code is loaded and started with the tensors' device current."""
+
+    def load(self, code: bytes, entry: Entry) -> Any: ...
+
+    def starter(self, function: Any, entry: Entry, workgroups: int) -> Start: ...
 
 
 def packer(entry: Entry, call: Call) -> Callable[[Sequence[torch.Tensor], Sequence[Any]], bytes]:
@@ -50,12 +59,6 @@ def packer(entry: Entry, call: Call) -> Callable[[Sequence[torch.Tensor], Sequen
     return pack
 
 
-def span(tensor: torch.Tensor) -> int:
-    """The bytes from a tensor's first element to the end of its last."""
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
-    return (last + 1) * tensor.itemsize if tensor.numel() else 0
-
-
 def grid(entry: Entry, call: Call, limit: int, processors: int = 0) -> int:
     count = entry.workgroups(call.sizes)
     if count > limit:
@@ -70,7 +73,7 @@ def grid(entry: Entry, call: Call, limit: int, processors: int = 0) -> int:
 
 
 def target_of(device: torch.device) -> str:
-    """The name of the target whose code runs on `device`."""
+    """The name of the target whose code runs on `device`. The error says why there is none."""
     if device.type == "cpu":
         return "cpu"
     if device.type == "neuron":
@@ -81,10 +84,29 @@ def target_of(device: torch.device) -> str:
         )
     properties = torch.cuda.get_device_properties(device)
     if torch.version.hip:
-        return targets.named(properties.gcnArchName.partition(":")[0]).name
-    if properties.major < 8:
+        name = properties.gcnArchName.partition(":")[0]
+        if name not in targets.GPUS:
+            known = ", ".join(x.name for x in targets.GPUS.values() if x.driver == "hip")
+            raise TargetError(f"{properties.name} is a {name}, but lorawave needs one of {known}.")
+    elif properties.major < 8:
         raise TargetError(
             f"{properties.name} has compute capability {properties.major}.{properties.minor}, "
             "but lorawave needs 8.0."
         )
-    return "sm_90a" if properties.major == 9 else "sm_80"
+    else:
+        name = "sm_90a" if properties.major == 9 else "sm_80"
+    driver(targets.GPUS[name].driver)
+    return name
+
+
+@functools.cache
+def driver(name: str) -> Driver:
+    if name == "hip":
+        from lorawave.runtime.hip import HipDriver
+
+        return HipDriver()
+    try:
+        from lorawave.runtime.cuda import CudaDriver
+    except ImportError as error:
+        raise TargetError(f"NVIDIA GPUs need the package cuda-bindings ({error}).") from None
+    return CudaDriver()

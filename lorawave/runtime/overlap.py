@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorawave.runtime.binding import Call, storage
-from lorawave.runtime.launch import Launch, Launcher, span
+from lorawave.runtime.binding import Call, span, storage
+from lorawave.runtime.launch import Launch, Launcher
 
 
 def prepare(launcher: Launcher, call: Call, in_place: Collection[str] = ()) -> Launch:

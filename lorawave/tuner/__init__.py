@@ -37,5 +37,5 @@ def autotune(
         raise ArgumentError(
             f"lw.autotune takes a function decorated with @lw.kernel, not {kernel!r}."
         )
-    search = Search(kernel, kernel._ordered(args, kwargs))
+    search = Search(kernel, kernel._definition.flatten(args, kwargs))
     return search.run(space, trials, None if file is None else Path(file)).kernel

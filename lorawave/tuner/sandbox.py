@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
-from lorawave.runtime.launch import span
+from lorawave.runtime.binding import span
 
 _ALIGNMENT = 256  # A copy's address equals its original's modulo this.
 _POISON = 85  # For integers and booleans. Floats get NaN.

@@ -22,7 +22,7 @@ from lorawave.codegen.targets import GPUS
 from lorawave.dsl.errors import EmulationError, TargetError
 from lorawave.emulators.lanes import LaneProgram, Region
 from lorawave.runtime import builds, gpu, hip
-from lorawave.runtime.launch import span
+from lorawave.runtime.binding import span
 
 AMD = [name for name, target in GPUS.items() if target.driver == "hip"]
 
@@ -123,15 +123,13 @@ STREAM = 0x7F00_0000_3000
 def fake_hip(monkeypatch):
     fake = FakeHip()
     monkeypatch.setattr(hip, "_library", lambda: fake)
-    monkeypatch.setattr(gpu, "_driver", lambda name: hip.HipDriver())
+    monkeypatch.setattr(gpu, "driver", lambda name: hip.HipDriver())
     for name, stub in {
         "get_device_properties": lambda _: SimpleNamespace(multi_processor_count=304),
         "device": contextlib.nullcontext,
-        "_exchange_device": lambda index: index,
-        "_maybe_exchange_device": lambda index: index,
     }.items():
         monkeypatch.setattr(torch.cuda, name, stub)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: STREAM, raising=False)
+    monkeypatch.setattr(gpu, "current_stream", lambda _: STREAM)
     return fake
 
 

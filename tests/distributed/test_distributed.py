@@ -247,7 +247,7 @@ def overlap(mode, device):
 
     with (
         mock.patch.object(dist, "batch_isend_irecv", logged("s", start)),
-        mock.patch.object(attention_op, "forward", logged("b", attention_op.forward)),
+        mock.patch.object(attention_op, "attend", logged("b", attention_op.attend)),
     ):
         context_parallel_attention(*own(1, 4, 4), causal=True)
     assert "".join(letter for letter, _ in itertools.groupby(events)) == "sbw" * (ranks - 1) + "b"

@@ -18,7 +18,8 @@ from operator_cases import (
 import lorawave as lw
 from lorawave import ops, reference
 from lorawave.compiled import emulation
-from lorawave.ops.attend import Shard, attend
+from lorawave.ops.attend import checked
+from lorawave.ops.attention_op import Shard, attend
 from lorawave.ops.bias import t5_buckets
 from lorawave.runtime.launch import target_of
 
@@ -53,7 +54,7 @@ def test_empty_batch(place):
 )
 def test_head_sizes(place, size, dtype):
     inputs = heads(2, 2, 300, 300, size, dtype) | {"table": torch.randn(32, 2)}
-    assert_matches(causal_t5, inputs, place, deterministic=False)
+    assert_matches(causal_t5, inputs, place)
 
 
 VIEWS = {
@@ -123,7 +124,7 @@ def test_tables_shorter_and_longer_than_the_distances(place, leading, entries, f
         return library.attention(**x, bias=ops.RelativeBias(table, first, outside), return_lse=True)
 
     inputs = heads(2, 2, 100, 100, 16) | {"table": torch.randn(*leading, entries)}
-    assert_matches(call, inputs, place, deterministic=False)
+    assert_matches(call, inputs, place, deterministic=True)
 
 
 @broadly
@@ -208,7 +209,7 @@ def test_only_the_gradients_asked_for_are_computed():
     q, k, v = heads(1, 1, 9, 9, 8).values()
     with lw.emulate("interpreter") as launched:
         ops.attention(q.requires_grad_(), k, v, torch.zeros(9, 9)).sum().backward()
-    assert [kernel.name for kernel in launched] == ["attention", "attention_dq"]
+    assert [kernel.name for kernel in launched] == ["tame_unseen", "attention", "attention_dq"]
 
 
 def test_options_that_are_off_leave_no_trace():
@@ -239,13 +240,15 @@ def test_shards_see_the_whole_problem(place):
             return library.attention(q, k, v, ops.T5Bias(table), **options)[:, 2:, 30:80]
         blocks = [
             attend(
-                q[:, 2:, 30:80],
-                k[:, 2:, keys],
-                v[:, 2:, keys],
-                ops.T5Bias(table[:, 2:]),
-                shard=Shard(2, 30, keys.start, all_heads=4, all_queries=90),
-                **options,
-            )
+                checked(
+                    q[:, 2:, 30:80],
+                    k[:, 2:, keys],
+                    v[:, 2:, keys],
+                    ops.T5Bias(table[:, 2:]),
+                    return_lse=True,
+                    **options,
+                )._replace(shard=(*Shard(2, 30, keys.start, all_heads=4, all_queries=90),))
+            )[:2]
             for keys in (slice(0, 33), slice(33, 97))
         ]
         outs, lses = map(torch.stack, zip(*blocks))

@@ -158,7 +158,7 @@ def test_only_the_thin_activation_and_the_seed_are_saved(place):
     y = dropping(ops, **inputs)
     saved = [x for x in y.grad_fn.saved_tensors if x is not None]
     own = {x.data_ptr() for x in inputs.values()}
-    assert [x.shape for x in saved if x.data_ptr() not in own] == [(50, 8), ()]
+    assert [x.shape for x in saved if x.data_ptr() not in own] == [(), (50, 8)]
 
 
 def test_lengths_and_ranks_take_few_compiles():

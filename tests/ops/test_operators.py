@@ -14,11 +14,11 @@ from operator_cases import (
     layer,
     leaves,
     needs_gpu,
+    opchecked,
     soft_cap,
 )
 from tensors import assert_equal
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import lorawave as lw
@@ -74,19 +74,6 @@ def test_the_check_notices_a_wrong_result(fault):
     assert not rows[0].passed
 
 
-class Calls(TorchDispatchMode):
-    """Collects the calls of our operators."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "lorawave":
-            self.seen.append((op, args))
-        return op(*args, **kwargs or {})
-
-
 def masked(q, k, v, table):
     ids = torch.arange(20, device=q.device).expand(2, 20) // 8
     out, lse = ops.attention(
@@ -105,18 +92,7 @@ def masked(q, k, v, table):
 @broadly
 @pytest.mark.parametrize("function", [lora, attention, masked])
 def test_opcheck(place, function):
-    with Calls() as calls:
-        results(function, inputs_of(function, place.device))
-    assert len(calls.seen) >= 2
-    for op, args in calls.seen:
-        trained = "backward" not in op.name()
-        args = [
-            x.detach().requires_grad_(trained and x.is_floating_point())
-            if torch.is_tensor(x)
-            else x
-            for x in args
-        ]
-        torch.library.opcheck(op, tuple(args))
+    assert opchecked(lambda: results(function, inputs_of(function, place.device))) >= 2
 
 
 @broadly

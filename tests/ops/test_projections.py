@@ -13,9 +13,9 @@ from operator_cases import (
     interpreted,
     layer,
     leaves,
+    opchecked,
 )
 from tensors import assert_equal
-from test_operators import Calls
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import lorawave as lw
@@ -217,16 +217,7 @@ def test_autocast(place, make):
 def test_opcheck(place, make):
     call, inputs = make() if make in (qkv, output) else make(tokens=(2, 3))
     inputs = leaves(inputs, place.device)
-    with Calls() as calls:
-        gradients(call(ops, **inputs), inputs)
-    assert len(calls.seen) == 2
-    for (op, args), trained in zip(calls.seen, (True, False)):
-        args = torch.utils._pytree.tree_map_only(
-            torch.Tensor,
-            lambda x, trained=trained: x.detach().requires_grad_(trained and x.is_floating_point()),
-            args,
-        )
-        torch.library.opcheck(op, args)
+    assert opchecked(lambda: gradients(call(ops, **inputs), inputs)) == 2
 
 
 @broadly

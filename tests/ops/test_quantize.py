@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from operator_cases import BF16, F16, F32, broadly, full, interpreted
+from operator_cases import BF16, F16, F32, broadly, full, interpreted, leaves, opchecked
 from tensors import assert_equal
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -278,13 +278,8 @@ def test_errors(symmetric, changes, message):
 @modes
 def test_opcheck(place, symmetric):
     shape, tensors = problem(symmetric, 8, 32, layout="column groups", group=4)
-    given = [x.to(place.device) for x in tensors.values()]
-    given = [*given[:3], None, given[3]] if symmetric else given
-    trained = [x if x is None else x.clone().requires_grad_() for x in given]
-    numbers, wanted = (list(shape), 15, 1e-16), [x is not None for x in given]
-    torch.library.opcheck(torch.ops.lorawave.quantize_lora, (*trained, *numbers))
-    arguments = (torch.randn_like(given[0]), *given, *numbers, wanted)
-    torch.library.opcheck(torch.ops.lorawave.quantize_lora_backward, arguments)
+    inputs = leaves(tensors, place.device)
+    assert opchecked(lambda: quantized(ops, shape, inputs).sum().backward()) == 2
 
 
 @broadly

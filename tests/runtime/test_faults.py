@@ -23,7 +23,7 @@ import lorawave as lw
 from lorawave import ops
 from lorawave.codegen import targets
 from lorawave.dsl.errors import ArgumentError
-from lorawave.runtime import cache, repeats
+from lorawave.runtime import cache, signatures
 
 # ruff: noqa: F811
 
@@ -203,7 +203,7 @@ def double(a: lw.Memory[M, N]):
 
 
 def test_threads_compile_and_call_one_kernel_while_it_forgets_calls(place, monkeypatch):
-    monkeypatch.setattr(repeats, "_REMEMBERED", 4)
+    monkeypatch.setattr(signatures, "_REMEMBERED", 4)
     kernel, interval = make(), sys.getswitchinterval()
     sys.setswitchinterval(1e-6)
     try:

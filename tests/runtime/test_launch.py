@@ -13,8 +13,8 @@ from tensors import assert_equal
 
 import lorawave as lw
 from lorawave.codegen.abi import Entry, Slot, Specialization
-from lorawave.dsl.errors import ArgumentError
-from lorawave.runtime import gpu
+from lorawave.dsl.errors import ArgumentError, TargetError
+from lorawave.runtime import gpu, launch
 from lorawave.runtime.binding import Call
 
 M, N = lw.symbols("M N")
@@ -74,15 +74,13 @@ def device(monkeypatch):
         return state.allocated[-1]
 
     driver = SimpleNamespace(load=lambda *_: None, starter=lambda _, __, n: partial(launch, n))
-    monkeypatch.setattr(gpu, "_driver", lambda name: driver)
+    monkeypatch.setattr(gpu, "driver", lambda name: driver)
     monkeypatch.setattr(gpu, "_kept", {})
     monkeypatch.setattr(torch, "empty", empty)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: state.stream, False)
+    monkeypatch.setattr(gpu, "current_stream", lambda _: state.stream)
     for name, stand_in in {
         "device": contextlib.nullcontext,
         "get_device_properties": lambda _: SimpleNamespace(multi_processor_count=2),
-        "_exchange_device": id,
-        "_maybe_exchange_device": id,
     }.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
     return state
@@ -102,3 +100,29 @@ def test_only_launches_on_the_default_stream_share_their_scratch(device):
         for stream, scratch in [(0, kept), (7, first), (7, second), (0, kept)]
     ]
     assert min(x.nbytes for x in device.allocated) == 2 * 128
+
+
+@pytest.mark.parametrize(
+    ("hip", "card", "version", "cause"),
+    [
+        (None, {"major": 7, "minor": 0}, 13000, "compute capability 7.0"),
+        (None, {"major": 8, "minor": 6}, 12040, "driver is for CUDA 12.4, but .* 12.7"),
+        (
+            "7.0",
+            {"gcnArchName": "gfx906:xnack-"},
+            0,
+            "is a gfx906, but lorawave needs one of gfx942",
+        ),
+    ],
+)
+def test_a_gpu_without_a_target_says_why(monkeypatch, hip, card, version, cause):
+    bindings = pytest.importorskip("cuda.bindings.driver")
+    answer = bindings.CUresult.CUDA_SUCCESS, version
+    monkeypatch.setattr(bindings, "cuDriverGetVersion", lambda: answer)
+    monkeypatch.setattr(launch, "driver", launch.driver.__wrapped__)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda _: SimpleNamespace(name="A", **card)
+    )
+    with pytest.raises(TargetError, match=cause):
+        launch.target_of(torch.device("cuda", 0))

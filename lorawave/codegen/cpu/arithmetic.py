@@ -55,8 +55,7 @@ class CpuArithmetic(Arithmetic):
         """IREE lets LLVM fuse a product into the sum after it. A fence forbids that."""
         if element_type(a.type) != "f32":
             return self.ir.mul(a, b)
-        product = self.ir.op("arith.mulf", a, b)
-        return self.ir.intrinsic("arithmetic.fence", product) if self.exact else product
+        return self.ir.intrinsic("arithmetic.fence", self.ir.op("arith.mulf", a, b))
 
     def sqrt(self, x: Value) -> Value:
         return self.ir.intrinsic("sqrt", x)

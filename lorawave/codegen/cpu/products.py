@@ -65,8 +65,13 @@ class Products:
     def _block(
         self, node: fx.Node, result: Buffer, depths: dict[str, Integer], rows: list[Point]
     ) -> None:
-        sums = [self.evaluate(g.args(node)[2], row) for row in rows]
+        """A tile's sum starts from zero. One running sum over all tiles would gather more error."""
+        acc = g.args(node)[2]
+        first = self.evaluate(acc, rows[0])
+        sums = [self.ir.constant(0, first.type)] * len(rows)
         for row, total in zip(rows, self._accumulate(node, list(depths.items()), rows, sums)):
+            if g.literal(acc) != 0:
+                total = self.ir.op("arith.addf", self.evaluate(acc, row), total)
             self.scratch.store(total, result, row.at)
 
     def _accumulate(

@@ -1,7 +1,7 @@
 """Traces a module down to torch's own ops and kernel launches. It knows no operator by name.
 
-A custom operator is replaced by its Python body. Where that body, or the module itself, launches a
-kernel, the graph gets a node that returns new tensors, and copies into the ones that it writes.
+Every operator runs its Python body. Where that body, or the module itself, launches a kernel, the
+graph gets a node that returns new tensors, and copies into the ones that it writes.
 """
 
 from __future__ import annotations
@@ -14,17 +14,15 @@ from typing import Any, NamedTuple
 import torch
 from iree.turbine import aot
 from torch import Tensor
-from torch._library.custom_ops import OPDEFS
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
 
 from lorawave import jit
 from lorawave.codegen import abi
 from lorawave.codegen.targets import GpuTarget, Target
 from lorawave.dsl.graph import Program
 from lorawave.kernels.identity import set_apart
+from lorawave.runtime import private
 from lorawave.runtime.binding import specialize
 
 NAMESPACE = "lorawave_export"
@@ -52,14 +50,8 @@ def trace(
     module: torch.nn.Module, examples: tuple[Any, ...], dynamic_shapes: Any, target: Target
 ) -> tuple[torch.export.ExportedProgram, list[Callee]]:
     recorder = _Recorder(target)
-    token = jit.interceptor.set(recorder.launch)
-    try:
-        with torch.no_grad(), recorder:
-            program = torch.export.export(
-                module, examples, dynamic_shapes=dynamic_shapes, strict=False
-            )
-    finally:
-        jit.interceptor.reset(token)
+    with jit.intercepted(recorder.launch), torch.no_grad(), recorder:
+        program = torch.export.export(module, examples, dynamic_shapes=dynamic_shapes, strict=False)
     # IREE knows neither of these two ops.
     with aot.extend_aot_decompositions(add_ops=[torch.ops.aten.logspace]) as table:
         table[torch.ops.aten.empty_permuted.default] = _empty_permuted
@@ -73,8 +65,8 @@ def _in_float32(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     dtype_given = any(isinstance(arg, torch.dtype) for arg in (*args, *kwargs.values()))
     if x.dtype not in _SIXTEEN_BITS or dtype_given:
         return NotImplemented
-    wide, named = tree_map_only(Tensor, Tensor.float, ((x, *args), kwargs))
-    return op(*wide, **named).to(x.dtype)
+    wide = [arg.float() if isinstance(arg, Tensor) else arg for arg in (x, *args, *kwargs.values())]
+    return op(*wide[: 1 + len(args)], **dict(zip(kwargs, wide[1 + len(args) :]))).to(x.dtype)
 
 
 def _empty_permuted(shape: Sequence[int], order: Sequence[int], **options: Any) -> Tensor:
@@ -118,9 +110,9 @@ class _Recorder(TorchFunctionMode):
         self._allocated: dict[int, Tensor] = {}  # By identity.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if isinstance(func, torch._ops.OpOverload) and func.name() in OPDEFS:
+        if (body := private.custom_op_body(func)) is not None:
             with self:
-                return OPDEFS[func.name()]._init_fn(*args, **kwargs or {})
+                return body(*args, **kwargs or {})
         result = func(*args, **kwargs or {})
         if func in _ALLOCATORS:
             self._allocated[id(result)] = result
@@ -137,8 +129,9 @@ class _Recorder(TorchFunctionMode):
 
     def _results(self, kernel: jit.Kernel, given: dict[str, Any]) -> dict[str, Tensor]:
         """Adds a launch to the graph, and gives the new value of each tensor that it writes."""
-        with _disable_current_modes():
-            program, _, call = kernel._bind([_example(value) for value in given.values()])
+        program, _, call = private.unobserved(
+            lambda: kernel._bind([*map(_example, given.values())])
+        )
         written = [name for name in call.tensors if name in program.written]
         if not any(call.tensors[name].numel() for name in written):
             return {}

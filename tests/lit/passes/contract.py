@@ -4,7 +4,7 @@ from printing import after
 
 import lorawave as lw
 
-D, M, R = lw.symbols("D M R")
+M = lw.symbols("M")
 
 
 def multiply_add(a, out):
@@ -25,12 +25,9 @@ def exact(a: lw.Memory[M], out: lw.Memory[M]):
     multiply_add(a, out)
 
 
-# A softmax's scale moves out of the maximum and into the exponent. R has no padding to mask.
-# CHECK-LABEL: kernel softmax
-# CHECK: [[S:%[0-9]+]]: f32[M, R] = mma(
-# CHECK: [[EXPONENT:%[0-9]+]]: f32[M, R] = fma([[S]],
-# CHECK-NEXT: exp2([[EXPONENT]])
+# A difference keeps the product's own rounding, so that a row's top score gives exactly 0.
+# CHECK-LABEL: kernel difference
+# CHECK-NOT: fma
 @after("contract", lw.WorkgroupConstraint(M, 16))
-def softmax(q: lw.Memory[M, D, lw.bf16], k: lw.Memory[R, D, lw.bf16], out: lw.Memory[M, R]):
-    score = lw.mma(lw.read(q), lw.read(k), lw.Register[M, R](0.0)) * 0.125
-    lw.write(lw.exp(score - lw.max(score, R)), out)
+def difference(a: lw.Memory[M], top: lw.Memory[M], out: lw.Memory[M]):
+    lw.write(lw.read(a) * 3.0 - lw.read(top), out)

@@ -1,32 +1,29 @@
-"""Recognises a call that repeats an earlier one, with other addresses and scalars.
+"""A call's signature: all of its arguments but their addresses, contents and run-time scalars.
 
-Such a call needs no checks and no choice of code. This runs at every launch, so all that the
-arguments' Python types decide is worked out once.
+A call with a known signature needs no checks and no choice of code. This runs at every launch, so
+all that the arguments' Python types decide is worked out once.
 """
 
 from __future__ import annotations
 
-import functools
 import numbers
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
 from lorawave.codegen.abi import ALIGNMENT
 from lorawave.dsl.definition import Kind
 from lorawave.dsl.graph import SMALL
 from lorawave.dsl.types import Const, MemoryType, i64, wrap
+from lorawave.runtime.private import guard, guard_passes, holds_its_values, is_dense_type
 
 T = TypeVar("T")
 Fingerprint = Callable[[Sequence[Any]], tuple[list[Hashable], Sequence[Tensor]]]
 
 _REMEMBERED = 512
 _ALIKE = 32  # Calls of one hash that a table keeps.
-_guard: Any = functools.partial(TensorGuards, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-_passes = TensorGuards.check
 
 
 def remember(table: dict[Any, T], key: Hashable, make: Callable[[], T]) -> T:
@@ -39,34 +36,52 @@ def remember(table: dict[Any, T], key: Hashable, make: Callable[[], T]) -> T:
     return found
 
 
-class Repeats(Generic[T]):
+class BySignature(Generic[T]):
     """A table by a call's tensors (their dtypes, devices, shapes and strides) and other facts.
 
-    Reading all that from Python takes as long as the driver's launch. So the hash has only the
+    Reading all that from Python takes as long as the driver's launch. So `get` hashes only the
     tensors' alignment and the first one's size, and torch's compiled guards compare the rest.
     """
 
     def __init__(self) -> None:
-        self._table: dict[Hashable, list[tuple[list[TensorGuards], T]]] = {}
+        self._guarded: dict[Hashable, list[tuple[list[Any], T]]] = {}
+        self._exact: dict[Hashable, T] = {}
 
-    def get(self, facts: Iterable[Hashable], tensors: Sequence[Tensor]) -> T | None:
-        for guards, value in self._table.get(_key(facts, tensors), ()):
-            if all(map(_passes, guards, tensors)):
+    def get(self, facts: Sequence[Hashable], tensors: Sequence[Tensor]) -> T | None:
+        """May miss a known signature, such as after a change of torch's modes."""
+        try:
+            alike = self._guarded.get(_key(facts, tensors), ())
+        except (TypeError, RuntimeError):  # An unhashable fact, or a tensor with no memory.
+            return None
+        for guards, value in alike:
+            if all(map(guard_passes, guards, tensors)):
                 return value
         return None
 
-    def add(self, facts: Iterable[Hashable], tensors: Sequence[Tensor], value: T) -> T:
+    def find(
+        self, facts: Sequence[Hashable], tensors: Sequence[Tensor], make: Callable[[], T]
+    ) -> T:
+        """The slow way, which calls `make` for a new signature. That must refuse unfit ones."""
+        try:
+            key = _key(facts, tensors)
+            exact = key, *[(x.dtype, x.device, x.shape, x.stride()) for x in tensors]
+            hash(exact)
+        except (TypeError, RuntimeError):
+            return make()
+        if not all(map(holds_its_values, tensors)):
+            return make()
+        value = remember(self._exact, exact, make)
         # A guard to each tensor, because one over several fails if two are the same object.
-        guards = list(map(_guard, tensors))
-        alike = remember(self._table, _key(facts, tensors), list)
-        alike[:] = [(guards, value), *alike[: _ALIKE - 1]]
+        alike = remember(self._guarded, key, list)
+        alike[:] = [(list(map(guard, tensors)), value), *alike[: _ALIKE - 1]]
         return value
 
 
-def _key(facts: Iterable[Hashable], tensors: Sequence[Tensor]) -> Hashable:
+def _key(facts: Sequence[Hashable], tensors: Sequence[Tensor]) -> Hashable:
     offsets = 0
-    for x in tensors:
-        offsets = offsets * ALIGNMENT + (x.data_ptr() & ALIGNMENT - 1)
+    for x in tensors:  # A tensor whose storage was freed has no address.
+        address = x.data_ptr()
+        offsets = offsets << 8 | (address & ALIGNMENT - 1 if address else ALIGNMENT)
     return *facts, offsets, tensors[0].numel() if tensors else 0
 
 
@@ -81,7 +96,7 @@ def fingerprint(kinds: Iterable[Kind], types: Sequence[type]) -> Fingerprint:
     """For a kernel's arguments of these types, a function that gives the facts and the tensors."""
     tensors, integers, constants, alike = [], [], [], []
     for place, (kind, given) in enumerate(zip(kinds, types)):
-        if isinstance(kind, MemoryType) and issubclass(given, Tensor):
+        if isinstance(kind, MemoryType) and is_dense_type(given):
             tensors.append(place)
         elif kind is int and issubclass(given, numbers.Integral):
             integers.append(place)

@@ -1,0 +1,11 @@
+"""Makes a torch operator of a function that allocates tensors and launches kernels.
+
+operator   the definition: its inputs, results, autocast and backward pass
+routes     how a call reaches it: directly, or through autograd, torch.func or torch's dispatcher
+plan       its allocations and launches for one signature, which every route ends in
+"""
+
+from lorawave.dispatch.operator import Operator, operator
+from lorawave.dispatch.plan import poisoned
+
+__all__ = ["Operator", "operator", "poisoned"]

@@ -1,0 +1,164 @@
+"""How a call reaches its plan.
+
+Torch's dispatcher costs a Python operator more than its launches do, so plain eager code goes round
+it. A mode, a tracer or a tensor subclass gets a custom operator, which ends in the same plan.
+"""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from lorawave import jit
+from lorawave.dispatch.plan import Body, Plan, Results, settings
+from lorawave.dsl.errors import DerivativeError
+from lorawave.runtime import private
+from lorawave.runtime.binding import unreadable
+from lorawave.runtime.signatures import BySignature, picker
+
+_PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
+_ABSENT = torch.float64  # No kernel has it, so an empty result of this dtype can stand for None.
+
+
+class Routine(abc.ABC):
+    """One direction of an operator, as a function of flat arguments with a fixed number of results.
+
+    `schema` has each argument's type in torch's words.
+    """
+
+    def __init__(self, name: str, schema: Mapping[str, str], results: int) -> None:
+        self.name, kinds = name, list(schema.values())
+        self._tensors_of = picker([n for n, x in enumerate(kinds) if "Tensor" in x])
+        self._others_of = picker([n for n, x in enumerate(kinds) if "Tensor" not in x])
+        self._plans: BySignature[Plan] = BySignature()
+        listed = ", ".join(f"{kind} {key.replace('.', '_')}" for key, kind in schema.items())
+        self._op = torch.library.custom_op(
+            f"lorawave::{name}",
+            self._implementation,
+            mutates_args=(),
+            schema=f"({listed}) -> ({', '.join(['Tensor'] * results)})",
+        )
+        self._op.register_fake(self._fake)
+        self._op.register_autograd(self._backward_of_op, setup_context=self._setup_of_op)
+        self._node = _node(self)
+        base: Any = super(torch.autograd.Function, self._node)  # Without its care for torch.func.
+        self._record = base.apply
+
+    @abc.abstractmethod
+    def body(self, values: Sequence[Any]) -> Results:
+        """Allocates and launches."""
+
+    def check(self, values: Sequence[Any]) -> None:  # noqa: B027
+        """Sees each new signature first, whatever its arguments are."""
+
+    def plan(self, values: Sequence[Any]) -> Plan:
+        return Plan(self.body, values)
+
+    def save(self, ctx: Any, values: Sequence[Any], results: Results) -> None:  # noqa: B027
+        """Keeps what `differentiate` needs."""
+
+    def differentiate(self, ctx: Any, grads: Results) -> list[Tensor | None]:
+        """A gradient for each argument."""
+        raise DerivativeError(f"{self.name.removesuffix('_backward')} has no second derivative.")
+
+    def __call__(self, values: Sequence[Any], recorded: bool) -> Results:
+        """`recorded` says whether autograd has to see the call."""
+        if torch.compiler.is_dynamo_compiling():
+            return self._dispatched(values)
+        if jit.interceptor.get() is not None:
+            self.check(values)
+            run: Body = self.body
+        elif private.watched() or (plan := self.planned(values, True)) is None:
+            return self._dispatched(values)
+        else:
+            run = plan.run
+        return self._record(*values, run) if recorded else run(values)
+
+    def planned(self, values: Sequence[Any], plain_only: bool = False) -> Plan | None:
+        given = self._tensors_of(values)
+        if not _PLAIN.issuperset(types := tuple(map(type, given))) and plain_only:
+            return None
+        tensors = [x for x in given if x is not None]
+        facts: list[Hashable] = [types, settings(), *self._others_of(values)]
+        if (plan := self._plans.get(facts, tensors)) is not None:
+            return plan
+        if plain_only and any(x.is_meta or unreadable(x) for x in tensors):
+            return None
+
+        def make() -> Plan:
+            self.check(values)
+            return self.plan(values)
+
+        return self._plans.find(facts, tensors, make)
+
+    def _dispatched(self, values: Sequence[Any]) -> Results:
+        self.check(values)
+        if torch.compiler.is_compiling():
+            for x in values:
+                if isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None:
+                    raise _no_tangent(self.name)
+        elif private.transformed():
+            return _present(self._node.apply(*values, self._through_op))
+        return _present(self._through_op(values))
+
+    def _through_op(self, values: Sequence[Any]) -> Any:
+        results = self._op(*values)
+        return (results,) if isinstance(results, Tensor) else results
+
+    def _implementation(self, *given: Any) -> Any:
+        values = [tuple(x) if isinstance(x, list) else x for x in given]
+        plan = None if jit.interceptor.get() else self.planned(values)
+        return _padded(plan.run(values) if plan else self.body(values), values)
+
+    def _fake(self, *values: Any) -> Any:
+        """Whichever way the body branches on a size, its results have the same shapes."""
+        with jit.intercepted(lambda *_: None), private.without_guards(values):
+            return _padded(self.body(values), values)
+
+    def _setup_of_op(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        self.setup(ctx, inputs, [output] if isinstance(output, Tensor) else output)
+
+    def _backward_of_op(self, ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        return tuple(self.differentiate(ctx, _present(grads)))
+
+    def setup(self, ctx: Any, values: Sequence[Any], results: Results) -> None:
+        ctx.set_materialize_grads(False)
+        self.save(ctx, values, _present(results))
+
+
+def _node(routine: Routine) -> Any:
+    """Autograd's node for a call. Its last argument is what to run."""
+
+    def jvp(*_: Any) -> None:
+        raise _no_tangent(routine.name)
+
+    methods: dict[str, Callable[..., Any]] = {
+        "forward": lambda *values: tuple(values[-1](values[:-1])),
+        "setup_context": lambda ctx, values, results: routine.setup(ctx, values[:-1], results),
+        "backward": lambda ctx, *grads: (*routine.differentiate(ctx, grads), None),
+        "jvp": jvp,
+    }
+    members = {name: staticmethod(x) for name, x in methods.items()}
+    name = routine.name.title().replace("_", "")
+    return type(name, (torch.autograd.Function,), {**members, "generate_vmap_rule": True})
+
+
+def _no_tangent(name: str) -> DerivativeError:
+    return DerivativeError(
+        f"{name} has no forward-mode derivative. Use reverse mode, as in torch.func.grad or vjp."
+    )
+
+
+def _padded(results: Results, values: Sequence[Any]) -> Any:
+    first = next(x for x in values if isinstance(x, Tensor))
+    found = tuple(first.new_empty(0, dtype=_ABSENT) if x is None else x for x in results)
+    return found if len(found) > 1 else found[0]
+
+
+def _present(results: Results) -> Results:
+    return [None if x is None or x.dtype == _ABSENT else x for x in results]

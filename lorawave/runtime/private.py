@@ -1,0 +1,155 @@
+"""Torch's private names, each with a public way to the same result. Only speed depends on them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import pkgutil
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+def _find(path: str, otherwise: Any = None) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        return otherwise
+
+
+def _maybe() -> bool:
+    """The answer to a question whose yes only leads to a slower path."""
+    return True
+
+
+# Calls that repeat
+
+_guards = _find("torch._C._dynamo.guards:TensorGuards")
+guard_passes: Callable[[Any, Tensor], bool] = getattr(_guards, "check", lambda *_: False)
+
+
+def guard(tensor: Tensor) -> Any:
+    """For `guard_passes`, which compares a tensor's type, dtype, device, shape and strides."""
+    return _guards and _guards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+
+def allocator(like: Tensor) -> Callable[[], Tensor]:
+    """Of tensors like this one. On a GPU, its device must be the current one."""
+    layout = tuple(like.shape), like.stride()
+    if empty := _ALLOCATORS.get(like.device.type):
+        return functools.partial(empty, *layout, like.dtype)
+    return functools.partial(torch.empty_strided, *layout, dtype=like.dtype, device=like.device)
+
+
+_ALLOCATORS = {x: _find(f"torch._C._dynamo.guards:_empty_strided_{x}") for x in ("cpu", "cuda")}
+
+increment_versions: Callable[[Sequence[Tensor]], None] = _find(
+    "torch._C:_increment_version", torch.autograd.graph.increment_version
+)
+
+
+# GPUs
+
+current_stream: Callable[[int], int] = _find(
+    "torch._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+
+
+def _exchange_device(index: int) -> int:
+    previous = torch.cuda.current_device()
+    torch.cuda.set_device(index)
+    return previous
+
+
+_enter_device = _find("torch.cuda:_exchange_device", _exchange_device)
+_leave_device = _find("torch.cuda:_maybe_exchange_device", _exchange_device)
+
+
+def on_device(device: torch.device, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, during which this GPU is the current one."""
+    if device.type != "cuda" or torch.cuda.device_count() == 1:
+        return function
+
+    def call(*arguments: Any) -> Any:
+        previous = _enter_device(device.index)
+        try:
+            return function(*arguments)
+        finally:
+            _leave_device(previous)
+
+    return call
+
+
+# Modes, transforms and tracers
+
+any_autocast: Callable[[], bool] = _find("torch._C:_is_any_autocast_enabled", _maybe)
+_functorch = _find("torch._C:_are_functorch_transforms_active", _maybe)
+_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", _maybe)
+_function_modes = _find("torch._C:_is_torch_function_mode_enabled", _maybe)
+_jit_tracing = _find("torch._C:_is_tracing", _maybe)
+_dynamo = _find("torch._C._dynamo.eval_frame:get_eval_frame_callback", _maybe)
+_profiling = _find("torch.autograd:_profiler_enabled", _maybe)
+_is_zero = _find("torch:Tensor._is_zerotensor", lambda _: False)
+_custom_ops = _find("torch._library.custom_ops:OPDEFS", {})
+_functorch_config = _find("torch._functorch.config")
+
+
+def transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation may be at work."""
+    return _functorch() or getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
+
+
+def watched() -> bool:
+    """Whether a mode, a transform, a tracer or a profiler may expect to see an operator itself."""
+    return bool(
+        _dispatch_modes()
+        or _function_modes()
+        or _jit_tracing()
+        or _dynamo()
+        or _profiling()
+        or transformed()
+    )
+
+
+def is_dense_type(kind: type) -> bool:
+    """A subclass that takes over torch's ops, as DTensor and FakeTensor do, has no such memory."""
+    return issubclass(kind, Tensor) and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def holds_its_values(tensor: Tensor) -> bool:
+    """Whether its elements lie in its own memory, as its strides say. On `meta` they count so."""
+    return is_dense_type(type(tensor)) and not (
+        tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg() or _is_zero(tensor)
+    )
+
+
+def unobserved(function: Callable[[], T]) -> T:
+    """Calls it on real tensors, even while the caller is traced. Modes belong to their thread."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+def custom_op_body(op: Any) -> Callable[..., Any] | None:
+    """The function that `torch.library.custom_op` decorated, if that is where `op` came from."""
+    with contextlib.suppress(AttributeError, KeyError, TypeError):
+        return _custom_ops[op.name()]._init_fn
+    return None
+
+
+def recomputes_everything() -> bool:
+    """Whether `torch.compile` may repeat even random ops in the backward pass."""
+    return getattr(_functorch_config, "activation_memory_budget", 0) == 0
+
+
+def without_guards(values: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
+    """Inside it, a branch on these values' symbolic sizes costs `torch.compile` no recompile."""
+    for value in values:
+        for size in getattr(value, "shape", [value]):
+            with contextlib.suppress(AttributeError):
+                return size.node.shape_env.suppress_guards()
+    return contextlib.nullcontext()
