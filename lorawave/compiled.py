@@ -9,7 +9,7 @@ import functools
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
@@ -18,6 +18,7 @@ from lorawave.codegen.jobs import Job
 from lorawave.codegen.resources import assembled
 from lorawave.codegen.tiling import specialized
 from lorawave.dsl import graph as g
+from lorawave.dsl.definition import Definition
 from lorawave.dsl.errors import ArgumentError, TargetError
 from lorawave.dsl.graph import Program
 from lorawave.runtime import builds
@@ -26,9 +27,6 @@ from lorawave.runtime.binding import Call, Interface
 from lorawave.runtime.files import write_atomically
 from lorawave.runtime.launch import Launcher, target_of
 from lorawave.runtime.nki import NkiModule
-
-if TYPE_CHECKING:
-    from lorawave.jit import Kernel
 
 INTERPRETER = "interpreter"
 
@@ -110,6 +108,14 @@ class _Stages(collections.UserDict):
         return text() if callable(text) else text
 
 
+class Origin(Protocol):
+    """The kernel that a variant came from. It checks calls, and picks the variant for each."""
+
+    _definition: Definition
+
+    def _run(self, args: Any, kwargs: dict[str, Any], pinned: CompiledKernel, /) -> None: ...
+
+
 class CompiledKernel:
     """A kernel compiled for one target, with its dtypes, compile-time arguments and held axes.
 
@@ -118,7 +124,7 @@ class CompiledKernel:
 
     def __init__(
         self,
-        kernel: Kernel,
+        kernel: Origin,
         program: Program,
         constants: Mapping[str, Any],
         spec: abi.Specialization,
