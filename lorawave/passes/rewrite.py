@@ -26,7 +26,7 @@ class Rewriter:
         self.added: dict[str, int] = {}
 
     def run(self) -> g.Program:
-        return _Sweep(self.copy()).copy()
+        return _Sweep(self.copy()).swept()
 
     def visit(self, node: fx.Node) -> Any:
         return self.clone(node)
@@ -107,6 +107,19 @@ class _Sweep(Rewriter):
                 queue.append(g.carried(g.args(node)[0])[g.args(node)[1]][1])
             else:
                 queue += feeds.get(node, node.all_input_nodes)
+
+    def swept(self) -> g.Program:
+        """Erases in place, which is much quicker than a copy, unless a loop must carry less."""
+        loops = {node for node in self.live if node.target is ops.loop}
+        if not all(x in self.live for loop in loops for _, x, _ in g.carried(loop)):
+            return self.copy()
+        regions = {self.program.graph, *map(g.body, loops)}
+        for node in reversed(list(g.walk(self.program.graph))):
+            frame = node.op != "call_function" and node.graph in regions
+            result = node.target is ops.result and node.args[0] in loops
+            if not (node in self.live or frame or result):
+                node.graph.erase_node(node)
+        return self.program
 
     def visit(self, node: fx.Node) -> Any:
         if node not in self.live:
