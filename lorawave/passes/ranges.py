@@ -20,6 +20,7 @@ from lorawave.dsl.types import i1, is_integer
 
 Interval = tuple[int, int]
 
+INTERLEAVED = (2, 4)  # A read with such a step loads whole vectors, and picks from them.
 _LARGEST_SIZE = 1 << 60
 
 
@@ -92,6 +93,11 @@ class Ranges:
 
     def interval(self, node: fx.Node) -> Interval:
         return self.bounds(self.form(node))
+
+    def step(self, index: fx.Node, axis: str) -> int | None:
+        """`n`, if `index` is `n * iota(axis)` plus something that lacks the axis."""
+        terms = [(x, n) for x, n in self.form(index).terms.items() if axis in ops.axes(x)]
+        return terms[0][1] if [x.target for x, _ in terms] == [ops.iota] else None
 
     def fits(self, node: fx.Node, dtype: torch.dtype) -> bool:
         return _fits(self.interval(node), dtype)

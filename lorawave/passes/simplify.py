@@ -1,12 +1,14 @@
 """Clean-up: folds constants and what range analysis decides, and moves broadcasts outwards.
 
     select(iota(D) < 64, x + broadcast(0, [D]), y)    ->    broadcast(x, [D])    in a tile of 64
+    (64 * step + iota(K)) // 128                      ->    step // 2            in a tile of 64
 
 Every node keeps its type, but its work is done on as few axes as it needs.
 """
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -67,9 +69,40 @@ class Simplifier(Rewriter):
         if all(x.target is ops.constant for x in operands if isinstance(x, fx.Node)):
             values = g.map_nodes(operands, lambda x: torch.tensor(x.args[0], dtype=ops.dtype(x)))
             return b.constant(g.op(node)(None, *values).item(), dtype)
+        if node.target in (ops.floordiv, ops.mod) and (found := self.within_block(node)):
+            return found
         if node.target is ops.cast:
             return self.cast(*operands)
         return self.identity(g.op(node), *operands) or b.emit(g.op(node), *operands)
+
+    def within_block(self, node: fx.Node) -> fx.Node | None:
+        """`k // n` is a scalar and `k % n` a run of positions, if the tile is within one block."""
+        b, (position, divisor), dtype = self.b, g.args(node), ops.dtype(node)
+        if not is_integer(dtype) or (block := g.literal(self.new[divisor]) or 0) <= 1:
+            return None
+        form = self.ranges.form(position)
+        within = form.within_tile()
+        origin, (low, high) = form - within, self.ranges.bounds(within)
+        unit = math.gcd(block, origin.constant, *origin.terms.values())
+        if any(map(ops.axes, origin.terms)) or not 0 == low < high < unit:
+            return None
+
+        def value(form: Linear, unit: int) -> fx.Node:
+            total = b.constant(form.constant // unit, dtype)
+            for atom, factor in form.terms.items():
+                term = self.new[atom]
+                term = term if ops.dtype(term) == dtype else b.emit(ops.cast, term, dtype)
+                total = self.simple(ops.add, total, self.simple(ops.mul, term, factor // unit))
+            return total
+
+        found = self.simple(g.op(node), value(origin, unit), block // unit)
+        if node.target is ops.floordiv:
+            return found
+        return self.simple(ops.add, self.simple(ops.mul, found, unit), value(within, 1))
+
+    def simple(self, op: ops.Op, a: fx.Node, b: g.Operand) -> fx.Node:
+        b = b if isinstance(b, fx.Node) else self.b.constant(b, ops.dtype(a))
+        return self.identity(op, a, b) or self.b.emit(op, a, b)
 
     def cast(self, value: fx.Node, to: torch.dtype) -> fx.Node:
         if value.target is ops.cast and ops.dtype(source := g.args(value)[0]) == to:

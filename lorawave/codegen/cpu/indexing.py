@@ -8,7 +8,7 @@ from lorawave.codegen import abi
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.types import is_integer
-from lorawave.passes.ranges import Ranges
+from lorawave.passes.ranges import INTERLEAVED, Ranges
 
 _CHEAP_OPS = 8
 LONGEST_FUSION = 80  # Tiles that one nest computes from each other. The emitter recurses on them.
@@ -29,17 +29,13 @@ class Indexing:
             if g.is_tile(node) and ops.axes(node):
                 self._classify(node)
 
-    def steps_by_one(self, index: fx.Node, axis: str) -> bool:
-        """Whether `index` is `iota(axis)` plus something that lacks the axis."""
-        terms = [(x, n) for x, n in self.ranges.form(index).terms.items() if axis in ops.axes(x)]
-        return [(x.target, n) for x, n in terms] == [(ops.iota, 1)]
-
-    def is_contiguous(self, access: fx.Node, axis: str) -> bool:
-        """Whether the elements along `axis` are neighbours in memory."""
+    def run_step(self, access: fx.Node, axis: str) -> int | None:
+        """The step in memory along `axis`, if whole vectors can reach its elements."""
         memory, indices = g.args(access)[:2]
         moving = [dim for dim, index in enumerate(indices) if axis in ops.axes(index.at)]
         minor = self.spec.storage[g.name(memory)].minor
-        return moving == [minor] and self.steps_by_one(indices[minor].at, axis)
+        step = self.ranges.step(indices[minor].at, axis) if moving == [minor] else None
+        return step if step == 1 or (step in INTERLEAVED and access.target is ops.read) else None
 
     def _classify(self, node: fx.Node) -> None:
         tiles = tile_operands(node)

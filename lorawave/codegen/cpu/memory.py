@@ -1,7 +1,8 @@
 """Reads and stores of a kernel's memories, at one point of a nest.
 
 A run of neighbours is one plain vector access when all of it is in range, which scalar arithmetic
-decides, and a masked one otherwise. Any other vector is gathered or scattered.
+decides, and a masked one otherwise. A read of every second or fourth element loads the run that
+they lie in. Any other vector is gathered or scattered.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 from torch import fx
 
-from lorawave.codegen.cpu.nests import Evaluate, Nests, Point, lane_numbers, splat
+from lorawave.codegen.cpu.nests import Evaluate, Nests, Point, lane_numbers, shuffle, splat
 from lorawave.codegen.cpu.scratch import element_pointer, from_memory, to_memory
 from lorawave.codegen.mlir.arguments import Arguments
 from lorawave.codegen.mlir.ir import Value, memory_type
@@ -29,7 +30,9 @@ class Memory:
 
     def read(self, node: fx.Node, point: Point) -> Value:
         ir, dtype = self.ir, ops.dtype(node)
-        zero = splat(ir, ir.constant(0, memory_type(dtype)), point.width)
+        step, phase = self._stepping(node, point)
+        width = point.width and point.width * (step or 1)
+        zero = splat(ir, ir.constant(0, memory_type(dtype)), width)
 
         def load(pointer: Value, mask: Value | None) -> list[Value]:
             if mask is None:
@@ -37,7 +40,18 @@ class Memory:
             name = "gather" if pointer.type.startswith("vector") else "load"
             return [ir.effect(_masked(name, [pointer, mask, zero], zero.type), zero.type)]
 
-        return from_memory(ir, self._access(node, point, load, [zero])[0], dtype)
+        (found,) = self._access(node, point, load, [zero])
+        if width and width != point.width:
+            found = shuffle(ir, found, found, range(phase, width, step))
+        return from_memory(ir, found, dtype)
+
+    def _stepping(self, node: fx.Node, point: Point) -> tuple[int, int]:
+        """The step between the lanes' elements, or 0 for no run, and their place in a step."""
+        indexing = self.nests.plan.indexing
+        if point.along is None or not (step := indexing.run_step(node, point.along)):
+            return 0, 0
+        (index,) = (x.at for x in g.args(node)[1] if point.along in ops.axes(x.at))
+        return step, indexing.ranges.form(index).constant % step
 
     def store(self, node: fx.Node, point: Point) -> None:
         """A `write`, or at a scalar point an `atomic_add`."""
@@ -62,7 +76,7 @@ class Memory:
         """`skipped` is the result where the access does not happen."""
         ir, arguments, (memory, indices, *stored) = self.ir, self.arguments, g.args(node)
         name, along = g.name(memory), point.along
-        run = along is not None and self.nests.plan.indexing.is_contiguous(node, along)
+        run, phase = self._stepping(node, point)
         first = point.first_lane()
         offset, limits = ir.constant(0, "i64"), None
         tests = [
@@ -75,7 +89,8 @@ class Memory:
             width = point.width if moves and not run else None
             at = ir.resize(self.evaluate(index.at, point if width else first), "i64")
             size, stride = arguments.size(axis), arguments.stride(name, dim)
-            if index.checked and moves and run:
+            at = ir.add(at, -phase) if moves else at
+            if (index.checked or run > 1) and moves and run:
                 limits = ir.sub(0, at), ir.sub(size, at)
             elif index.checked:
                 tests.append(ir.compare("ult", at, splat(ir, size, width)))
@@ -90,6 +105,10 @@ class Memory:
         mask = ir.every([test for test in tests if _is_vector(test)])
 
         def inside() -> list[Value]:
+            if run > 1:  # Only the memory's ends limit it.
+                return self._run(
+                    Point(width=run * (point.width or 1)), pointer, None, limits, access
+                )
             if run:
                 return self._run(point, pointer, mask, limits, access)
             if point.width is None:
@@ -105,7 +124,7 @@ class Memory:
         ir, (memory, indices) = self.ir, g.args(node)
         row = [axis for axis in point.at if axis != point.along][-1:]
         for dim, index in enumerate(indices):
-            if row and self.nests.plan.indexing.steps_by_one(index.at, *row):
+            if row and self.nests.plan.indexing.ranges.step(index.at, *row) == 1:
                 ahead = ir.value(self.arguments.stride(g.name(memory), dim), "i64")
                 later = element_pointer(ir, pointer, ir.mul(ahead, _ROWS_AHEAD), ops.dtype(memory))
                 hints = "rw = 0 : i32, hint = 2 : i32, cache = 1 : i32"  # Data to read, into L2.

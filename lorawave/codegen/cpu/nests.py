@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from lorawave.codegen.cpu.plan import Plan
-from lorawave.codegen.mlir.ir import Integer, Ir, Value
+from lorawave.codegen.mlir.ir import Integer, Ir, Value, element_type
 
 
 @dataclass(frozen=True)
@@ -99,8 +99,9 @@ def lane_numbers(ir: Ir, width: int | None, element: str) -> Value:
 
 
 def shuffle(ir: Ir, a: Value, b: Value, picks: Sequence[int]) -> Value:
-    """A vector like `a`. The picks number the lanes of `a`, and then those of `b`."""
-    return ir.pure(f"vector.shuffle {a}, {b} {list(picks)} : {a.type}, {b.type}", a.type)
+    """The picks number the lanes of `a`, and then those of `b`."""
+    kind = f"vector<{len(picks)}x{element_type(a.type)}>"
+    return ir.pure(f"vector.shuffle {a}, {b} {list(picks)} : {a.type}, {b.type}", kind)
 
 
 def transposed(ir: Ir, rows: Sequence[Value]) -> list[Value]:

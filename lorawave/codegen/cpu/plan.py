@@ -131,7 +131,7 @@ class Plan:
         if node in self.indexing.toeplitz:
             return None
         if node.target in (ops.read, *ops.STORES):
-            runs = [axis for axis in axes if self.indexing.is_contiguous(node, axis)]
+            runs = [axis for axis in axes if self.indexing.run_step(node, axis)]
             if runs:
                 return self.preferred(runs)
         found = self.preferred(

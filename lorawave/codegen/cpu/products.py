@@ -127,7 +127,7 @@ class Products:
         if node.target is ops.read:
             for (at, checked), dimension in zip(operands[1], ops.axes(operands[0])):
                 plain = checked and at in indexing.cheap and ops.axes(at) == (axis,)
-                if plain and indexing.steps_by_one(at, axis):
+                if plain and indexing.ranges.step(at, axis) == 1:
                     first = self.evaluate(at, Point({axis: ir.constant(0, "i64")}, recompute=True))
                     return ir.sub(self.arguments.size(dimension), ir.resize(first, "i64"))
         return None

@@ -9,8 +9,8 @@ from __future__ import annotations
 import contextlib
 import itertools
 import struct
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -71,7 +71,7 @@ class Ir:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self._numbers = itertools.count()
-        self._known: dict[str, Value] = {}
+        self._known: dict[Hashable, Any] = {}
         self._suffix = ""
 
     def text(self) -> str:
@@ -97,6 +97,12 @@ class Ir:
         if (value := self._known.get(text)) is None:
             value = self._known[text] = self.effect(text, kind)
         return value
+
+    def once(self, emit: Callable[..., list[Value]], *operands: Hashable) -> list[Value]:
+        """`emit(*operands)`, or what that gave before if it is in scope."""
+        if (emit, operands) not in self._known:
+            self._known[emit, operands] = emit(*operands)
+        return self._known[emit, operands]
 
     def constant(self, number: float, kind: str) -> Value:
         """A scalar, or a vector filled with it."""

@@ -12,7 +12,7 @@ from lorawave.codegen.gpu.analysis.products import sources
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.types import f32
-from lorawave.passes.ranges import Linear, Ranges
+from lorawave.passes.ranges import INTERLEAVED, Linear, Ranges
 
 _MAX_RANK, _MAX_ROWS = 5, 256  # TMA's limits
 
@@ -36,6 +36,15 @@ class Boxes:
         products = [node for node in g.walk(program.graph) if node.target is ops.mma]
         self.operands = {operand for node in products for operand in g.args(node)[:2]}
         self.feeding = {source for operand in self.operands for source in sources(operand)}
+
+    def step(self, read: fx.Node) -> int:
+        """2 or 4 for a read of every second or fourth element of rows that never change, else 1."""
+        memory, indices = g.args(read)
+        if (minor := self.spec.storage[g.name(memory)].minor) is None:
+            return 1
+        steps = {self.ranges.step(indices[minor].at, x) for x in ops.axes(indices[minor].at)}
+        found = min(steps & {1, *INTERLEAVED}, default=1)
+        return 1 if g.name(memory) in self.written else found or 1
 
     def box(self, access: fx.Node) -> Box | None:
         memory, indices = g.args(access)[:2]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import fx
 
@@ -57,10 +57,13 @@ class Access:
             for key in only or layout.registers(self.axes, group.extents)
         }
 
-    def read(self) -> Fragment:
+    def read(self, step: int = 1) -> Fragment:
+        """If the elements lie `step` apart, it loads those between too, which other reads share."""
         group, found = self.group, dict[Offsets, Element]()
-        for address, offset, guard, keys in self._runs(None, widest(self.dtype)):
-            values = group.vendor.load(address, offset, *access_type(self.dtype, len(keys)), guard)
+        load: Any = group.vendor.load
+        load = functools.partial(group.ir.once, load) if step > 1 else load
+        for address, offset, guard, keys in self._runs(None, widest(self.dtype), step):
+            values = load(address, offset, *access_type(self.dtype, len(keys)), guard)
             for same, element in zip(keys, unpacked(group.elements, values, self.dtype, len(keys))):
                 found |= dict.fromkeys(same, element)
         return Fragment(
@@ -111,7 +114,7 @@ class Access:
             return shifted(self.group.ir.resize(elements.value(index), "i64"))
         return index
 
-    def _runs(self, mask: Fragment | None, most: int) -> Iterator[_Run]:
+    def _runs(self, mask: Fragment | None, most: int, step: int = 1) -> Iterator[_Run]:
         """Elements that differ only in their offset along the minor dimension may be merged."""
         minor = self.storage.minor
         rows: dict[tuple[Element, ...], dict[int, list[Offsets]]] = defaultdict(
@@ -132,16 +135,20 @@ class Access:
                 min(most, row[minor].alignment) if minor is not None and self.storage.aligned else 1
             )
             while columns and literal(wanted) != 0:
-                along, count = min(columns), limit
-                while along % count or any(along + n not in columns for n in range(count)):
+                first_wanted, count = min(columns), limit
+                while count > 1 and (
+                    first_wanted % count >= step
+                    or any(first_wanted + n not in columns for n in range(0, count, step))
+                ):
                     count //= 2
+                along = first_wanted - first_wanted % count
                 tests = [None if literal(wanted) else self.group.elements.value(wanted)]
                 tests += [
                     self._in_range(d, x, along * (d == minor))
                     for d, x in enumerate(row)
                     if self.checked[d]
                 ]
-                keys = [columns.pop(along + n) for n in range(count)]
+                keys = [columns.pop(along + n, []) for n in range(count)]
                 yield _Run(
                     self._address(row),
                     along * self.dtype.itemsize,

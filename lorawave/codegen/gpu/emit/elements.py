@@ -181,7 +181,7 @@ class Elements:
             if gap is None or gap.base is None or abs(gap.offset) >= 1 << 28:
                 return None
             return self.vendor.apply(op, gap.base, ir.constant(-gap.offset, gap.base.type))
-        if op in (ops.mul, ops.and_) and a.base is None:
+        if op in (ops.mul, ops.and_, ops.xor) and a.base is None:
             a, b = b, a
         if b.base is not None or a.base is None:
             return None
@@ -189,6 +189,8 @@ class Elements:
         if op is ops.mul:
             bits = a.bits * k if k > 0 and k.bit_count() == 1 else -a.alignment * (k & -k)
             return Shifted(ir.mul(a.base, k), wrap(a.offset * k, dtype), dtype, wrap(bits, dtype))
+        if op is ops.xor:  # The neighbours in a pair trade places.
+            return None if carries or k & a.bits else Shifted(a.base, a.offset ^ k, dtype, a.bits)
         if op is ops.and_ and not carries:
             base = a.base if a.bits & k == a.bits else ir.op("arith.andi", a.base, k)
             return Shifted(base if a.bits & k else None, a.offset & k, dtype, a.bits & k)
@@ -221,4 +223,4 @@ class Elements:
         return self.vendor.cast(self.value(element), source, to)
 
 
-_SYMBOLIC = (ops.add, ops.sub, ops.mul, ops.lt, ops.le, ops.and_, ops.shl, ops.shr)
+_SYMBOLIC = (ops.add, ops.sub, ops.mul, ops.lt, ops.le, ops.and_, ops.xor, ops.shl, ops.shr)

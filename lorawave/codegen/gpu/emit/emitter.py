@@ -108,7 +108,7 @@ class Emitter(abc.ABC):
     def compute(self, node: fx.Node, layout: Layout) -> Fragment:
         """A node whose elements each come from the operands' elements in the same place."""
         if node.target is ops.read:
-            return self.access(node, layout).read()
+            return self.access(node, layout).read(self.solution.boxes.step(node))
         elements, axes = self.group.elements, ops.axes(node)
         keys = layout.registers(axes, self.group.extents)
         if not node.all_input_nodes:
