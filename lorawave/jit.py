@@ -15,6 +15,8 @@ import sympy
 from torch import Tensor
 
 from lorawave.codegen import targets
+from lorawave.codegen.abi import Specialization
+from lorawave.codegen.chooser import Chooser
 from lorawave.compiled import INTERPRETER, CompiledKernel, describe, emulation
 from lorawave.dsl.captures import Captures
 from lorawave.dsl.constraints import MAX_TILE, Constraint, is_count, is_tile_size
@@ -27,7 +29,7 @@ from lorawave.runtime.binding import Call, Interface, check_tensor, specialize
 from lorawave.runtime.launch import Launch, target_of
 from lorawave.runtime.private import increment_versions
 from lorawave.runtime.signatures import BySignature, Fingerprint, fingerprint, picker, remember
-from lorawave.runtime.tuning import Tuning, applied, stored_for
+from lorawave.runtime.tuning import Tuning, applied, processors, stored_for
 
 interceptor: ContextVar[Callable[[Kernel, Sequence[Any]], None] | None] = ContextVar(
     "interceptor", default=None
@@ -75,6 +77,7 @@ class Kernel:
         self._tunings: tuple[Tuning, ...] = ()
         self._fingerprints: dict[Hashable, Fingerprint] = {}
         self._programs: dict[Any, tuple[Program, Interface]] = {}
+        self._choosers: dict[Hashable, Chooser] = {}
         self._variants: dict[Hashable, CompiledKernel] = {}
         self._prepared: BySignature[Callable[[Sequence[Any]], None]] = BySignature()
         self._captures: Captures | None = None
@@ -219,11 +222,18 @@ class Kernel:
     ) -> CompiledKernel:
         spec = specialize(call, program.held, alignment_matters=target in targets.GPUS)
         tuned = self._with_tunings(program, target, call.sizes)
+        spec = self._chooser(tuned, spec, target).choose(
+            call.sizes, processors(call.device, target)
+        )
         return remember(
             self._variants,
             (program.graph, repr(spec), repr(tuned.division), target),
             lambda: CompiledKernel(self, tuned, constants, spec, target),
         )
+
+    def _chooser(self, tuned: Program, spec: Specialization, target: str) -> Chooser:
+        key = tuned.graph, repr(spec), repr(tuned.division), target
+        return remember(self._choosers, key, lambda: Chooser(tuned, spec, target))
 
     def _with_tunings(self, program: Program, target: str, sizes: Mapping[str, int]) -> Program:
         return applied(program, (x for x in self._tunings if x.fits(program, target, sizes)))

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import lorawave as lw
+from lorawave import jit
 from lorawave.runtime import progress
 
 os.environ["NNCF_CI"] = "1"  # Turns NNCF's telemetry off.
@@ -55,6 +56,20 @@ def _no_progress():
     """What a test finds on stderr must not depend on the machine's speed."""
     with progress.hidden():
         yield
+
+
+@pytest.fixture(autouse=True)
+def processors(monkeypatch):
+    """Tiles are chosen as for one multiprocessor, so small tests run what large problems do.
+
+    Call it with another count, or with None for the target's.
+    """
+
+    def pretend(count):
+        monkeypatch.setattr(jit, "processors", lambda device, target: count)
+
+    pretend(1)
+    return pretend
 
 
 @pytest.fixture(autouse=True)

@@ -1,11 +1,9 @@
-"""The library's tuning. Tile sizes are in `tuning.json`, or else left to the target."""
+"""The library's tuning. The compiler chooses tiles, but for the exceptions in `tuning.json`."""
 
-import functools
 import math
 from pathlib import Path
 
 import lorawave as lw
-from lorawave.kernels.scores import M
 
 # A sum over tokens is split into slabs until it has about this many workgroups.
 SLAB_WORKGROUPS = 128
@@ -31,12 +29,6 @@ HELD_RANK_BYTES = 512  # So much of a row of B stays in the workgroup.
 def shipped(kernel: lw.Kernel) -> lw.Kernel:
     """Decorates a library kernel with its entries in `tuning.json`."""
     return kernel.tuned(Path(__file__).with_name("tuning.json"))
-
-
-@functools.cache
-def for_decoding(kernel: lw.Kernel) -> lw.Kernel:
-    """A few rows need no more than one warp group's tile."""
-    return kernel.tuned({M: 64}, target="sm_90a")
 
 
 def slabs(tokens: int, features: int, rank: int) -> tuple[int, int]:

@@ -15,7 +15,7 @@ from lorawave.kernels.attention_backward import attention_dbias, attention_dkv, 
 from lorawave.kernels.buckets import expand_buckets, fold_buckets
 from lorawave.kernels.dropout import MOST_DROPPED
 from lorawave.kernels.scores import Options, Rows
-from lorawave.kernels.tuning import SLAB_QUERIES, for_decoding
+from lorawave.kernels.tuning import SLAB_QUERIES
 from lorawave.kernels.unseen import tame_unseen
 from lorawave.ops import dropout
 from lorawave.ops.arguments import check_tensor, invalid, with_unit_stride
@@ -181,13 +181,12 @@ def attend(x: Inputs) -> Results:
     decoding = x.q.shape[2] == 1 and x.shard is None
     alone = decoding and not x.mod_hides
     tamed = _tamed(x, options) if x.hides_keys and not alone else ()
-    kernel, rows = attention, [x.q, out, lse, top, share]
+    rows = [x.q, out, lse, top, share]
     by_head = options.dense is not None and options.dense.stride(1) != 0
     if decoding and x.score_mod is None and options.slopes is None and not by_head:
-        kernel = for_decoding(attention)
         rows, options = _heads_as_rows(rows, options, x.k.shape[1])
     keys = tamed or (x.k, x.v)
-    kernel(rows[0], *keys, *rows[1:], x.hides_keys and alone, options)
+    attention(rows[0], *keys, *rows[1:], x.hides_keys and alone, options)
     return Results(out, lse, top, share, *tamed)
 
 

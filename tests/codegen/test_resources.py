@@ -70,8 +70,8 @@ def output(size):
     return ops.fused_output_projection_residual(*given, residual, lora=adapter(4 * size, 512))
 
 
-def lora(rank):
-    inputs = leaves(layer(TOKENS, 512, 512, rank, BF16), "cpu")
+def lora(rank, tokens=TOKENS, width=512):
+    inputs = leaves(layer(tokens, width, width, rank, BF16), "cpu")
     return ops.lora_linear(**inputs, dropout_p=0.1, seed=1)
 
 
@@ -120,6 +120,34 @@ EVERY = [(target, *problem) for target in INSTRUCTIONS for problem in PROBLEMS]
     ("target", "forward", "size"), [case if case in BRIEF else full(*case) for case in EVERY]
 )
 def test_forward_and_backward(target, forward, size):
+    assert_clean(target, forward, size)
+
+
+def narrow_lora(width):
+    return lora(16, 8192, width)
+
+
+def short_lora(tokens):
+    return lora(16, tokens, 4096)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("forward", "size"),
+    [
+        *((forward, size) for forward in (causal_t5, padded_t5_with_dropout) for size in (64, 128)),
+        *((narrow_lora, width) for width in (576, 768)),
+        *((short_lora, tokens) for tokens in (256, 512)),
+        (qkv, 64),
+        (output, 64),
+    ],
+)
+def test_tiles_for_grids_that_do_not_fill_a_gpu(processors, forward, size):
+    processors(None)
+    assert_clean("sm_90a", forward, size)
+
+
+def assert_clean(target, forward, size):
     if target.startswith("sm") and find_ptxas() is None:
         pytest.skip("needs ptxas")
     kernels = compiled_for(target, lambda: forward(size))

@@ -42,8 +42,9 @@ def test_ranks(place, rank):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("tokens", "features", "outputs"), [(6200, 576, 576), (300, 768, 384)])
-def test_widths_that_have_their_own_tiles(place, tokens, features, outputs):
+@pytest.mark.parametrize(("tokens", "features", "outputs"), [(6200, 576, 576), (6200, 768, 384)])
+def test_tiles_that_fit_narrow_widths(place, processors, tokens, features, outputs):
+    processors(132)
     assert_matches(dropping, layer(tokens, features, outputs, 16, BF16), place, frozen=("weight",))
 
 

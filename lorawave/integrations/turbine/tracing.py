@@ -138,12 +138,14 @@ class _Recorder(TorchFunctionMode):
         values = {name: x for name, x in given.items() if name in call.tensors | call.scalars}
         values |= {k: x for k, x in call.scalars.items() if not isinstance(given[k], torch.SymInt)}
         dynamic = any(isinstance(x, torch.SymInt) for x in values.values())
+        static = dict(call.sizes)
         for name, memory in program.memories.items():
             for axis, size in zip(memory.axes, given[name].shape):
                 if axis in program.held:
                     torch._check(size == call.sizes[axis])
-                else:
-                    dynamic |= isinstance(size, torch.SymInt)
+                elif isinstance(size, torch.SymInt):
+                    dynamic = True
+                    static.pop(axis, None)
         for number, name in enumerate(written):
             rivals = written if self._uninitialized(given[name]) else call.tensors
             if any(_may_equal(given[name], given[x]) for x in rivals if x != name):
@@ -152,7 +154,9 @@ class _Recorder(TorchFunctionMode):
 
         spec = specialize(call, program.held, isinstance(self.target, GpuTarget))
         tuned = kernel._with_tunings(program, self.target.name, call.sizes)
-        callee = self._callee(tuned, abi.saved_variants(program, spec)[: 1 + dynamic])
+        variants = abi.saved_variants(program, spec)[: 1 + dynamic]
+        choosers = [kernel._chooser(tuned, each, self.target.name) for each in variants]
+        callee = self._callee(tuned, [chooser.choose(static) for chooser in choosers])
         kinds = {name: "w" if name in written else "r" for name in call.tensors}
         kinds |= {name: "f" if isinstance(x, float) else "i" for name, x in call.scalars.items()}
         op = _launch_op("".join(kinds[name] for name in values))
