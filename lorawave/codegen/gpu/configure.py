@@ -108,6 +108,7 @@ class _Space:
         }
         self.matrices = [found for found in self.products.values() if found.suits_instruction]
         self.shapes = {(), *(ops.axes(node) for node in nodes if g.is_tile(node))}
+        self.reads = [node for node in nodes if node.target is ops.read]
         self.asynchronous = target.matrix.b is None
         # Thin products wait for memory alone. They want many workgroups, and long steps.
         self.thin = all(guess.get(x.column or "", _UNDECIDED) <= 32 for x in self.products.values())
@@ -142,13 +143,15 @@ class _Space:
 
         def fitting(changes: Iterable[Mapping[str, int]]) -> list[Configuration]:
             first = (self._configured({**tiles, **change})[0] for change in changes)
-            return [x for x in first if x.spare >= min(usual.spare, 2 * MARGIN)]
+            return [x for x in first if x.spare >= min(usual.spare, 2 * MARGIN) and not x.crowded]
 
         found = fitting(changes)
         if columns and len(tall := [axis for axis in axes if axis in rows]) == 1:
             if self.thin:  # A step keeps its bytes.
                 loops = [a for a in self.free if a not in spread and tiles[a] > GRANULE]
                 shrunk = [{axis: power_of_two(tiles[axis]) // 2 for axis in loops}]
+            elif any({tall[0], columns[0]} <= set(ops.axes(x)) for x in self.reads):
+                shrunk = []  # Such a read needs the registers.
             else:  # As many columns as the registers hold.
                 shrunk = [{columns[0]: n} for n in range(tiles[columns[0]], GRANULE, -32)]
             found += fitting({tall[0]: 2 * tiles[tall[0]], **change} for change in shrunk)[:1]
@@ -289,7 +292,12 @@ def _accumulators(program: g.Program, products: Mapping[fx.Node, Roles], threads
     def need(body: fx.Graph) -> int:
         here = [node for node in products if node.graph is body]
         separate = [node for node in here if g.args(node)[2] not in here]
-        packed = [share(products[n].a) // 2 for n in here if follows_product(products[n].a)]
-        return sum(map(share, separate)) + max(packed, default=0)
+        # An operand that is computed in the step passes through registers. A result is only packed.
+        operands = [
+            share(a) // 2 if follows_product(a) else share(a)
+            for a in (products[node].a for node in here)
+            if follows_product(a) or (g.is_elementwise(a) and a.graph is body)
+        ]
+        return sum(map(share, separate)) + max(operands, default=0)
 
     return max((need(node.graph) for node in products), default=0)
