@@ -61,7 +61,14 @@ def configurations(
     for axis in options.keys() & program.tiles.keys():
         tile = program.tiles[axis]
         options[axis] = (tile, *(x for x in options[axis] if x < tile))
-    best = space.ranked(options)
+    ranked, spread = space.ranked(options), program.division.workgroup
+    # Shorter steps alone are no reason to crowd the same results into fewer threads.
+    best = [
+        x
+        for x in ranked
+        if x.threads >= ranked[0].threads
+        or any(x.program.tiles[axis] != ranked[0].program.tiles[axis] for axis in spread)
+    ]
     yield from best[:_MAX_ATTEMPTS]
     # Last, the smallest tiles with no prefetching, and then with no padding for the instruction.
     least = min(best, key=lambda x: (sum(x.program.tiles.values()), -x.threads))._replace(
