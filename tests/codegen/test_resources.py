@@ -127,8 +127,13 @@ def narrow_lora(width):
     return lora(16, 8192, width)
 
 
+def narrow_output(count):
+    given = trained(1, count, 8192, 64), trained(64 * count, 64 * count), None
+    return ops.fused_output_projection_residual(*given, trained(1, 8192, 64 * count))
+
+
 def short_lora(tokens):
-    return lora(16, tokens, 4096)
+    return lora(16, tokens, 576)
 
 
 @pytest.mark.full
@@ -137,9 +142,10 @@ def short_lora(tokens):
     [
         *((forward, size) for forward in (causal_t5, padded_t5_with_dropout) for size in (64, 128)),
         *((narrow_lora, width) for width in (576, 768)),
-        *((short_lora, tokens) for tokens in (256, 512)),
+        *((short_lora, tokens) for tokens in (512, 1024, 2048, 3072)),
         (qkv, 64),
         (output, 64),
+        (narrow_output, 9),
     ],
 )
 def test_tiles_for_grids_that_do_not_fill_a_gpu(processors, forward, size):

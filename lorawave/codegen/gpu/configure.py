@@ -178,6 +178,7 @@ class _Space:
             self._configured(tiles | change)[0]
             for change in changes
             if all(change[axis] >= tile for axis, tile in least.items())
+            and all(change[axis] < 4 * narrow[axis] for axis in wide if axis in narrow)
         ]
 
     def _configured(self, tiles: Mapping[str, int]) -> list[Configuration]:
