@@ -109,10 +109,13 @@ class _Space:
         self.program, self.spec, self.target = program, spec, target
         fixed, nodes = fixed_tiles(program), list(g.walk(program.graph))
         self.free = [axis for axis in program.division.tile_sizes if axis not in fixed]
-        guess = dict.fromkeys(self.free, _UNDECIDED) | dict(expected) | fixed
-        self.products = {
-            n: roles(n, program, guess, target.matrix.rows) for n in nodes if n.target is ops.mma
-        }
+        products, rows = [node for node in nodes if node.target is ops.mma], target.matrix.rows
+        # A narrow axis may trade rows for columns, but never loses its role to a batch.
+        undecided = dict.fromkeys(self.free, _UNDECIDED) | fixed
+        plain = [roles(node, program, undecided, rows) for node in products]
+        used = {axis for found in plain for axis in (found.row, found.column, found.k)}
+        guess = {a: expected.get(a, _UNDECIDED) if a in used else 1 for a in self.free} | fixed
+        self.products = {node: roles(node, program, guess, rows) for node in products}
         self.matrices = [found for found in self.products.values() if found.suits_instruction]
         self.shapes = {(), *(ops.axes(node) for node in nodes if g.is_tile(node))}
         self.reads = [node for node in nodes if node.target is ops.read]
