@@ -29,8 +29,12 @@ def meta(*shapes, dtype=BF16):
     return [torch.empty(shape, dtype=dtype, device="meta") for shape in shapes]
 
 
-def chosen(kernel, *values, target="sm_90a", processors=None):
-    program, _, call = kernel._bind(kernel._ordered(values, {}))
+def chosen(kernel, *arguments, **options):
+    return for_launch(kernel, kernel._definition.flatten(arguments, {}), **options)
+
+
+def for_launch(kernel, values, target="sm_90a", processors=None):
+    program, _, call = kernel._bind(values)
     spec = specialize(call, program.held, target in targets.GPUS)
     tuned = kernel._with_tunings(program, target, call.sizes)
     return kernel._chooser(tuned, spec, target).choose(call.sizes, processors).tiles
@@ -43,11 +47,8 @@ def product(m, n, k=4096, kernel=gemm, **options):
 
 def launches(run):
     calls = []
-    token = jit.interceptor.set(lambda kernel, values: calls.append((kernel, *values)))
-    try:
+    with jit.intercepted(lambda kernel, values: calls.append((kernel, values))):
         run()
-    finally:
-        jit.interceptor.reset(token)
     return calls
 
 
@@ -137,7 +138,7 @@ def test_a_growing_cache_keeps_its_tiles(target):
     for keys in (1, 17, 40, 300, 9000):
         inputs = heads(1, 2, 1, keys, 64, BF16, 1) | {"bias": torch.zeros(1, 2, 1, keys)}
         (call,) = launches(functools.partial(ops.attention, **inputs))
-        found.append(chosen(*call, target=target))
+        found.append(for_launch(*call, target=target))
     assert all(tiles == found[0] for tiles in found)
     assert target not in targets.GPUS or found[0]["M"] == 64
 
@@ -146,7 +147,7 @@ def test_a_growing_cache_keeps_its_tiles(target):
 def test_no_two_workgroups_share_a_slab_of_queries(target):
     q = torch.zeros(1, 1, 3, 64, dtype=BF16, requires_grad=True)
     _, dq, _ = launches(lambda: ops.attention(q, q, q).backward(q))
-    assert chosen(*dq, target=target)["M"] % SLAB_QUERIES == 0
+    assert for_launch(*dq, target=target)["M"] % SLAB_QUERIES == 0
 
 
 def test_tuned_tiles_and_waves_win():
