@@ -2,15 +2,16 @@
 
 A reduction over a divided axis gives a *partial* value, which differs with the tiles. A walk over
 the graph proves most kernels free of that: their partial sums, maxima and minima only meet others
-of their kind, in a loop's carried value or in `atomic_add`. It also finds the plain mistake, a
-partial value that is written along its own axis.
+of their kind, in a loop's carried value or in `atomic_add`. It knows the online softmax too, and
+finds the plain mistake, a partial value that is written along its own axis.
 
-What remains may be right through algebra, as an online softmax is. `trials` looks for an input on
-which two tile sizes disagree.
+What remains may be right through other algebra, as a running variance is. `trials` looks for an
+input on which two tile sizes disagree.
 """
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -54,6 +55,10 @@ def _combined(combine: ops.Op, *kinds: _Kind) -> _Kind:
     return _Fold(combine, *carried)
 
 
+def _is_zero(node: fx.Node) -> bool:
+    return all(g.literal(x) == 0 for x in g.leaves(node, ops.cast, ops.broadcast))
+
+
 class _Walk:
     """For one axis. `wrong` are the stores that depend on its tiles, and `suspects` may."""
 
@@ -91,16 +96,71 @@ class _Walk:
             if grown.items() <= kinds.items():
                 break
             kinds |= grown
-        for init, x, new in carried:
-            if own:
-                folds = isinstance(kind := kinds.get(new), _Fold) and kind.carried is x
-                kinds[x] = None if folds and not kinds.get(init) else _UNPROVEN
-            kinds[x] = _UNPROVEN if bounded else kinds[x]
+        fresh = {x: new for init, x, new in carried if own and not kinds.get(init)}
+        folds = {x: new for x, new in fresh.items() if getattr(kinds.get(new), "carried", 0) is x}
+        right = [x for x, new in fresh.items() if x in folds or self.is_rescaled(x, new, folds)]
+        for _, x, _ in carried:
+            if own or bounded:
+                kinds[x] = None if x in right and not bounded else _UNPROVEN
+
+    def is_rescaled(self, x: fx.Node, new: fx.Node, folds: Mapping[fx.Node, fx.Node]) -> bool:
+        """Whether `new` is `x * exp(top - new_top) + sum(exp(score - new_top) * anything)`.
+
+        With `top` the running maximum of `score`, that is one sum at the final maximum.
+        """
+        if new.target is ops.mma:
+            (*factors, kept), over = g.args(new), ops.contracted(*g.args(new))
+        elif new.target is ops.add:
+            kept, total = sorted(g.args(new), key=lambda side: side.target is ops.reduce)
+            if total.target is not ops.reduce or total.args[1] is not ops.add:
+                return False
+            factors, over = [g.args(total)[0]], g.args(total)[2]
+        else:
+            return False
+        if kept.target is not ops.mul or x not in kept.args or self.axis not in over:
+            return False
+        weight = self.varying(*factors)
+        while weight and (inner := self.linear_operand(weight)):
+            weight = inner
+        decay = self.exponential(g.args(kept)[kept.args[0] is x])
+        if not (decay and weight and (term := self.exponential(weight))) or decay[1:] != term[1:]:
+            return False
+        (top, shift, *_), score = decay, term[0]
+        if (new_top := folds.get(top)) is None or new_top.target is not ops.maximum:
+            return False
+        best = g.args(new_top)[new_top.args[0] is top]
+        if shift.target is ops.select and (test := g.args(shift)[0]).target is ops.eq:
+            guards = test.args[0] is new_top and g.literal(g.args(test)[1]) == -math.inf
+            shift = g.args(shift)[2] if guards and _is_zero(g.args(shift)[1]) else shift
+        tracks = best.target is ops.reduce and best.args[0] is score and top in new_top.args
+        return tracks and shift is new_top and set(over).isdisjoint(ops.axes(top))
+
+    def varying(self, *nodes: fx.Node) -> fx.Node | None:
+        """The one of them that depends on the tile, if just one does."""
+        found = [node for node in nodes if self.kinds.get(node)]
+        return found[0] if len(found) == 1 else None
+
+    def linear_operand(self, node: fx.Node) -> fx.Node | None:
+        operands = [x for x in g.args(node) if isinstance(x, fx.Node)]
+        zeroes = node.target is ops.select and any(map(_is_zero, operands[1:]))
+        linear = zeroes or node.target in (ops.mul, ops.cast)
+        found = self.varying(*operands) if linear else None
+        return found if found and ops.dtype(found).is_floating_point else None
+
+    def exponential(self, node: fx.Node) -> tuple[Any, ...] | None:
+        """`a`, `b`, and all else that makes `node` a fixed number to the power of `a - b`."""
+        if node.target not in (ops.exp, ops.exp2):
+            return None
+        power, factors = g.args(node)[0], []
+        while power.target is ops.mul and (inner := self.varying(*g.args(power))):
+            factors.append(g.args(power)[power.args[0] is inner])
+            power = inner
+        return (*power.args, node.target, factors) if power.target is ops.sub else None
 
     def either(self, init: fx.Node, x: fx.Node, new: fx.Node) -> _Kind:
         """For a value that a loop over another axis carries."""
         before, after = self.of(x, new)
-        if before is None and after == _Fold(ops.add) and g.literal(init) == 0:
+        if before is None and after == _Fold(ops.add) and _is_zero(init):
             return after
         if isinstance(after, _Fold) and before in (after, after._replace(combine=None)):
             return after
@@ -122,7 +182,7 @@ class _Walk:
             case ops.mma if self.axis in ops.contracted(*operands):
                 if any(self.of(*operands[:2])):
                     return _PARTIAL
-                start = [] if g.literal(operands[2]) == 0 else self.of(operands[2])
+                start = [] if _is_zero(operands[2]) else self.of(operands[2])
                 return _combined(ops.add, _Fold(ops.add), *start)
             case ops.add | ops.maximum | ops.minimum:
                 return _combined(g.op(node), *self.of(*operands))
@@ -169,7 +229,7 @@ def _picks_slab(index: fx.Node, memory: fx.Node, dim: int) -> bool:
     return size.target is ops.size and size.args == (ops.axes(memory)[dim],)
 
 
-def _dependent_store(program: g.Program, axis: str) -> tuple[str, Location | None] | None:
+def dependent_store(program: g.Program, axis: str) -> tuple[str, Location | None] | None:
     """The memory and the line of a store that depends on the axis's tile size."""
     known = _verdicts.setdefault(program.graph, {})
     if axis not in known:
@@ -190,7 +250,7 @@ def check_tiles(program: g.Program, tuned: Mapping[str, Any], by_hand: Mapping[s
     asked = program.division.tile_sizes
     for axis, size in asked.items():
         kept = isinstance(size, int) and tuned[axis] == size
-        if kept or not (store := _dependent_store(program, axis)):
+        if kept or not (store := dependent_store(program, axis)):
             continue
         used = (x for x in g.walk(program.graph) if x.target is ops.tile_size)
         named = any(asked[g.args(x)[0]] == size for x in used)

@@ -8,6 +8,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import lorawave as lw
+from lorawave.dsl import invariance
 from lorawave.dsl.errors import AxisError, DefinitionError
 
 M, N, S, BLOCK = lw.symbols("M N S BLOCK")
@@ -90,6 +91,14 @@ def logsumexp(x, total):
     return top + lw.log(lw.exp(total - top) + lw.sum(lw.cast(lw.exp(x - top), lw.f32), N))
 
 
+def online(decay=lw.exp, weight=lw.exp):
+    def step(x, total, top):
+        new_top = lw.maximum(top, lw.max(x, N))
+        return total * decay(top - new_top) + lw.sum(weight(x - new_top) * x, N), new_top
+
+    return carrying(step, 0, -math.inf)
+
+
 def welford(x, squares, mean, count):
     n = lw.sum(lw.broadcast(1.0, N))
     gap = lw.sum(x, N) / n - mean
@@ -132,6 +141,9 @@ DEPENDENT = {
         carrying(lambda x, acc: acc + lw.sum(lw.exp(x - lw.max(x, N)), N)),
         LOOP,
     ),
+    "two bases": (online(decay=lw.exp2), LOOP),
+    "two temperatures": (online(weight=lambda x: lw.exp(x * 2)), LOOP),
+    "squared weights": (online(weight=lambda x: lw.exp(x) * lw.exp(x)), LOOP),
     "running sums": (running_sums, LOOP),
     "a bound without a mask": (up_to_the_diagonal(False), LOOP),
 }
@@ -143,6 +155,7 @@ INDEPENDENT = {
     ),
     "a minimum": (carrying(lambda x, acc: lw.minimum(lw.min(x, N), acc)), LOOP),
     "logsumexp": (carrying(logsumexp, -math.inf), LOOP),
+    "an online softmax": (online(), LOOP),
     "welford": (carrying(welford, 0, 0, 0), LOOP),
     "argmax": (carrying(argmax, 0, -math.inf), LOOP),
     "a bound with a mask": (up_to_the_diagonal(True), LOOP),
@@ -163,6 +176,15 @@ def test_tiles_that_add_up_may_have_any_size(case):
     assert expected[1].any()
     fixed = kernel_of(body, type(constraint)(N, 64))
     torch.testing.assert_close(run(fixed.tuned({M: 2, N: 9})), expected)
+
+
+def test_attention_is_proved_without_trials(monkeypatch):
+    monkeypatch.setattr(invariance, "differing", lambda *_: pytest.fail("interpreted"))
+    for dtype, dropout_p in ((lw.f32, 0.0), (lw.bf16, 0.1)):
+        q = torch.randn(1, 1, 3, 8, dtype=dtype, requires_grad=True)
+        out = lw.ops.attention(q, q, q, dropout_p=dropout_p, score_mod=lambda s, *_: s * 0.987)
+        out.sum().backward()
+        assert q.grad.isfinite().all()
 
 
 def test_a_tile_may_pick_any_slab_to_add_to():

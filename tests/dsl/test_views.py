@@ -12,10 +12,17 @@ from lorawave import Memory, Register, TilingConstraint, WorkgroupConstraint
 F, G, J, K, M, N = lw.symbols("F G J K M N")
 
 
-def stages(kernel, *shapes, target="sm_90a"):
+def compiled(kernel, *shapes, target="sm_90a"):
     """For bf16 tensors of these shapes, and any other arguments as they are."""
     args = [torch.empty(x, dtype=lw.bf16) if isinstance(x, list) else x for x in shapes]
-    return lw.compile(kernel, *args, target=target).stages
+    return lw.compile(kernel, *args, target=target)
+
+
+def stages(kernel, *shapes, target="sm_90a"):
+    """Of a kernel that is said to lose no speed in its accesses."""
+    found = compiled(kernel, *shapes, target=target)
+    assert not re.findall("Scalar accesses|No TMA", str(found.remarks))
+    return found.stages
 
 
 def loads(ptx):

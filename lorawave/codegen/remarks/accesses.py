@@ -12,7 +12,7 @@ from lorawave.dsl import ops
 from lorawave.dsl.errors import Location
 from lorawave.dsl.types import Axes, union
 from lorawave.passes.diagonals import follows_difference
-from lorawave.passes.ranges import Linear, Ranges
+from lorawave.passes.ranges import INTERLEAVED, Linear, Ranges
 
 Remark = tuple[Location | None, str]
 
@@ -33,7 +33,9 @@ def remarks(
         if node.target is ops.atomic_add:
             why = "each is an atomic addition. Sum in a loop and write once, if you can."
             yield g.location(node), f"Scalar accesses to {memory(node)}: {why}"
-        elif reason := obstacle(ranges, spec, node, aligned):
+        elif not _picks_from_vectors(ranges, spec, node, aligned) and (
+            reason := obstacle(ranges, spec, node, aligned)
+        ):
             yield g.location(node), f"Scalar accesses to {memory(node)}: {reason}"
 
 
@@ -69,6 +71,17 @@ def obstacle(ranges: Ranges, spec: Specialization, access: fx.Node, aligned: boo
             f"multiple of {run}, as in {run} * n."
         )
     return None
+
+
+def _picks_from_vectors(ranges: Ranges, spec: Specialization, read: fx.Node, gpu: bool) -> bool:
+    """As one at `2 * i + 1` does, and on a GPU one at `i ^ 1`."""
+    storage = spec.storage[g.name(read.args[0])]
+    if read.target is not ops.read or storage.minor is None or (gpu and not storage.aligned):
+        return False
+    index = g.args(read)[1][storage.minor].at
+    if gpu and index.target is ops.xor and g.literal(g.args(index)[1]) == 1:
+        return any(ranges.step(g.args(index)[0], axis) == 1 for axis in ops.axes(index))
+    return any(ranges.step(index, axis) in INTERLEAVED for axis in ops.axes(index))
 
 
 def _axes(access: fx.Node) -> Axes:
