@@ -120,7 +120,7 @@ def parse_arguments(pairs: Iterable[str], scope: dict[str, Any]) -> dict[str, An
     found: dict[str, Any] = {}
     for pair in pairs:
         name, _, text = (part.strip() for part in pair.partition("="))
-        if not text or not name.isidentifier():
+        if not text or not all(part.isidentifier() for part in name.split(".")):
             raise ArgumentError(f"--arg takes NAME=VALUE, such as a=bf16[128,64], not {pair!r}.")
         if name in found:
             raise ArgumentError(f"The argument '{name}' is given twice.")

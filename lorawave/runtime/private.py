@@ -59,6 +59,10 @@ current_stream: Callable[[int], int] = _find(
     "torch._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
 
+keep_busy: Callable[[int], Any] = _find(  # The current stream, for about so many cycles.
+    "torch.cuda:_sleep", lambda cycles: torch.zeros(1, device="cuda").expand(256 * cycles).sum()
+)
+
 
 def _exchange_device(index: int) -> int:
     previous = torch.cuda.current_device()

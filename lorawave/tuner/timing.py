@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from lorawave.runtime.private import keep_busy
+
 Run = Callable[[], None]
 
 _WARM_UP = 0.2  # Seconds. The clock has fallen while the candidates compiled.
@@ -74,7 +76,7 @@ class GpuTimer(Timer):
             for run, (start, end) in zip(runs, events):
                 self.reset()
                 self.filler.max()  # Reading twice the cache's size leaves nothing to write back.
-                torch.cuda._sleep(_LEAD_CYCLES)
+                keep_busy(_LEAD_CYCLES)
                 start.record()
                 run()
                 end.record()

@@ -76,6 +76,24 @@ def test_compile_prints_a_stage_and_takes_every_kind_of_argument(run):
     assert out.startswith("kernel k(a: f32[], target: i64, n: i64):") and "mul(" in out
 
 
+def test_compile_takes_a_records_fields(run):
+    Path("k.py").write_text(
+        "import typing, lorawave as lw\n"
+        "class How(typing.NamedTuple):\n"
+        "    scale: float\n"
+        "    shift: float = 1.0\n"
+        "@lw.kernel([])\n"
+        "def k(a: lw.Memory[()], how: How):\n"
+        "    lw.write(lw.read(a) * how.scale + how.shift, a)\n"
+    )
+    command = "compile", "k.py:k", "--target=cpu"
+    assert run(*command, *flags("a=f32[]", "how.scale=2.0"))[0] == 0
+    lw.load("k.vmfb")(a := torch.tensor(3.0), 2.0)
+    assert a == 7
+    status, _, err = run(*command, *flags("a=f32[]", "how.scale=2.0", "how.scales=1"))
+    assert status == 1 and "'how.scales' is unknown" in err
+
+
 @pytest.mark.parametrize(
     ("arguments", "wording"),
     [
