@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from torch import fx
 
@@ -35,6 +35,7 @@ class Work:
         self.multiplies, self.loaded, self.stored, self.atomics = (
             Counter[Axes]() for _ in range(4)
         )
+        self.loops = Counter(_nests(program.graph))
         for node in g.walk(program.graph):
             if node.target is ops.mma:
                 self.multiplies[union(*map(ops.axes, g.args(node)))] += 1
@@ -61,10 +62,17 @@ class Work:
         busy = waves * (max(multiplying, loading) + storing)
         busy += workgroups * _total(self.atomics, covered) / (_ATOMICS * processors)
         if not self.multiplies:
-            steps = math.prod(counts[axis] for axis in self.division.tiled)
-            busy += -(-waves // _RESIDENT) * steps * _LATENCY
+            busy += -(-waves // _RESIDENT) * max(_total(self.loops, counts), 1) * _LATENCY
         moved = _total(self.loaded, sizes) + _total(self.stored, sizes)
         return _START + max(busy, moved / (self.target.memory_bytes * processors))
+
+
+def _nests(graph: fx.Graph, outer: Axes = ()) -> Iterator[Axes]:
+    """The axis of each loop, after those of the loops around it."""
+    for node in graph.nodes:
+        if node.target is ops.iterate:
+            axis, *_, body = g.args(node)
+            yield from ((*outer, axis), *_nests(body, (*outer, axis)))
 
 
 def _total(amounts: Mapping[Axes, int], extents: Mapping[str, int]) -> int:
