@@ -88,7 +88,7 @@ def test_compile_takes_a_records_fields(run):
     )
     command = "compile", "k.py:k", "--target=cpu"
     assert run(*command, *flags("a=f32[]", "how.scale=2.0"))[0] == 0
-    lw.load("k.vmfb")(a := torch.tensor(3.0), 2.0)
+    lw.load("k.vmfb")(a := torch.tensor(3.0), **{"how.scale": 2.0})
     assert a == 7
     status, _, err = run(*command, *flags("a=f32[]", "how.scale=2.0", "how.scales=1"))
     assert status == 1 and "'how.scales' is unknown" in err
