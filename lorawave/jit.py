@@ -24,6 +24,7 @@ from lorawave.dsl.definition import Definition
 from lorawave.dsl.errors import ArgumentError, DefinitionError
 from lorawave.dsl.graph import Program
 from lorawave.dsl.types import Const, MemoryType
+from lorawave.passes.split import SplitDefinition
 from lorawave.runtime import overlap
 from lorawave.runtime.binding import Call, Interface, check_tensor, specialize
 from lorawave.runtime.launch import Launch, target_of
@@ -75,6 +76,7 @@ class Kernel:
         functools.update_wrapper(self, definition.function)
         self._definition = definition
         self._tunings: tuple[Tuning, ...] = ()
+        self._origin: tuple[Kernel, tuple[Any, ...]] | None = None  # What `split` was called with.
         self._fingerprints: dict[Hashable, Fingerprint] = {}
         self._programs: dict[Any, tuple[Program, Interface]] = {}
         self._choosers: dict[Hashable, Chooser] = {}
@@ -87,6 +89,9 @@ class Kernel:
 
     def __reduce__(self) -> Any:
         """Pickles by name, as a function does, so that a spawned worker can be handed a kernel."""
+        if self._origin is not None:
+            whole, arguments = self._origin
+            return whole.split, arguments, {"_tunings": self._tunings}
         function = self._definition.function
         named = getattr(sys.modules.get(function.__module__), function.__qualname__, self)
         if named is not self and getattr(named, "_definition", None) is self._definition:
@@ -130,9 +135,22 @@ class Kernel:
         tuning = Tuning(name, target, tiles=chosen, stages=stages, waves=waves)
         return self._with([*self._tunings, tuning])
 
+    def split(self, axis: sympy.Symbol, outer: sympy.Symbol, size: int | None = None) -> Kernel:
+        """A copy for tensors that hold `axis` in blocks, as two dimensions: `outer`, then `axis`.
+
+        With `size`, every block has that many elements, which is compiled in.
+        """
+        if not (isinstance(axis, sympy.Symbol) and isinstance(outer, sympy.Symbol)):
+            raise DefinitionError(f"split takes two axes, not {axis!r} and {outer!r}.")
+        if size is not None and not is_count(size):
+            raise DefinitionError(f"size is {size!r}. Give a positive integer, or None.")
+        other = Kernel(SplitDefinition(self._definition, axis.name, outer.name, size))
+        other._tunings, other._origin = self._tunings, (self, (axis, outer, size))
+        return other
+
     def _with(self, tunings: Sequence[Tuning]) -> Kernel:
         other = Kernel(self._definition)
-        other._tunings = tuple(tunings)
+        other._tunings, other._origin = tuple(tunings), self._origin
         return other
 
     def _run(

@@ -4,6 +4,7 @@ import pytest
 from fuzz.case import WrongResult
 from fuzz.kernels import generate
 from fuzz.lowered import lowered
+from fuzz.split import split
 
 import lorawave as lw
 from lorawave import passes
@@ -19,6 +20,11 @@ def seeds(quick, full):
 @seeds(40, 300)
 def test_the_passes_keep_a_kernels_meaning(seed):
     assert generate(seed).check(wrap=lambda kernel: lowered(kernel, seed)) is None
+
+
+@seeds(12, 200)
+def test_splitting_an_axis_keeps_a_kernels_meaning(seed):
+    assert generate(seed).check(wrap=lambda kernel: split(kernel, seed, lowered)) is None
 
 
 def skip_if_too_large(refusal):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import fx
@@ -20,6 +20,16 @@ T = TypeVar("T")
 Operand = fx.Node | int | float
 
 SMALL = 1 << 28  # Sums of a few numbers below this fit 32 bits.
+MOST_NUMBERED = 1 << 30  # The longest split axis whose positions a kernel may compute with.
+
+
+class Blocks(NamedTuple):
+    """`axis` was split into blocks that `outer` numbers. The code assumes the last two."""
+
+    axis: str
+    outer: str
+    size: int | None  # Of a block.
+    numbered: bool  # Whether the whole axis is at most `MOST_NUMBERED` long.
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,7 @@ class Program:
     held: Axes
     exact: bool
     location: Location
+    blocks: tuple[Blocks, ...] = ()
     sizes: dict[str, int] = field(default_factory=dict)
     tiles: dict[str, int] = field(default_factory=dict)
     extents: dict[str, int] = field(default_factory=dict)

@@ -4,7 +4,7 @@ Their matrices and thin activations are stacked along J, and padded with zeros t
 tiles that are fixed here leave registers for three masks.
 """
 
-from typing import cast
+from typing import Any, NamedTuple
 
 import lorawave as lw
 from lorawave.dsl.values import Value
@@ -14,38 +14,41 @@ from lorawave.kernels.tuning import shipped
 J = lw.symbols("J")
 
 
+class Setting(NamedTuple):
+    """One adapter's scaling and dropout."""
+
+    scaling: float
+    seed: lw.Memory[lw.i64] | None
+    threshold: int | None
+
+    @property
+    def drop(self) -> tuple[Any, Any]:
+        return self.seed, self.threshold
+
+
 @shipped
 @lw.kernel([lw.WorkgroupConstraint(P), lw.WorkgroupConstraint(T), lw.TilingConstraint(K, 64)])
 def stacked_down(
     x: lw.Memory[T, K],
     a: lw.Memory[J, P, K],
     down: lw.Memory[T, J, P],
-    count: lw.Const,
-    scaling_0: float,
-    seed_0: lw.Memory[lw.i64] | None,
-    threshold_0: int | None,
-    scaling_1: float = 0.0,
-    seed_1: lw.Memory[lw.i64] | None = None,
-    threshold_1: int | None = None,
-    scaling_2: float = 0.0,
-    seed_2: lw.Memory[lw.i64] | None = None,
-    threshold_2: int | None = None,
+    first: Setting,
+    second: Setting | None = None,
+    third: Setting | None = None,
 ) -> None:
-    """`lora_down` for the first `count` adapters, in one pass over x."""
-    drops = [(seed_0, threshold_0), (seed_1, threshold_1), (seed_2, threshold_2)][
-        : cast(int, count)
-    ]
+    """`lora_down` for each adapter, in one pass over x."""
+    given = [each for each in (first, second, third) if each is not None]
 
-    @lw.iterate(K, init_args=[lw.Register[T, P, lw.f32](0.0)] * len(drops))
+    @lw.iterate(K, init_args=[lw.Register[T, P, lw.f32](0.0)] * len(given))
     def totals(*accs: Value) -> list[Value]:
         tile = lw.read(x), lw.self_index(T), lw.self_index(K)
         return [
-            lw.mma(dropped(*tile, *drops[j]), lw.cast(lw.read(a, {J: j}), x.dtype), acc)
+            lw.mma(dropped(*tile, *given[j].drop), lw.cast(lw.read(a, {J: j}), x.dtype), acc)
             for j, acc in enumerate(accs)
         ]
 
-    for j, total in enumerate(totals if len(drops) > 1 else [totals]):
-        lw.write(total * (scaling_0, scaling_1, scaling_2)[j], down, {J: j})
+    for j, total in enumerate(totals if len(given) > 1 else [totals]):
+        lw.write(total * given[j].scaling, down, {J: j})
 
 
 @shipped
@@ -54,21 +57,16 @@ def stacked_up(
     down: lw.Memory[T, J, P],
     b: lw.Memory[N, J, R],
     y: lw.Memory[T, N],
-    count: lw.Const,
-    seed_0: lw.Memory[lw.i64] | None,
-    threshold_0: int | None,
-    seed_1: lw.Memory[lw.i64] | None = None,
-    threshold_1: int | None = None,
-    seed_2: lw.Memory[lw.i64] | None = None,
-    threshold_2: int | None = None,
+    first: Setting,
+    second: Setting | None = None,
+    third: Setting | None = None,
 ) -> None:
-    """y = the sum of drop(down bᵀ) over the first `count` adapters.
+    """y = the sum of drop(down bᵀ) over the adapters.
 
     Several masks need a second accumulator, for which the frozen product's tile leaves no room.
     """
-    drops = (seed_0, threshold_0), (seed_1, threshold_1), (seed_2, threshold_2)
     total = zeros = lw.Register[T, N, lw.f32](0.0)
-    for j in range(cast(int, count)):
+    for j, each in enumerate(filter(None, (first, second, third))):
         product = up_product(down, b, zeros, y.dtype, {J: j})
-        total += dropped(product, lw.self_index(T), lw.self_index(N), *drops[j])
+        total += dropped(product, lw.self_index(T), lw.self_index(N), *each.drop)
     lw.write(total, y)

@@ -1,36 +1,31 @@
-"""LoRA's products for an activation that lies head by head, as [B, H, L, D].
+"""The products that take several activations head by head, as [B, H, L, D], side by side.
 
 Element [b, h, l, d] is feature h D + d of token b L + l. `split_heads` is `lora_up` with a mapped
-store. The others read heads, so their tiles stay within one head of one sequence, and each read
-is a rectangle. A kernel that drops takes D as the constant `head_dim`, which lets the compiler
-share random words between columns.
+store. `merge_heads` reads heads, so its tiles stay within one head of one sequence. For a single
+such activation, `over_heads` adapts LoRA's own kernels.
 """
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import sympy
 
 import lorawave as lw
 from lorawave.dsl.values import Value
-from lorawave.kernels.dropout import MOST_DROPPED
-from lorawave.kernels.lora import (
-    K,
-    N,
-    P,
-    R,
-    S,
-    T,
-    adapted_product,
-    dropped,
-    slab,
-    thin_product,
-    up_product,
-)
+from lorawave.kernels.lora import K, N, P, R, T, adapted_product, up_product
 from lorawave.kernels.tuning import LONG_SEQUENCE, shipped
 
 B, L, D = lw.symbols("B L D")  # sequences, their length, and the size of a head
 H, Q, G = lw.symbols("H Q G")  # all heads, query heads, and key or value heads
+
+
+@functools.cache
+def over_heads(kernel: lw.Kernel, head_dim: int | None) -> lw.Kernel:
+    """For tensors whose tokens are two dimensions, and whose features are.
+
+    Knowing `head_dim` lets the compiler share dropout's random words between columns.
+    """
+    return kernel.split(T, B).split(K, H, head_dim)
 
 
 def _write_heads(
@@ -90,18 +85,6 @@ def split_heads(
         _write_heads(y, heads, axis, first, head_dim, long)
 
 
-def _over_features(total: Value, step: Callable[[Value], Value], **heads: Any) -> Value:
-    return lw.iterate(H, [total], **heads)(lambda acc: lw.iterate(D, [acc])(step))
-
-
-def _kept(heads: lw.Memory, seed: lw.Memory | None, threshold: Any, head_dim: Any) -> Value:
-    feature = lw.minimum(
-        lw.self_index(H), MOST_DROPPED // max(head_dim, 1)
-    ) * head_dim + lw.self_index(D)
-    token = lw.minimum(lw.self_index(B) * L, MOST_DROPPED) + lw.self_index(L)
-    return dropped(lw.read(heads), token, feature, seed, threshold)
-
-
 @shipped
 @lw.kernel(
     [
@@ -130,7 +113,8 @@ def merge_heads(
         def step(acc: Value) -> Value:
             return lw.mma(lw.read(heads, {axis: lw.self_index(H) - first}), lw.read(weight), acc)
 
-        return _over_features(total, step, start=first, stop=first + axis)
+        each_head = lw.iterate(H, [total], start=first, stop=first + axis)
+        return each_head(lambda acc: lw.iterate(D, [acc])(step))
 
     total = add(up_product(down, b, lw.Register[B, L, N, lw.f32](0.0), q.dtype), q, Q, 0)
     if k is not None and v is not None:
@@ -138,74 +122,3 @@ def merge_heads(
     for term in (bias, residual):
         total = total if term is None else total + lw.read(term)
     lw.write(total, y)
-
-
-@shipped
-@lw.kernel(
-    [
-        lw.WorkgroupConstraint(P),
-        lw.WorkgroupConstraint(L),
-        lw.WorkgroupConstraint(B, 1),
-        lw.TilingConstraint(H, 1),
-        lw.TilingConstraint(D),
-    ]
-)
-def heads_down(
-    heads: lw.Memory[B, H, L, D],
-    a: lw.Memory[R, H, D],
-    down: lw.Memory[B, L, P],
-    scaling: float,
-    seed: lw.Memory[lw.i64] | None,
-    threshold: int | None,
-    head_dim: lw.Const,
-) -> None:
-    """down = scaling drop(heads) aᵀ, with zeros in the padding."""
-
-    def step(acc: Value) -> Value:
-        rows = lw.cast(lw.read(a, {R: lw.self_index(P)}), heads.dtype)
-        return lw.mma(_kept(heads, seed, threshold, head_dim), rows, acc)
-
-    lw.write(_over_features(lw.Register[B, L, P, lw.f32](0.0), step) * scaling, down)
-
-
-@shipped
-@lw.kernel(
-    [
-        lw.WorkgroupConstraint(P),
-        lw.WorkgroupConstraint(D),
-        lw.WorkgroupConstraint(H, 1),
-        lw.WorkgroupConstraint(S, 1),
-        lw.TilingConstraint(B, 1),
-        lw.TilingConstraint(L),
-    ]
-)
-def heads_gradient(
-    heads: lw.Memory[B, H, L, D],
-    other: lw.Memory[B, L, P],
-    partial: lw.Memory[S, H, D, R],
-    slab_tokens: int | None,
-    seed: lw.Memory[lw.i64] | None,
-    threshold: int | None,
-    head_dim: lw.Const,
-) -> None:
-    """drop(heads)ᵀ other for each slab of tokens, or without `slab_tokens` for all of them."""
-    tokens = {} if slab_tokens is None else slab(slab_tokens)
-    length = lw.maximum(L, 1)
-    touched = tokens and {
-        "start": tokens["start"] // length,
-        "stop": (tokens["stop"] - 1) // length + 1,
-    }
-
-    @lw.iterate(B, init_args=[lw.Register[S, H, D, P, lw.f32](0.0)], **touched)
-    def total(so_far: Value) -> Value:
-        before = lw.sum(lw.self_index(B), B) * L
-
-        @lw.iterate(L, init_args=[so_far], **{end: at - before for end, at in tokens.items()})
-        def sequence(acc: Value) -> Value:
-            return thin_product(
-                _kept(heads, seed, threshold, head_dim), lw.read(other), acc, heads.dtype
-            )
-
-        return sequence
-
-    lw.write(total, partial, {R: lw.self_index(P)})

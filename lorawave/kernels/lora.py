@@ -48,7 +48,9 @@ def _halves(value: Value) -> tuple[Value, Value]:
     return high, lw.cast(lw.cast(value, lw.f32) - high, lw.bf16)
 
 
-def slab(tokens: Any) -> dict[str, Value]:
+def _slab(tokens: Any) -> dict[str, Value]:
+    if tokens is None:
+        return {}
     first = lw.sum(lw.self_index(S), S) * tokens  # The sum makes a scalar of a tile of one.
     return {"start": first, "stop": first + tokens}
 
@@ -148,13 +150,13 @@ def lora_gradient(
     x: lw.Memory[T, K],
     down: lw.Memory[T, P],
     partial: lw.Memory[S, K, R],
-    slab_tokens: int,
+    slab_tokens: int | None,
     seed: lw.Memory[lw.i64] | None = None,
     threshold: int | None = None,
 ) -> None:
-    """drop(x)ᵀ down for each slab. Without slabs, so small a result would leave a GPU idle."""
+    """drop(x)ᵀ down for each slab. Without slabs, a thin result would leave a GPU idle."""
 
-    @lw.iterate(T, init_args=[lw.Register[S, K, P, lw.f32](0.0)], **slab(slab_tokens))
+    @lw.iterate(T, init_args=[lw.Register[S, K, P, lw.f32](0.0)], **_slab(slab_tokens))
     def total(acc: Value) -> Value:
         kept = dropped(lw.read(x), lw.self_index(T), lw.self_index(K), seed, threshold)
         return thin_product(kept, lw.read(down), acc, x.dtype)
@@ -197,7 +199,7 @@ def add_slabs(partial: lw.Memory[S, K, lw.f32], total: lw.Memory[K]) -> None:
 def column_sums(grad: lw.Memory[T, N], partial: lw.Memory[S, N], slab_tokens: int) -> None:
     """The sum over each slab's tokens: a bias's gradient."""
 
-    @lw.iterate(T, init_args=[lw.Register[S, N, lw.f32](0.0)], **slab(slab_tokens))
+    @lw.iterate(T, init_args=[lw.Register[S, N, lw.f32](0.0)], **_slab(slab_tokens))
     def total(acc: Value) -> Value:
         return acc + lw.sum(lw.cast(lw.read(grad), lw.f32), T)
 

@@ -6,11 +6,14 @@ Every other activation is a matrix with a row for each token. A weight has heads
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
+from lorawave.dsl.graph import MOST_NUMBERED
+from lorawave.jit import Kernel
 from lorawave.kernels import heads as kernels
-from lorawave.kernels.dropout import MOST_DROPPED
+from lorawave.kernels.lora import lora_down, lora_gradient
 from lorawave.ops.arguments import invalid
 from lorawave.ops.dropout import NO_DROP, Drop
 
@@ -24,19 +27,6 @@ def as_one_sequence(*parts: Tensor) -> Sequence[Tensor]:
 
 def _by_sequence(matrix: Tensor, heads: Tensor) -> Tensor:
     return matrix.unflatten(0, (heads.shape[0], heads.shape[2]))
-
-
-def _by_head(tensor: Tensor, heads: Tensor) -> Tensor:
-    return tensor.unflatten(1, (heads.shape[1], heads.shape[3]))
-
-
-def _dropping(heads: Tensor, drop: Drop) -> tuple[Tensor | None, int | None, int]:
-    """The head size makes a variant of the kernel, so it is given only where it matters."""
-    if drop[0] is not None:
-        batch, count, length, size = heads.shape
-        if max(batch * length, count * size) > MOST_DROPPED:
-            raise invalid("attn_out", "has over 2**30 tokens or features, too many for dropout")
-    return *drop, heads.shape[3] if drop[0] is not None and heads.shape[1] > 1 else 0
 
 
 def merge(
@@ -61,25 +51,31 @@ def merge(
     )
 
 
+def _launch(kernel: Kernel, heads: Tensor, drop: Drop, *others: Any) -> None:
+    """One of LoRA's kernels, with `heads` as its `x`."""
+    batch, count, length, size = heads.shape
+    drops = drop[0] is not None
+    if drops and max(batch * length, count * size) > MOST_NUMBERED:
+        raise invalid("attn_out", "has over 2**30 tokens or features, too many for dropout")
+    # The head size makes a variant of the kernel, so it is given only where it matters.
+    known = int(size) if drops and count > 1 and size > 0 else None
+    kernels.over_heads(kernel, known)(heads.transpose(1, 2), *others, *drop)
+
+
+def _by_head(tensor: Tensor, heads: Tensor) -> Tensor:
+    return tensor.unflatten(1, (heads.shape[1], heads.shape[3]))
+
+
 def project_down(
     heads: Tensor, a: Tensor, down: Tensor, scaling: float, drop: Drop = NO_DROP
 ) -> None:
     """down = scaling drop(heads) aᵀ."""
-    kernels.heads_down(
-        heads, _by_head(a, heads), _by_sequence(down, heads), scaling, *_dropping(heads, drop)
-    )
+    _launch(lora_down, heads, drop, _by_head(a, heads), _by_sequence(down, heads), scaling)
 
 
-def wide_gradient(heads: Tensor, other: Tensor, out: Tensor) -> None:
-    """out = headsᵀ other."""
-    kernels.heads_gradient(
-        heads, _by_sequence(other, heads), _by_head(out[None], heads), None, None, None, 0
-    )
-
-
-def thin_gradient(
-    heads: Tensor, other: Tensor, partial: Tensor, slab_tokens: int, drop: Drop = NO_DROP
+def gradient(
+    heads: Tensor, other: Tensor, partial: Tensor, slab_tokens: int | None, drop: Drop = NO_DROP
 ) -> None:
-    """drop(heads)ᵀ other for each slab of tokens."""
+    """drop(heads)ᵀ other for each slab of tokens. With None, one slab has them all."""
     other, partial = _by_sequence(other, heads), _by_head(partial, heads)
-    kernels.heads_gradient(heads, other, partial, slab_tokens, *_dropping(heads, drop))
+    _launch(lora_gradient, heads, drop, other, partial, slab_tokens)

@@ -106,11 +106,11 @@ def _(given: Inputs, results: Results, grads: Results, wanted: frozenset[str]) -
         found["x"] = dx.transpose(1, 2)
     if "weight" in wanted:
         found["weight"] = weight.new_empty(weight.shape)
-        heads.wide_gradient(_joined(x), grad, found["weight"].T)
+        heads.gradient(_joined(x), grad, found["weight"].T[None], None)
     if "bias" in wanted:
         found["bias"] = sums.gradient_of_bias(bias, grad)
     if "lora.a" in wanted:
         partial, size = sums.empty_slabs(lora.a, grad.shape[0], lora.a.shape[1])
-        heads.thin_gradient(_joined(x), ddown, partial.mT, size, lora.drop)
+        heads.gradient(_joined(x), ddown, partial.mT, size, lora.drop)
         found["lora.a"] = sums.total(partial, lora.a)
     return found

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lorawave.dispatch import operator
-from lorawave.kernels.adapters import stacked_down, stacked_up
+from lorawave.kernels.adapters import Setting, stacked_down, stacked_up
 from lorawave.kernels.heads import split_heads
 from lorawave.kernels.tuning import LONG_SEQUENCE
 from lorawave.ops import heads, sums
@@ -85,6 +85,10 @@ class Inputs(NamedTuple):
         """Those that are there, by their part's number."""
         return {n: each for n, each in enumerate((self.q, self.k, self.v)) if each.a is not None}
 
+    @property
+    def settings(self) -> list[Setting]:
+        return [Setting(each.factor, *each.drop) for each in self.adapters.values()]
+
 
 class Results(NamedTuple):
     q: Tensor
@@ -123,8 +127,7 @@ def _project(given: Inputs) -> Results:
     down = empty_thin(x, math.prod(x.shape[:2]), len(adapters), rank=rank)
     x, b = rows(x), None
     if down.numel():
-        settings = (value for each in adapters for value in (each.factor, *each.drop))
-        stacked_down(x, _stacked_a(given, down), down, len(adapters), *settings)
+        stacked_down(x, _stacked_a(given, down), down, *given.settings)
         b = _block_diagonal_b(given, down)
     long = q.shape[2] % LONG_SEQUENCE == 0
     split_heads(x, given.weight, down.flatten(1), b, given.bias, q, k, v, size, long)
@@ -135,8 +138,7 @@ def _input_gradient(given: Inputs, grads: Sequence[Tensor], ddown: Tensor) -> Te
     dx, thin, adapters = given.x.new_empty(given.x.shape), ddown.flatten(1), given.adapters.values()
     a = _stacked_a(given, ddown).permute(2, 0, 1) if ddown.numel() else None
     if a is not None and any(adapter.seed is not None for adapter in adapters):
-        drops = (value for adapter in adapters for value in adapter.drop)
-        stacked_up(ddown, a, rows(dx), len(adapters), *drops)
+        stacked_up(ddown, a, rows(dx), *given.settings)
         heads.merge(grads, given.weight.T, thin[:, :0], None, None, rows(dx), rows(dx))
     else:
         a = a if a is None else a.flatten(1)
@@ -149,7 +151,7 @@ def _bias_gradient(grads: Sequence[Tensor], x: Tensor, bias: Tensor, widths: lis
     ones = x.new_ones((x.shape[0], 8))
     partial, size = sums.empty_slabs(bias, x.shape[0], widths[1])
     for grad, part in zip(grads, partial.split(widths, 1)):
-        heads.thin_gradient(grad, ones, part[..., None], size)
+        heads.gradient(grad, ones, part[..., None], size)
     return sums.total(partial, bias)
 
 
@@ -173,14 +175,14 @@ def _(given: Inputs, results: Results, found: Results, wanted: frozenset[str]) -
             result[f"{name}.a"] = sums.gradient_of_a(adapter.a, x, ddown[:, j], adapter.drop)
         if f"{name}.b" in wanted:
             partial, size = sums.empty_slabs(adapter.b, x.shape[0], widths[part])
-            heads.thin_gradient(grads[part], results.down[:, j], partial, size)
+            heads.gradient(grads[part], results.down[:, j], partial, size)
             result[f"{name}.b"] = sums.total(partial, adapter.b)
     if "x" in wanted:
         result["x"] = _input_gradient(given, grads, ddown)
     if "weight" in wanted:
         result["weight"] = given.weight.new_empty(given.weight.shape)
         for grad, part in zip(grads, result["weight"].split(widths)):
-            heads.wide_gradient(grad, x, part)
+            heads.gradient(grad, x, part[None], None)
     if "bias" in wanted:
         result["bias"] = _bias_gradient(grads, x, given.bias, widths)
     return result

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lorawave.codegen.abi import ALIGNMENT, Specialization, Storage
 from lorawave.dsl.errors import ArgumentError
-from lorawave.dsl.graph import SMALL, Program
+from lorawave.dsl.graph import MOST_NUMBERED, SMALL, Blocks, Program
 from lorawave.dsl.types import DTYPE_NAMES, DTYPES, MemoryType, i64, show_axes, wrap
 from lorawave.runtime.private import holds_its_values
 
@@ -39,6 +39,7 @@ class Interface:
     memories: dict[str, tuple[list[str], str]]
     scalars: dict[str, str]
     written: list[str]
+    blocks: Sequence[Blocks] = ()
 
     @classmethod
     def of(cls, program: Program) -> Interface:
@@ -46,7 +47,7 @@ class Interface:
             k: (list(m.axes), DTYPE_NAMES[m.dtype]) for k, m in program.memories.items() if m.dtype
         }
         scalars = {name: DTYPE_NAMES[dtype] for name, dtype in program.scalars.items()}
-        return cls(program.name, memories, scalars, sorted(program.written))
+        return cls(program.name, memories, scalars, sorted(program.written), program.blocks)
 
     def bind(self, values: Mapping[str, Any], held: Mapping[str, int]) -> Call:
         """Checks everything about a call. `held` are sizes that are already compiled in."""
@@ -67,6 +68,17 @@ class Interface:
             repeats = any(n > 1 and step == 0 for n, step in zip(tensor.shape, tensor.stride()))
             if name in self.written and repeats and tensor.numel():
                 raise _error(self.name, name, "is written, but it is a broadcast view. Clone it")
+        for axis, outer, block, numbered in self.blocks:
+            name = next((k for k, (axes, _) in self.memories.items() if axis in axes), None)
+            if name and block not in (None, sizes[axis]):
+                raise _error(
+                    self.name, name, f"has blocks of {sizes[axis]} along {axis}, not {block}"
+                )
+            if name and numbered and sizes[outer] * sizes[axis] > MOST_NUMBERED:
+                limit = "but lw.self_index counts only up to 2**30 along a split axis"
+                raise _error(
+                    self.name, name, f"has {sizes[outer]} blocks of {sizes[axis]}, {limit}"
+                )
         first, device = next(((k, t.device) for k, t in tensors.items()), ("", torch.device("cpu")))
         for name, tensor in tensors.items():
             if tensor.device != device:

@@ -1,5 +1,6 @@
 """Axes that are split or merged, by a mapping or for a whole kernel."""
 
+import pickle
 import re
 
 import pytest
@@ -8,8 +9,9 @@ from tensors import assert_equal, poisoned, whole
 
 import lorawave as lw
 from lorawave import Memory, Register, TilingConstraint, WorkgroupConstraint
+from lorawave.dsl.errors import ArgumentError, DefinitionError
 
-F, G, J, K, M, N = lw.symbols("F G J K M N")
+B, F, G, H, J, K, M, N = lw.symbols("B F G H J K M N")
 
 
 def compiled(kernel, *shapes, target="sm_90a"):
@@ -91,3 +93,91 @@ def test_an_axis_that_spans_two_dimensions(place, size, skip):
 
 def test_a_tile_within_one_block_keeps_tma():
     assert loads(stages(blocked, [3, 256, 96], [256, 288], [256, 256], 96, 0)["asm"]) == []
+
+
+# Kernels that are split
+
+
+@lw.kernel([WorkgroupConstraint(N), WorkgroupConstraint(M), TilingConstraint(K)])
+def gemm(a: Memory[M, K], b: Memory[N, K], c: Memory[M, N]):
+    @lw.iterate(K, [Register[M, N](0)])
+    def total(acc):
+        return lw.mma(lw.read(a), lw.read(b), acc)
+
+    lw.write(total, c)
+
+
+by_heads = gemm.split(M, B).split(K, H)
+
+
+def test_a_product_reads_heads_where_they_lie(place):
+    for batch, heads, length, size in ((2, 3, 70, 40), (2, 0, 5, 8), (0, 2, 5, 8), (2, 2, 5, 0)):
+        a = whole((batch, heads, length, size), lw.bf16, place).transpose(1, 2)
+        b, c = (
+            whole((24, heads, size), lw.bf16, place),
+            poisoned((batch, length, 24), lw.f32, place),
+        )
+        by_heads(a, b, c)
+        assert_equal(c, a.flatten(2).float() @ b.flatten(1).float().T)
+
+
+def test_a_split_kernel_keeps_tma_at_any_size():
+    a = torch.empty(2, 4, 1000, 80, dtype=lw.bf16).transpose(1, 2)
+    ptx = stages(by_heads, a, [256, 4, 80], [2, 1000, 256])["asm"]
+    assert loads(ptx) == [] and "st.global.b16" not in ptx and "wgmma" in ptx
+
+
+@lw.kernel([WorkgroupConstraint(M), TilingConstraint(K)])
+def everything(x: Memory[M, K], y: Memory[M, K], sums: Memory[M], start: int, stop: int):
+    @lw.iterate(K, [Register[M](0)], start=start, stop=stop)
+    def total(acc):
+        k = lw.self_index(K)
+        lw.write(lw.read(x, {K: K - 3 - k}) + lw.self_index(M), y)
+        return acc + lw.sum(lw.read(x) * k, K)
+
+    lw.write(total + M, sums)
+
+
+@pytest.mark.parametrize("size", [None, 20])
+def test_positions_sizes_bounds_and_mappings_mean_the_whole_axis(place, size):
+    x, split = whole((6, 60), lw.f32, place), everything.split(K, H, size).split(M, B)
+    for bounds in ((0, 60), (7, 41), (20, 40), (-5, 99), (30, 10)):
+        y, sums = poisoned((6, 60), lw.f32, place), poisoned(6, lw.f32, place)
+        expected = [y.cpu().clone(), sums.cpu().clone()]
+        with lw.emulate("interpreter"):
+            everything(x.cpu(), *expected, *bounds)
+        split(x.view(2, 3, 3, 20), y.view(2, 3, 3, 20), sums.view(2, 3), *bounds)
+        assert_equal([y, sums], expected)
+
+
+def test_a_split_kernel_is_saved_pickled_and_checked(tmp_path):
+    split = pickle.loads(pickle.dumps(everything.split(K, H, 20).tuned({M: 3})))
+    x, y, sums = torch.ones(4, 3, 20), torch.empty(4, 3, 20), torch.empty(4)
+    built = lw.compile(split, x, y, sums, 0, 60)
+    assert "M = 3" in built.remarks[0]
+    built.save(tmp_path / "split.vmfb")
+    huge = torch.empty(4, 2**26, 20, device="meta")
+    for kernel in (split, lw.load(tmp_path / "split.vmfb")):
+        kernel(x, y, sums.zero_(), 0, 60)
+        assert sums.tolist() == [4 + sum(range(60))] * 4
+        with pytest.raises(ArgumentError, match="blocks of 10 along K, not 20"):
+            kernel(x.view(4, 6, 10), y.view(4, 6, 10), sums, 0, 60)
+        with pytest.raises(ArgumentError, match=r"up to 2\*\*30 along a split axis"):
+            kernel(huge, huge, sums.to("meta"), 0, 60)
+
+
+def test_wrong_splits_are_refused():
+    @lw.kernel([WorkgroupConstraint(M, 4)])
+    def centre(x: Memory[M]):
+        lw.write(lw.read(x) - lw.max(lw.read(x)), x)
+
+    for split, wording in [
+        (lambda: gemm.split(J, B), r"Cannot split J by B.*\(K, M, N\)"),
+        (lambda: gemm.split(K, M), "then a new one"),
+        (lambda: by_heads.split(K, J), r"can be split \(N\)"),
+        (lambda: gemm.split("K", B), "two axes"),
+        (lambda: gemm.split(K, B, 0), "size is 0"),
+        (lambda: centre.split(M, B)(torch.ones(2, 6)), "depends on where its tiles begin"),
+    ]:
+        with pytest.raises(DefinitionError, match=wording):
+            split()
