@@ -95,6 +95,18 @@ def test_a_tile_within_one_block_keeps_tma():
     assert loads(stages(blocked, [3, 256, 96], [256, 288], [256, 256], 96, 0)["asm"]) == []
 
 
+def test_a_dimension_as_two_axes_keeps_tma():
+    @lw.kernel([WorkgroupConstraint(M), TilingConstraint(G, 1)])
+    def grouped(a: Memory[M, K], b: Memory[N, G, J], c: Memory[M, N]):
+        def step(acc):
+            place = {K: lw.self_index(G) * J + lw.self_index(J)}
+            return lw.mma(lw.read(a, place), lw.read(b), acc)
+
+        lw.write(lw.iterate(G, [Register[M, N](0)])(step), c)
+
+    assert loads(stages(grouped, [256, 192], [64, 3, 64], [256, 64])["asm"]) == []
+
+
 # Kernels that are split
 
 
