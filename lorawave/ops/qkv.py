@@ -87,7 +87,7 @@ class Inputs(NamedTuple):
 
     @property
     def settings(self) -> list[Setting]:
-        return [Setting(each.factor, *each.drop) for each in self.adapters.values()]
+        return [Setting._make((each.factor, *each.drop)) for each in self.adapters.values()]
 
 
 class Results(NamedTuple):

@@ -69,7 +69,7 @@ class Interface:
             if name in self.written and repeats and tensor.numel():
                 raise _error(self.name, name, "is written, but it is a broadcast view. Clone it")
         for axis, outer, block, numbered in self.blocks:
-            name = next((k for k, (axes, _) in self.memories.items() if axis in axes), None)
+            name = next((k for k, (axes, _) in self.memories.items() if axis in axes), "")
             if name and block not in (None, sizes[axis]):
                 raise _error(
                     self.name, name, f"has blocks of {sizes[axis]} along {axis}, not {block}"

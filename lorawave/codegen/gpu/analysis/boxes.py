@@ -43,8 +43,8 @@ class Boxes:
         if (minor := self.spec.storage[g.name(memory)].minor) is None:
             return 1
         steps = {self.ranges.step(indices[minor].at, x) for x in ops.axes(indices[minor].at)}
-        found = min(steps & {1, *INTERLEAVED}, default=1)
-        return 1 if g.name(memory) in self.written else found or 1
+        found = next((n for n in (1, *INTERLEAVED) if n in steps), 1)
+        return 1 if g.name(memory) in self.written else found
 
     def box(self, access: fx.Node) -> Box | None:
         memory, indices = g.args(access)[:2]
