@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lorawave as lw
+from lorawave.dsl.errors import TargetError
 
 peft = pytest.importorskip("peft")
 transformers = pytest.importorskip("transformers")
@@ -87,6 +88,20 @@ def pair(model, strict=True):
     """The model, a patched copy, and that copy's report."""
     patched = copy.deepcopy(model)
     return model, patched, lw.patch(patched, strict=strict)
+
+
+def refuse(monkeypatch, owner, name, message):
+    """Gives the list of the calls that were refused. An operator draws its seed first."""
+    calls = []
+
+    def refusal(*args, dropout_p=0.0, seed=None, **_):
+        calls.append(args)
+        if dropout_p and seed is None:
+            torch.rand(())
+        raise TargetError(message)
+
+    monkeypatch.setattr(owner, name, refusal)
+    return calls
 
 
 def batch(model, side="right", length=13):

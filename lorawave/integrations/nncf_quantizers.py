@@ -18,6 +18,7 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from lorawave import ops
 from lorawave.dsl.errors import ArgumentError
+from lorawave.integrations.hooks import remove_hooks
 from lorawave.integrations.report import SITE, Candidate
 from lorawave.integrations.verdicts import reason_of
 
@@ -74,11 +75,10 @@ def _bind(quantizer: nn.Module, *_: Any) -> None:
 
 
 def restore(module: nn.Module) -> None:
-    for key, hook in list(module._forward_pre_hooks.items()):
-        if hook is _bind:
-            del module._forward_pre_hooks[key]
-            for name in ("quantize", "is_enabled_quantization", _SETTINGS):
-                vars(module).pop(name, None)
+    if _bind in module._forward_pre_hooks.values():
+        remove_hooks(module, (_bind,))
+        for name in ("quantize", "is_enabled_quantization", _SETTINGS):
+            vars(module).pop(name, None)
 
 
 def _settings(quantizer: Any) -> _Settings:

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from lorawave import ops
+from lorawave.integrations.hooks import all_are_watched
 from lorawave.integrations.report import SITE, Candidate
 from lorawave.integrations.verdicts import Case
 from lorawave.ops.arguments import FLOATS
@@ -146,9 +147,8 @@ def _obstacle(layer: Any, names: list[str], plain: tuple[str, ...]) -> str | Non
             return f"a weight is a {type(weight).__name__}, which may be quantised or sharded"
         if weight.dtype not in FLOATS:
             return f"a weight has dtype {weight.dtype}"
-    for module in linears + dropouts:
-        if _is_hooked(module):
-            return "a fused call would skip the hooks on its submodules"
+    if any(map(_is_hooked, linears + dropouts)) or all_are_watched():
+        return "a fused call would skip the hooks on its submodules"
     if len(names) > 1 and any(_probability(dropout) for dropout in dropouts):
         return "several active adapters, each with its own dropout mask"
     return None

@@ -21,6 +21,7 @@ from lorawave import ops
 from lorawave.integrations import transformers_masks as masks
 from lorawave.integrations import transformers_stacks as stacks
 from lorawave.integrations import transformers_t5 as t5
+from lorawave.integrations.hooks import all_are_watched, any_foreign
 from lorawave.integrations.report import SITE
 from lorawave.integrations.transformers_masks import OPAQUE_MASKS, Visibility
 from lorawave.integrations.transformers_stacks import STACK
@@ -79,7 +80,7 @@ def setting_obstacle(module: Any, in_stack: bool) -> str | None:
 
 
 def _dispatch(own: Function, module: Any, *args: Any, **options: Any) -> Any:
-    site = getattr(module, "__dict__", {}).get(SITE)
+    site = getattr(module, SITE, None)  # Not from `__dict__`, where a compiled graph is blind.
     mask = args[3] if len(args) > 3 else options.get("attention_mask")
     table = t5.is_table(module, options.get("position_bias"))
     if site is None and not table and not isinstance(mask, Visibility):
@@ -113,7 +114,7 @@ def _eager_obstacle(own: Function, module: Any) -> str | None:
         return reason
     if not getattr(own, "__module__", "").startswith("transformers.models."):
         return "transformers' attention function was replaced"
-    if stack.shows_weights or stacks.any_foreign(module._forward_hooks.values()):
+    if stack.shows_weights or any_foreign(module._forward_hooks.values()) or all_are_watched():
         return "output_attentions or a forward hook may read the attention weights"
     if torch.compiler.is_compiling():
         return None

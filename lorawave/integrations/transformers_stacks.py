@@ -6,7 +6,7 @@ or a layer of the user's gets the tensors that it would get in an unpatched mode
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.masking_utils import create_masks_for_generate
 
+from lorawave.integrations.hooks import all_are_watched, any_foreign, remove_hooks
 from lorawave.integrations.report import SITE
 from lorawave.integrations.transformers_masks import OPAQUE_MASKS, running
 from lorawave.integrations.verdicts import Verdicts
@@ -34,8 +35,6 @@ _POSITIONAL = (
     *("gpt2", "bart", "bert", "roberta"),
 )
 _WRAPPERS = ("gemma3",)  # Multimodal models that make their text model's masks.
-# Their hooks and layers hand masks on unread.
-_TRUSTED = ("transformers.", "torch.", "lorawave.", "peft.", "accelerate.", "deepspeed.")
 
 
 @dataclass(eq=False)
@@ -82,25 +81,6 @@ def stack_among(ancestors: list[Any]) -> Any:
     return model if _model_type(model) in OPAQUE_MASKS else None
 
 
-def remove_hooks(module: nn.Module, functions: tuple[Any, ...]) -> None:
-    """A hook's handle would not follow the model into a copy."""
-    for hooks in (module._forward_pre_hooks, module._forward_hooks):
-        for key, hook in list(hooks.items()):
-            if getattr(hook, "func", hook) in functions:
-                del hooks[key]
-                module._forward_pre_hooks_with_kwargs.pop(key, None)
-                module._forward_hooks_always_called.pop(key, None)
-
-
-def any_foreign(functions: Iterable[Any]) -> bool:
-    for function in functions:
-        if type(function) is partial:
-            function = function.func
-        if not (getattr(function, "__module__", None) or "").startswith(_TRUSTED):
-            return True
-    return False
-
-
 def _model_type(module: Any) -> str | None:
     return module.config.model_type if isinstance(module, PreTrainedModel) else None
 
@@ -115,7 +95,8 @@ def _enter(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         return
     config, carriers = stack.config, _carriers(stack)
     inputs = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
-    by_rule = bool(inputs) and not record.verdicts.on(inputs[0].device) and not _is_custom(stack)
+    by_rule = bool(inputs) and not record.verdicts.on(inputs[0].device)
+    by_rule = by_rule and not (_is_custom(stack) or all_are_watched())
     by_rule = by_rule and not any([_looks(module, record.positional) for module in carriers])
     shows_weights = False
     if config._attn_implementation == "eager":

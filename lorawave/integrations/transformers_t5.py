@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from transformers.models.t5.modeling_t5 import T5Attention
 
 from lorawave import ops
+from lorawave.integrations.hooks import remove_hooks
 from lorawave.integrations.transformers_masks import Visibility
-from lorawave.integrations.transformers_stacks import STACK, remove_hooks
+from lorawave.integrations.transformers_stacks import STACK
 
 _SHARED_TABLE = ("T5Attention", "MT5Attention", "LongT5Attention", "SwitchTransformersAttention")
 _OWN_TABLE = "UMT5Attention"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -45,17 +46,24 @@ class Verdicts(dict[Any, str | None]):
         if reason := self.on(device):
             self[key] = reason
             return reason
-        generator = torch.get_device_module(device) if device.type == "cuda" else None
-        state = generator.get_rng_state(device) if generator else torch.get_rng_state()
+        rewind = _rewinder(device)
         try:
             result = call()
         except TargetError as error:
-            # Dropout may have drawn a seed, which a checkpoint's second run would not.
-            generator.set_rng_state(state, device) if generator else torch.set_rng_state(state)
+            rewind()  # Dropout may have drawn a seed, which a checkpoint's second run would not.
             self[key] = reason = reason_of(error)
             return reason
         self[key] = None
         return result
+
+
+def _rewinder(device: torch.device) -> Callable[[], None]:
+    """Gives what sets the device's random generator back to where it is now."""
+    if device.type != "cuda":
+        return functools.partial(torch.set_rng_state, torch.get_rng_state())
+    if torch.cuda.is_current_stream_capturing():  # Its state cannot be read then.
+        return lambda: None
+    return functools.partial(torch.cuda.set_rng_state, torch.cuda.get_rng_state(device), device)
 
 
 def reason_of(error: KernelError) -> str:
@@ -80,14 +88,20 @@ def _foreseen(case: Case) -> str | None:
 
 @torch.compiler.assume_constant_result
 def _tried(learns: bool, *case: Any) -> str | None:
-    return _outcome(emulation.target, learns, *case)
+    with ThreadPoolExecutor(1) as fresh:  # Unseen by this thread's checkpoints and modes.
+        return fresh.submit(_outcome, emulation.target, learns, *case).result()
 
 
 @functools.cache
-def _outcome(_: str | None, learns: bool, trial: Callable[..., Any], *facts: Any) -> str | None:
+def _outcome(
+    _: str | None, learns: bool, trial: Any, device: torch.device, *facts: Any
+) -> str | None:
     try:
-        with torch.set_grad_enabled(learns):
-            trial(*facts)
+        with (
+            torch.set_grad_enabled(learns),
+            torch.cuda.device(device if device.type == "cuda" else -1),
+        ):
+            trial(device, *facts)
     except (ArgumentError, TargetError) as error:
         return reason_of(error)
     return None

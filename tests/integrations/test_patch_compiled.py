@@ -93,6 +93,45 @@ def test_torch_compile(place, kind):
 
 
 @full
+@pytest.mark.parametrize("kind", ["umt5", "llama"])
+def test_compiled_layers_under_checkpointing(place, kind):
+    model = with_lora(base_model(kind), target_modules=["q", "q_proj"], r=5)
+    plain, patched, report = pair(model.to(place.device).train())
+    torch.compiler.reset()
+    for name, module in patched.named_modules():
+        if name.endswith(("self_attn", "SelfAttention")):
+            module.compile(backend="aot_eager", fullgraph=True)
+    patched.gradient_checkpointing_enable()
+    assert_same_step(plain, patched, batch(plain) | {"use_cache": False})
+    assert not report.unfused
+
+
+@full
+def test_patching_and_unpatching_a_compiled_model():
+    """Run alone, it is compiled before lorawave has touched transformers."""
+    plain = base_model("llama", num_hidden_layers=1)
+    model, inputs = copy.deepcopy(plain), batch(plain) | {"use_cache": False}
+    torch.compiler.reset()
+    model.compile(backend="aot_eager", fullgraph=True)
+    for change in (id, lw.patch, lw.unpatch):
+        change(model)
+        with lw.emulate("interpreter") as launched:
+            assert_same_step(plain, model, inputs)
+        assert bool(launched) == (change is lw.patch)
+
+
+@full
+@pytest.mark.parametrize("strict", [False, True])
+def test_torch_export(strict):
+    plain, patched, _ = pair(with_lora(base_model("llama", num_hidden_layers=1)))
+    inputs = batch(plain) | {"use_cache": False, "return_dict": False}
+    program = torch.export.export(patched, (), inputs, strict=strict)
+    assert "lorawave.attention" in str(program.graph)
+    with lw.emulate("interpreter"):
+        torch.testing.assert_close(program.module()(**inputs)[0], plain(**inputs)[0])
+
+
+@full
 @pytest.mark.parametrize("kind", ["t5", "llama"])
 def test_generate_under_torch_compile(place, kind):
     """On a GPU, transformers compiles the decoding step of a static cache without being asked."""

@@ -5,7 +5,7 @@ import datetime
 
 import pytest
 import torch
-from patch_models import assert_same, base_model, batch, with_lora
+from patch_models import Shapes, assert_same, base_model, batch, with_lora
 from torch import distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -65,6 +65,9 @@ def worker(rank, store):
                 model.gradient_checkpointing_enable()
             model, report = prepare(model)
             with lw.emulate("interpreter"):
+                with Shapes() as shapes, torch.no_grad():
+                    model(**batches[rank])
+                assert not shapes.ending_in((13, 13), (11, 11), (11, 13))
                 assert_same(trained(model, batches[rank : rank + 1]), expected)
             assert all(report.calls.values())
     dist.destroy_process_group()

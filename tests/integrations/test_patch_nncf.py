@@ -6,11 +6,12 @@ import os
 
 import pytest
 import torch
-from patch_models import adapter, assert_same, base_model, batch, pair, peft, step
+from patch_models import adapter, assert_same, base_model, batch, pair, peft, refuse, step
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lorawave as lw
+from lorawave.runtime import launch
 
 os.environ["NNCF_CI"] = "1"  # No telemetry.
 nncf = pytest.importorskip("nncf")
@@ -128,6 +129,26 @@ def test_a_narrow_range_keeps_nncfs_code():
     assert len(report.fused) == 1
     assert "Narrow ranges" in str(report)
     assert_same(results(patched, x), results(plain, x))
+
+
+@pytest.mark.parametrize("refuser", ["target_of", "asymmetric_quantize_lora"])
+def test_a_device_or_a_kernel_that_is_refused_later(refuser, monkeypatch):
+    model, x = small()
+    plain, patched, report = pair(model, strict=False)
+    vars(quantizers(patched)[0])["_lorawave"].verdicts.clear()  # As on another device.
+    refused = refuse(
+        monkeypatch, launch if refuser == "target_of" else lw.ops, refuser, "Not here."
+    )
+    with pytest.warns(UserWarning, match="Not here"):
+        for _ in range(2):
+            assert_same(results(patched, x), results(plain, x))
+    assert list(report.unfused.values()) == ["Not here"] * 2
+    assert len(refused) == 1
+
+
+def test_the_meta_device_is_reported():
+    report = lw.patch(small()[0].to("meta"))
+    assert not report.fused and "meta" in str(report)
 
 
 def test_lora_over_a_quantised_base_keeps_pefts_code():

@@ -76,7 +76,7 @@ def test_transformers_sees_no_new_name(implementation):
         assert not any("lorawave" in name for name in registry())
 
 
-@pytest.mark.parametrize("kind", families("t5", "llama"))
+@pytest.mark.parametrize("kind", families("llama"))
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
 def test_a_hook_anywhere_sees_what_it_sees_unpatched(kind, implementation):
     if implementation == "sdpa" and not base_model(kind)._supports_sdpa:
@@ -98,6 +98,18 @@ def test_a_hook_during_static_generation(name):
     inputs = batch(plain, "left")
     watch = name, lambda model: generated(model, inputs, 2, cache_implementation="static")
     assert_same_sights(sights(patched, *watch), sights(plain, *watch))
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_a_hook_on_every_module(implementation):
+    model = with_lora(base_model("t5", implementation), target_modules=["q"])
+    inputs, results = batch(model), []
+    for each in pair(model, strict=False)[:2]:
+        results.append(seen := [])
+        hook = lambda _, *passed, seen=seen: seen.extend(tensors_and_types(passed))  # noqa: E731
+        with nn.modules.module.register_module_forward_hook(hook):
+            each(**inputs)
+    assert_same_sights(*results)
 
 
 def test_a_hook_that_cannot_see_the_mask_leaves_it_unbuilt():
@@ -254,7 +266,7 @@ def test_a_model_built_from_a_patched_ones_config(kind, launched):
     assert not launched
 
 
-@pytest.mark.parametrize("shared", [0, 1])
+@pytest.mark.parametrize("shared", [0, pytest.param(1, marks=full)])
 @pytest.mark.parametrize("kind", ["t5", "llama"])
 @pytest.mark.parametrize("owner", ["patched", "unpatched"])
 def test_two_models_that_share_a_layer(owner, kind, shared):

@@ -14,13 +14,13 @@ from patch_models import (
     base_model,
     batch,
     pair,
+    refuse,
     step,
     with_lora,
 )
 
 import lorawave as lw
 from lorawave import ops
-from lorawave.dsl.errors import TargetError
 from lorawave.integrations import verdicts
 from lorawave.integrations.transformers_models import SUPPORTED
 
@@ -38,20 +38,6 @@ def launched():
 
 def adapted(kind, **settings):
     return with_lora(base_model(kind, **settings), target_modules=["q", "q_proj"], lora_dropout=0.3)
-
-
-def refuse(monkeypatch, owner, name, message):
-    """Gives the list of the calls that were refused. An operator draws its seed first."""
-    calls = []
-
-    def refusal(*args, dropout_p=0.0, seed=None, **_):
-        calls.append(args)
-        if dropout_p and seed is None:
-            torch.rand(())
-        raise TargetError(message)
-
-    monkeypatch.setattr(owner, name, refusal)
-    return calls
 
 
 @pytest.mark.parametrize("kind", ["t5", "llama"])

@@ -1,0 +1,39 @@
+"""Finding and removing the hooks of torch's modules, for which torch has no public way."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as everywhere
+
+# Their hooks and layers hand masks on unread.
+_TRUSTED = ("transformers.", "torch.", "lorawave.", "peft.", "accelerate.", "deepspeed.")
+
+
+def any_foreign(functions: Iterable[Any]) -> bool:
+    """Whether one of these is the user's own, or from a library that is not known here."""
+    for function in functions:
+        if type(function) is partial:
+            function = function.func
+        if not (getattr(function, "__module__", None) or "").startswith(_TRUSTED):
+            return True
+    return False
+
+
+def all_are_watched() -> bool:
+    """Whether a foreign hook is registered for every module."""
+    before, after = everywhere._global_forward_pre_hooks, everywhere._global_forward_hooks
+    return bool(before or after) and any_foreign([*before.values(), *after.values()])
+
+
+def remove_hooks(module: nn.Module, functions: tuple[Any, ...]) -> None:
+    """By their functions, since a hook's handle would not follow the model into a copy."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key, hook in list(hooks.items()):
+            if getattr(hook, "func", hook) in functions:
+                del hooks[key]
+                module._forward_pre_hooks_with_kwargs.pop(key, None)
+                module._forward_hooks_always_called.pop(key, None)
