@@ -89,7 +89,7 @@ def test_a_hook_anywhere_sees_what_it_sees_unpatched(kind, implementation):
         for with_kwargs in (False, True):
             watch = name, lambda model: model(**inputs), with_kwargs
             assert_same_sights(sights(patched, *watch), sights(plain, *watch))
-    assert implementation == "eager" or report.fused
+    assert implementation == "eager" or kind == "gemma2" or report.fused  # It has a soft cap.
 
 
 @pytest.mark.parametrize("name", ["", "model", "model.layers.1"])
