@@ -41,6 +41,7 @@ class GpuTarget:
     tma: bool = False  # Has a copy engine for tiles, which a producer warp drives.
     async_copy: bool = False  # Threads can copy from global to shared memory without waiting.
     matrix_loads: bool = False  # Has `ldmatrix`.
+    votes: bool = False  # A wave can branch on whether any of its threads meets a condition.
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ _SM_80 = GpuTarget(
     memory_bytes=13,
     async_copy=True,
     matrix_loads=True,
+    votes=True,
 )
 _GFX942 = GpuTarget(
     name="gfx942",

@@ -18,7 +18,6 @@ from torch import Tensor
 
 from lorawave.distributed import zigzag
 from lorawave.distributed.agreement import Group, place
-from lorawave.kernels.scores import BITS
 from lorawave.ops import attention_op
 from lorawave.ops.attention_op import Inputs, Results, Shard
 
@@ -80,7 +79,6 @@ def _blocks(x: Inputs, rank: int, owner: int, ranks: int) -> Iterator[_Block]:
             key_mask=_columns(x.key_mask, columns),
             query_segments=_columns(x.query_segments, positions),
             key_segments=_columns(x.key_segments, columns),
-            return_lse=False,
             shard=(*Shard(0, positions.start, columns.start, heads, queries * ranks),),
         )
         yield _Block(inputs, rows, keys, index)
@@ -131,25 +129,23 @@ class _Softmax:
 
     def __init__(self, x: Inputs) -> None:
         self.top = x.q.new_full(x.q.shape[:3], -math.inf, dtype=torch.float32)
-        self.total, self.unit = torch.zeros_like(self.top), BITS if x.in_bits else 1.0
+        self.total = torch.zeros_like(self.top)
         self.sum = self.top.new_zeros((*self.top.shape, x.v.shape[3]))
 
     def add(self, rows: slice, block: Results) -> None:
-        top, empty = self.top[:, :, rows], block.share == 0
-        own = block.top.masked_fill(empty, -math.inf)
+        top, own = self.top[:, :, rows], block.top.masked_fill(block.lse.isneginf(), -math.inf)
         new_top = torch.maximum(top, own)
         shift = new_top.masked_fill(new_top == -math.inf, 0)
-        decay, weight = (((x - shift) / self.unit).exp() for x in (top, own))
-        weight /= block.share.masked_fill(empty, 1)
+        decay, weight = (top - shift).exp(), (own - shift + block.rest).exp()
         self.total[:, :, rows].mul_(decay).add_(weight)
         self.sum[:, :, rows].mul_(decay[..., None]).addcmul_(block.out, weight[..., None])
         top.copy_(new_top)
 
     def results(self, dtype: torch.dtype) -> tuple[Tensor, ...]:
         """The first four of `Results`."""
-        empty, lse = self.total == 0, self.top / self.unit + self.total.log()
-        share = self.total.reciprocal().masked_fill(empty, 0)
-        return (self.sum * share[..., None]).to(dtype), lse, self.top.masked_fill(empty, 0), share
+        empty, rest = self.total == 0, self.total.log()
+        out = self.sum / self.total.masked_fill(empty, 1)[..., None]
+        return out.to(dtype), self.top + rest, *(x.masked_fill(empty, 0) for x in (self.top, rest))
 
 
 class _Ring(torch.autograd.Function):
@@ -160,9 +156,9 @@ class _Ring(torch.autograd.Function):
         for blocks in _steps(x, group):
             for block in blocks:
                 softmax.add(block.rows, attention_op.attend(block.inputs))
-        out, lse, top, share = softmax.results(x.q.dtype)
+        out, lse, top, rest = softmax.results(x.q.dtype)
         tensors = {name: t for name, t in x._asdict().items() if isinstance(t, Tensor)}
-        ctx.save_for_backward(out, top, share, *tensors.values())
+        ctx.save_for_backward(out, lse, top, rest, *tensors.values())
         ctx.group, ctx.names = group, list(tensors)
         ctx.settings = {name: value for name, value in x._asdict().items() if name not in tensors}
         ctx.set_materialize_grads(False)
@@ -173,11 +169,11 @@ class _Ring(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
         """Every block sees the whole row's results. A shard's dk and dv follow it one step
         behind, gathering each rank's part, and the last step brings them home."""
-        out, top, share, *tensors = ctx.saved_tensors
+        out, lse, top, rest, *tensors = ctx.saved_tensors
         x = Inputs(**ctx.settings, **dict(zip(ctx.names, tensors)))
         wanted = ctx.needs_input_grad[1:5]
         names = [name for name, needed in zip(Inputs._fields, wanted) if needed]
-        results, grads = (out, None, top, share), (dout, dlse)
+        results, grads = (out, lse, top, rest), (dout, dlse)
         dq = _zeros(x.q) if wanted[0] else None
         dbias = torch.zeros_like(x.bias) if wanted[3] else None
         arriving: Callable[[], list[Tensor]] = list

@@ -24,11 +24,11 @@ def attention(
     out: lw.Memory[B, H, M, E],
     lse: lw.Memory[B, H, M, lw.f32] | None,
     tops: lw.Memory[B, H, M, lw.f32],
-    shares: lw.Memory[B, H, M, lw.f32],
+    rests: lw.Memory[B, H, M, lw.f32],
     hide_unseen: bool,
     options: Options,
 ) -> None:
-    """`tops` gets each row's largest score, and `shares` that key's weight, or 0 for an empty row.
+    """`tops` and `rests` are for `Rows`.
 
     `hide_unseen` is for one query. It keeps what a hidden key holds out of the products.
     """
@@ -43,19 +43,21 @@ def attention(
             score = lw.select(seen, score, -math.inf)
         new_top = lw.maximum(top, lw.max(score, N))
         shift = _finite(new_top)
-        weight, decay = scores.exp(score - shift), scores.exp(top - shift)
+        weight, decay = lw.exp(score - shift), lw.exp(top - shift)
         (kept,) = scores.dropped(weight)
         kept, value = lw.cast(kept, v.dtype), lw.read(v, head)
         acc = lw.mma(kept, value if seen is None else lw.select(seen, value, 0), acc * decay)
         return new_top, total * decay + lw.sum(weight, N), acc
 
     top, total, acc = softmax
-    share = lw.select(total == 0, 0, 1 / total)
-    lw.write(acc * scores.rescaled(share), out)
+    lw.write(acc * scores.rescaled(lw.select(total == 0, 0, 1 / total)), out)
+    rest = lw.log(total)
+    # Beside 16-bit products, the top score's own weight may be this far from 1.
+    slack = 0 if q.dtype == lw.f32 else 2.0**-21 * (8 + lw.minimum(abs(top), 256))
     lw.write(_finite(top), tops)
-    lw.write(share, shares)
+    lw.write(lw.select(total <= 1 + slack, 0, rest), rests)
     if lse is not None:
-        lw.write(scores.natural(top) + lw.log(total), lse)
+        lw.write(top + rest, lse)
 
 
 def _finite(top: Value) -> Value:

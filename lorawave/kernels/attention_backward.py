@@ -1,6 +1,6 @@
 """Attention's backward pass. Each kernel recomputes the scores and owns the sums that it writes.
 
-`attention_dq` runs first: it also leaves each row's `gain` and `base` for the other two.
+`attention_dq` runs first: it also leaves each row's `delta` for the other two.
 """
 
 import functools
@@ -37,20 +37,20 @@ def _scalar_index(axis: Any) -> Value:
 
 def _is_high(entry: Value) -> Value:
     """In a table of one entry, the low end has the tie."""
-    return (entry > 0) & (entry >= R - 1)
+    return entry >= lw.maximum(R - 1, 1)
 
 
-def _balanced(sums: Sums, share: Value, dlse: Any) -> Sums:
-    """Takes the error of `base`, which came from the rounded output, out of a table's ends.
+def _balanced(sums: Sums, dlse: Any) -> Sums:
+    """Takes the error of `delta`, which came from the rounded output, out of a table's ends.
 
     A row's gradients add up to `dlse`, so any excess is that error, and each score holds its
     weight's share of it. An end can have nearly all the weight and nearly no gradient. The high
     end's weight is what remains, which keeps the tiles of the far past free of another sum.
     """
     excess = sums["all"] - dlse
-    high_weight = lw.select(sums["high"] == 0, 0, 1 - sums["not_high_weight"] * share)
+    high_weight = lw.select(sums["high"] == 0, 0, 1 - sums["not_high_weight"])
     return {
-        "low": sums["low"] - excess * sums["low_weight"] * share,
+        "low": sums["low"] - excess * sums["low_weight"],
         "high": sums["high"] - excess * high_weight,
     }
 
@@ -64,7 +64,6 @@ def attention_dq(
     out: lw.Memory[B, H, M, E],
     dout: lw.Memory[B, H, M, E],
     dlse: lw.Memory[B, H, M] | None,
-    shares: lw.Memory[B, H, M, lw.f32],
     rows: Rows,
     dq: lw.Memory[B, H, M, D] | None,
     dtable: lw.Memory[S, H, R, lw.f32] | None,
@@ -78,12 +77,10 @@ def attention_dq(
     take whole tiles far from the diagonal, so they are carried as row sums and added once.
     """
     scores, query, grad, head = Scores(options), lw.read(q), lw.read(dout), shared_head()
-    share, for_lse = lw.read(shares), lw.read(dlse) if dlse else 0
-    expected = lw.select(share == 1, 0, lw.sum(lw.cast(grad, lw.f32) * lw.read(out), E))
-    gain, base = scores.rescaled(lw.select(share == 1, -1, share)), (for_lse - expected) * share
-    row = lw.read(rows.top), gain, base
-    lw.write(gain, rows.gain)
-    lw.write(base, rows.base)
+    rest, for_lse = lw.read(rows.rest), lw.read(dlse) if dlse else 0
+    expected = lw.sum(lw.cast(grad, lw.f32) * lw.read(out), E)
+    row = lw.read(rows.top), rest, lw.select(rest == 0, 0, expected) - for_lse
+    lw.write(row[2], rows.delta)
     if not (dq or dtable or dquery_table or dslopes):
         return
 
@@ -123,10 +120,10 @@ def attention_dq(
 
     sums = _accumulate(N, start, step, where=scores.window)
     if dq:
-        lw.write(sums["dq"] * options.scale, dq)
+        lw.write(sums["dq"] * scores.scale, dq)
     if entries and ends:
         if balance:
-            sums = _balanced(sums, share, for_lse)
+            sums = _balanced(sums, for_lse)
         lw.atomic_add(sums["low"], entries, slab | {R: 0})
         lw.atomic_add(sums["high"], entries, slab | {R: R - 1})
     if dslopes:
@@ -167,7 +164,7 @@ def attention_dkv(
         query, grad = lw.read(q), lw.read(dout)
         _, kept, dscore = scores.backward(query, key, value, grad, list(map(lw.read, rows)))
         if dv:
-            sums["dv"] = lw.mma(kept, grad, sums["dv"])
+            sums["dv"] = lw.mma(lw.cast(kept, dout.dtype), grad, sums["dv"])
         if dk:
             sums["dk"] = lw.mma(lw.cast(dscore, q.dtype), query, sums["dk"])
         return sums
@@ -180,9 +177,9 @@ def attention_dkv(
     if real is not None:
         sums = {name: lw.select(lw.read(real), total, 0) for name, total in sums.items()}
     if dk:
-        lw.write(sums["dk"] * options.scale, dk, group)
+        lw.write(sums["dk"] * scores.scale, dk, group)
     if dv:
-        lw.write(sums["dv"], dv, group)
+        lw.write(scores.rescaled(sums["dv"]), dv, group)
 
 
 @functools.cache

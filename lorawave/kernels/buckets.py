@@ -8,7 +8,6 @@ from typing import Any
 
 import lorawave as lw
 from lorawave.dsl.values import Value
-from lorawave.kernels.scores import in_bits
 
 C, H, R = lw.symbols("C H R")  # buckets, heads, entries
 
@@ -22,11 +21,8 @@ def _bucket(runs: Any) -> Value:
 
 
 @lw.kernel([lw.WorkgroupConstraint(R), lw.WorkgroupConstraint(H, 1)])
-def expand_buckets(
-    buckets: lw.Memory[C, H], table: lw.Memory[H, R], runs: lw.Const, to_bits: bool
-) -> None:
-    bias = lw.read(buckets, {C: _bucket(runs)})
-    lw.write(in_bits(bias) if to_bits else bias, table)
+def expand_buckets(buckets: lw.Memory[C, H], table: lw.Memory[H, R], runs: lw.Const) -> None:
+    lw.write(lw.read(buckets, {C: _bucket(runs)}), table)
 
 
 @lw.kernel([lw.WorkgroupConstraint(C), lw.WorkgroupConstraint(H, 1), lw.TilingConstraint(R)])

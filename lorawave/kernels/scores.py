@@ -22,8 +22,7 @@ M, N = lw.symbols("M N")  # queries, keys
 D, E = lw.symbols("D E")  # features of a key, and of a value
 R = lw.symbols("R")  # entries of a bias table
 
-BITS = math.log2(math.e)  # Scores in this unit go to `exp2` without a multiplication.
-_SENTINEL = 2e38  # A bias of this size, such as finfo.min, would overflow in bits.
+_HUGE = 1e38
 _FAR = 1 << 62  # No window or table reaches so far, and no sum of two such distances wraps.
 
 
@@ -31,7 +30,6 @@ class Options(NamedTuple):
     """What all attention kernels take besides q, k, v and their results."""
 
     scale: float  # Not negative.
-    in_bits: bool  # Whether scores are held times log2(e). Not with a dense bias or a score_mod.
     query_offset: int = 0
     left: int | None = None  # The window. A causal mask is `right=0`.
     right: int | None = None
@@ -40,7 +38,6 @@ class Options(NamedTuple):
     query_table: lw.Memory[B, H, M, R] | None = None
     min_distance: int | None = None
     clamp: bool = False  # Whether distances outside the table take its ends, or no bias.
-    scaled_table: bool = False  # Whether the table is in the scores' unit already.
     slopes: lw.Memory[H] | None = None
     dense: lw.Memory[B, H, M, N] | None = None
     score_mod: lw.Const | None = None  # As `formula.record` gives it.
@@ -61,22 +58,14 @@ class Options(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """What the backward pass knows of each query's whole row.
+    """What the backward pass knows of each query's whole row. A weight is exp(score - top - rest).
 
-    A kept weight is `exp(score - top) * abs(gain)`. The lse alone would not do: beside a large
-    score, rounding it loses the gain. A score's gradient is
-    `exp(score - top) * (max(gain, 0) * dweight + base)`. The gain is negative where one key has all
-    the weight, whose gradient is then 0, and not the rounding of two equal terms.
+    The lse is the sum of the two, but beside a large score, rounding that would lose the rest.
     """
 
-    top: lw.Memory[B, H, M, lw.f32]
-    gain: lw.Memory[B, H, M, lw.f32]
-    base: lw.Memory[B, H, M, lw.f32]
-
-
-def in_bits(bias: Value) -> Value:
-    bias = lw.cast(bias, lw.f32)
-    return lw.select(abs(bias) < _SENTINEL, bias * BITS, bias)
+    top: lw.Memory[B, H, M, lw.f32]  # The largest score, or 0 if no key is visible.
+    rest: lw.Memory[B, H, M, lw.f32]  # Exactly 0 if one key has all the weight, or none has any.
+    delta: lw.Memory[B, H, M, lw.f32]  # The sum of weight * dweight, less the lse's gradient.
 
 
 def _every(conditions: list[Value]) -> Value | None:
@@ -96,7 +85,7 @@ class Scores:
 
     def __init__(self, o: Any, row: int | None = None) -> None:
         self.options, self._query = o, {} if row is None else {M: row}
-        self.unit = BITS if o.in_bits else 1.0
+        self.scale = abs(o.scale)  # Saying so lets the compiler scale a row's maximum instead.
         self.head, self.key = lw.self_index(H), lw.self_index(N)
         self.row = lw.self_index(M) if row is None else row
         self.heads, self.rows = H, M
@@ -129,24 +118,15 @@ class Scores:
             gap += o.first_query - o.first_key
         return self._within + lw.clamp(gap, -M - 1, N + entries)
 
-    def exp(self, score: Value) -> Value:
-        return lw.exp2(score) if self.options.in_bits else lw.exp(score)
-
-    def natural(self, score: Value) -> Value:
-        if not self.options.in_bits:
-            return score
-        return lw.select(abs(score) < _SENTINEL * BITS, score * (1 / BITS), score)
-
     def biased(self, query: Value, key: Value) -> Value:
         """Every kernel rounds this alike, in any tile, so that `score - top` is 0 at the top."""
         o = self.options
-        score = lw.mma(query, key, lw.Register[B, H, M, N](0)) * (o.scale * self.unit)
+        score = lw.mma(query, key, lw.Register[B, H, M, N](0)) * self.scale
         if (table := o.table or o.query_table) is not None:
             bias = lw.read(table, {R: lw.clamp(self.entry, 0, R - 1) if o.clamp else self.entry})
-            bias = in_bits(bias) if o.in_bits and not o.scaled_table else bias
             score += bias if o.clamp else lw.select((self.entry >= 0) & (self.entry < R), bias, 0)
         if o.slopes is not None:
-            score += lw.cast(lw.read(o.slopes), lw.f32) * -self.unit * abs(self.distance)
+            score += -lw.cast(lw.read(o.slopes), lw.f32) * abs(self.distance)
         if o.dense is not None:
             score += lw.read(o.dense)
         return score
@@ -175,7 +155,7 @@ class Scores:
         if o.dense is not None:
             tests.append(lw.read(o.dense, self._query) != -math.inf)
         if o.score_mod is not None and not self._query:
-            tried = [self.modified(lw.Register[B, lw.f32](x)) for x in (0, _SENTINEL, -_SENTINEL)]
+            tried = [self.modified(lw.Register[B, lw.f32](x)) for x in (0, _HUGE, -_HUGE)]
             tests.append(functools.reduce(operator.or_, [x != -math.inf for x in tried]))
         return _every(tests)
 
@@ -199,15 +179,15 @@ class Scores:
     def backward(
         self, query: Value, key: Value, value: Value, grad: Value, rows: Sequence[Value]
     ) -> tuple[Value, Value, Value]:
-        """From `Rows` as read: `exp(score - top)`, the kept weights, and the scores' gradient."""
-        top, gain, base = rows
+        """The weights, the kept ones before `rescaled`, and the biased scores' gradient."""
+        top, rest, delta = rows
         biased = self.biased(query, key)
         score = self.modified(biased)
-        weight = self.masked(self.exp(score - top), 0)
-        product = lw.mma(grad, value, lw.Register[B, H, M, N](0))
-        kept, dweight = self.dropped(weight * abs(gain), product)
-        kept = lw.cast(kept, grad.dtype)  # At once, which frees half its registers.
-        dscore = weight * (dweight * lw.maximum(gain, 0) + base)
+        weight = self.masked(lw.exp(score - top - rest), 0)
+        dweight = lw.mma(grad, value, lw.Register[B, H, M, N](0))
+        # A lone key's `dweight` cancels its part of `delta`. Without both, no rounding is left.
+        kept, dweight = self.dropped(weight, lw.select(rest == 0, 0, dweight))
+        dscore = weight * (self.rescaled(dweight) - delta)
         if self.options.score_mod is not None:  # A hidden score's slope may be anything.
             dscore = lw.select(weight == 0, 0, dscore * derivative(score, biased))
         return weight, kept, dscore

@@ -50,3 +50,16 @@ def tame_unseen(
 
     for tile, size, copy in zip(tiles, sizes, (tame_k, tame_v)):
         lw.write(lw.select((size < _TAME) | (seen != 0), tile, 0), copy, group)
+
+
+@lw.kernel([lw.WorkgroupConstraint(N), lw.WorkgroupConstraint(G, 1), lw.WorkgroupConstraint(B, 1)])
+def zero_padding(
+    k: lw.Memory[B, G, N, D],
+    v: lw.Memory[B, G, N, E],
+    tame_k: lw.Memory[B, G, N, D],
+    tame_v: lw.Memory[B, G, N, E],
+    key_mask: lw.Memory[B, N, lw.i1],
+) -> None:
+    """The same where the key mask alone hides keys."""
+    for source, copy in ((k, tame_k), (v, tame_v)):
+        lw.write(lw.select(lw.read(key_mask), lw.read(source), 0), copy)

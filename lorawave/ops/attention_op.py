@@ -16,7 +16,7 @@ from lorawave.kernels.buckets import expand_buckets, fold_buckets
 from lorawave.kernels.dropout import MOST_DROPPED
 from lorawave.kernels.scores import Options, Rows
 from lorawave.kernels.tuning import SLAB_QUERIES
-from lorawave.kernels.unseen import tame_unseen
+from lorawave.kernels.unseen import tame_unseen, zero_padding
 from lorawave.ops import dropout
 from lorawave.ops.arguments import check_tensor, invalid, with_unit_stride
 from lorawave.ops.bias import Buckets, t5_buckets
@@ -60,12 +60,6 @@ class Inputs(NamedTuple):
     shard: tuple[int, ...] | None = None
 
     @property
-    def in_bits(self) -> bool:
-        """Beside 16-bit products, a multiplication for each score is worth saving."""
-        plain = self.bias_kind != "dense" and self.score_mod is None
-        return plain and self.q.dtype != torch.float32
-
-    @property
     def mod_hides(self) -> bool:
         return self.score_mod is not None and "inf" in self.score_mod
 
@@ -107,7 +101,7 @@ class Inputs(NamedTuple):
         if self.shard is not None:
             fields.update(zip(Shard._fields, self.shard))
         scale = self.q.shape[3] ** -0.5 if self.scale is None else self.scale
-        return Options(scale, self.in_bits, self.query_offset, self.left, self.right, **fields)
+        return Options(scale, self.query_offset, self.left, self.right, **fields)
 
     def _bias_options(self) -> dict[str, Any]:
         bias, rows = self.bias, self.q.shape[:3]
@@ -119,9 +113,8 @@ class Inputs(NamedTuple):
             return {"slopes": bias}
         if (buckets := self.buckets) is not None:
             table = bias.new_empty((rows[1], buckets.entries), dtype=torch.float32)
-            expand_buckets(bias, table, buckets.runs, self.in_bits)
-            fields = {"min_distance": buckets.min_distance, "clamp": True}
-            return fields | {"table": table, "scaled_table": True}
+            expand_buckets(bias, table, buckets.runs)
+            return {"table": table, "min_distance": buckets.min_distance, "clamp": True}
         fields = {"min_distance": self.bias_distance, "clamp": self.bias_kind == "clamp"}
         if bias.dim() == 4:
             return fields | {"query_table": bias.expand(*rows, -1)}
@@ -131,8 +124,8 @@ class Inputs(NamedTuple):
 class Results(NamedTuple):
     out: Any
     lse: Any = None
-    top: Any = None  # Each row's largest score,
-    share: Any = None  # and that key's weight.
+    top: Any = None  # With `rest`, as in `Rows`.
+    rest: Any = None
     k: Any = None  # With `v`, the copies that the kernels read if keys are hidden.
     v: Any = None
 
@@ -160,6 +153,9 @@ def _refusal(x: Inputs, fits: Callable[[Inputs], bool]) -> str:
 
 def _tamed(x: Inputs, options: Any) -> tuple[Tensor, Tensor]:
     k, v = (_empty_heads(t, t.shape[3]) for t in (x.k, x.v))
+    if not x._replace(key_mask=None).hides_keys:
+        zero_padding(x.k, x.v, k, v, x.key_mask)
+        return k, v
     unused = dict.fromkeys(("table", "query_table", "min_distance", "slopes", "seed", "threshold"))
     tame_unseen(x.q, x.k, x.v, k, v, options._replace(**unused))
     return k, v
@@ -168,26 +164,25 @@ def _tamed(x: Inputs, options: Any) -> tuple[Tensor, Tensor]:
 @operator(
     "attention",
     outputs=["out", "lse"],
-    unsaved=["lse"],
     autocast=["q", "k", "v"],
     check=_check,
     refusal=_refusal,
 )
 def attend(x: Inputs) -> Results:
     out, options = _empty_heads(x.q, x.v.shape[3]), x.options()
-    top, share = (x.q.new_empty(x.q.shape[:3], dtype=torch.float32) for _ in range(2))
+    top, rest = (x.q.new_empty(x.q.shape[:3], dtype=torch.float32) for _ in range(2))
     lse = torch.empty_like(top) if x.return_lse else None
     # For one query, a copy of the keys would cost more than all the rest.
     decoding = x.q.shape[2] == 1 and x.shard is None
     alone = decoding and not x.mod_hides
     tamed = _tamed(x, options) if x.hides_keys and not alone else ()
-    rows = [x.q, out, lse, top, share]
+    rows = [x.q, out, lse, top, rest]
     by_head = options.dense is not None and options.dense.stride(1) != 0
     if decoding and x.score_mod is None and options.slopes is None and not by_head:
         rows, options = _heads_as_rows(rows, options, x.k.shape[1])
     keys = tamed or (x.k, x.v)
     attention(rows[0], *keys, *rows[1:], x.hides_keys and alone, options)
-    return Results(out, lse, top, share, *tamed)
+    return Results(out, lse, top, rest, *tamed)
 
 
 def _heads_as_rows(rows: list[Any], options: Any, groups: int) -> tuple[list[Any], Any]:
@@ -222,15 +217,17 @@ def _(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) -> dict
         name: _empty_heads(t, t.shape[3]) if name in wanted else None
         for name, t in zip("qkv", x[:3])
     }
-    rows = Rows._make([saved.top, torch.empty_like(saved.top), torch.empty_like(saved.top)])
+    rows = Rows._make([saved.top, saved.rest, torch.empty_like(saved.top)])
     sums = _zeroed_sums(x.q, options) if "bias" in wanted else (None, None, None)
-    attention_dq(x.q, k, v, saved.out, dout, dlse, saved.share, rows, found["q"], *sums, options)
+    attention_dq(x.q, k, v, saved.out, dout, dlse, rows, found["q"], *sums, options)
     shared = x.q, k, v, dout, rows
     if wanted & {"k", "v"}:
         attention_dkv(*shared, found["k"], found["v"], options)
     if "bias" in wanted and x.bias_shifts_rows:
         by_row = (
-            torch.zeros_like(saved.top) if dlse is None else dlse.masked_fill(saved.share == 0, 0)
+            torch.zeros_like(saved.top)
+            if dlse is None
+            else dlse.masked_fill(saved.lse.isneginf(), 0)
         )
         found["bias"] = _reduced(by_row[..., None].contiguous(), x.bias)
     elif "bias" in wanted and options.dense is not None:

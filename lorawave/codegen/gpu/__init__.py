@@ -9,6 +9,7 @@ from lorawave.codegen.gpu.analysis.ordering import ordered_memories
 from lorawave.codegen.gpu.analysis.tma_copies import TmaUse
 from lorawave.codegen.gpu.configure import configurations
 from lorawave.codegen.gpu.emit.function import emit_function
+from lorawave.codegen.gpu.fast_paths import fast_paths
 from lorawave.codegen.gpu.solve import Solution
 from lorawave.codegen.gpu.synchronize import synchronize
 from lorawave.codegen.targets import GpuTarget
@@ -38,9 +39,9 @@ def first_that_fits(
     cramped, errors, ordered = [], [], ordered_memories(program)
     for configuration in configurations(program, spec, target):
         graphs: dict[str, str] = {}
-        lowered = lower(
-            configuration.program, graphs, *pipeline.passes(configuration, spec, target)
-        )
+        schedule, finish = pipeline.passes(configuration, spec, target)
+        finish = [fast_paths, *finish] if target.votes else finish
+        lowered = lower(configuration.program, graphs, schedule, finish)
         configuration = configuration._replace(program=lowered)
         for use in TmaUse if target.tma else [TmaUse.OPERANDS]:
             try:

@@ -19,6 +19,7 @@ operands. The ops here say when they happen.
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 from torch import Tensor
@@ -30,6 +31,11 @@ from lorawave.dsl import ops
 def copy_async(frame: Any, read: Tensor, buffer: int, step: Tensor) -> Tensor:
     """A read that lands in half `step % 2` of a shared buffer, by the time the step begins."""
     return read
+
+
+# `either(rare, a, b)` is `a` where `rare` holds, and either value elsewhere. So a wave needs to
+# compute only one of them.
+either = dataclasses.replace(ops.select, name="either")
 
 
 def _effects(*names: str) -> list[ops.Op]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import fx
@@ -14,6 +14,7 @@ from lorawave.codegen.gpu.allocate import WAVES, Allocation, partial_tile
 from lorawave.codegen.gpu.analysis.layout import Layout, Tile
 from lorawave.codegen.gpu.analysis.products import sources
 from lorawave.codegen.gpu.emit import multiply, reductions
+from lorawave.codegen.gpu.emit.elements import Shuffled
 from lorawave.codegen.gpu.emit.emitter import Emitter
 from lorawave.codegen.gpu.emit.hopper.tma import Slot
 from lorawave.codegen.gpu.emit.hopper.tma_store import store_by_warps
@@ -58,6 +59,17 @@ def _goes_on(node: fx.Node) -> bool:
     )
 
 
+def _needed_only_for(node: fx.Node, side: fx.Node, made: Mapping[fx.Node, Any]) -> list[fx.Node]:
+    """The elementwise work in an `either`'s forms that nothing but this operand needs, in order."""
+    found: list[fx.Node] = []
+    for x in reversed(list(node.graph.nodes)):
+        users = set(x.users) - {node} if x is side else set(x.users)
+        alike = g.is_elementwise(x) and ops.axes(x) == ops.axes(node) and made[x] == made[node]
+        if alike and (users or x is side) and users <= set(found) and x.target is not gpu.either:
+            found.append(x)
+    return found[::-1]
+
+
 class Consumer(Emitter):
     def __init__(self, group: Workgroup, allocation: Allocation, warp_group: WarpGroup) -> None:
         super().__init__(group, allocation)
@@ -65,6 +77,13 @@ class Consumer(Emitter):
         self.factors: dict[fx.Node, list[Any]] = {}  # Of the products that are yet to be issued.
         self.outputs: dict[fx.Node, list[Held]] = {}
         self.indices = _indices_of_place(self.solution.program.graph)
+        self.sides = {
+            (x, side): _needed_only_for(x, side, self.solution.made)
+            for x in self.solution.nodes
+            if x.target is gpu.either
+            for side in g.args(x)[1:]
+        }
+        self.in_branches = {x for side in self.sides.values() for x in side}
 
     def is_tight(self, region: fx.Graph) -> bool:
         """Whether its inner loops need the registers that would keep its own values."""
@@ -96,7 +115,7 @@ class Consumer(Emitter):
             elif node.target in ops.STORES:
                 self.store(node)
             elif g.is_tile(node):
-                if node.op != "placeholder" or outermost:
+                if (node.op != "placeholder" or outermost) and node not in self.in_branches:
                     self.held |= {
                         (node, form): self.make(node, form) for form in solution.made[node]
                     }
@@ -159,6 +178,24 @@ class Consumer(Emitter):
         )
         return self.group.from_registers(kept, found)
 
+    def either(self, node: fx.Node, layout: Layout) -> Fragment:
+        ir, (rare, exact, fast), found = self.ir, g.args(node), []
+        tests = [
+            x.value if isinstance(x, Shuffled) else self.group.elements.value(x)
+            for x in self.fragment(rare, layout).elements.values()
+        ]
+        ours = functools.reduce(functools.partial(ir.op, "arith.ori"), dict.fromkeys(tests))
+        (votes,) = ptx(ir, "vote.sync.ballot.b32 %out, %0, -1;", ours, results=["i32"])
+
+        def side(value: fx.Node) -> list[Value]:
+            for x in self.sides[node, value]:
+                self.held[x, layout] = self.make(x, layout)
+            found.append(self.fragment(value, layout))
+            return self.group.registers(found[-1])
+
+        values = ir.branch(ir.compare("ne", votes, 0), lambda: side(exact), lambda: side(fast))
+        return self.group.from_registers(found[0], values)
+
     def make(self, node: fx.Node, form: Form) -> Held:
         solution, operands = self.solution, g.args(node)
         if node.target is ops.result:
@@ -177,6 +214,8 @@ class Consumer(Emitter):
                 if partial := partial_tile(solution, node):
                     self.held[node, partial[0]] = reductions.by_wave(found, partial[0])
                 return found
+            case gpu.either:
+                return self.either(node, form)
             case ops.diagonal_sums:
                 value, rows, columns, axis = operands
                 return reductions.diagonal_sums(

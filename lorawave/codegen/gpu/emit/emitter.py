@@ -20,16 +20,20 @@ from lorawave.codegen.gpu.solve import Form
 from lorawave.codegen.mlir.ir import Value, register_type
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
-from lorawave.dsl.types import f32, i32, i64
+from lorawave.dsl.types import f32, i1, i32, i64
 from lorawave.passes.ranges import Linear
 
 _FAR = 1 << 30  # An index beyond this is as much out of range as any.
 
 
 def _shuffled(values: Sequence[Element], operands: Sequence[Fragment]) -> Shuffled | None:
-    """Work on one shuffled float and on scalars is better done once, by the lane that holds it."""
+    """Work on scalars and on what one other lane holds is better done once, by that lane."""
     first, *others = (x for x, operand in zip(values, operands) if operand.axes)
-    return first if isinstance(first, Shuffled) and not others else None
+    if isinstance(first, Shuffled) and all(
+        isinstance(x, Shuffled) and (x.lane, x.own) == (first.lane, first.own) for x in others
+    ):
+        return first
+    return None
 
 
 def _stretch(node: fx.Node) -> tuple[fx.Graph, int]:
@@ -129,7 +133,7 @@ class Emitter(abc.ABC):
                 found[key] = values[0]
             elif node.target is ops.cast:
                 found[key] = elements.cast(values[0], operands[0].dtype, ops.dtype(node), small)
-            elif axes and ops.dtype(node) == f32 and (remote := _shuffled(values, operands)):
+            elif axes and ops.dtype(node) in (f32, i1) and (remote := _shuffled(values, operands)):
                 ours = [x.value if isinstance(x, Shuffled) else x for x in values]
                 found[key] = dataclasses.replace(
                     remote, value=elements.value(elements.apply(g.op(node), ours, small))
