@@ -119,10 +119,10 @@ def _is_fixed(x: Any) -> bool:
 def _names(code: CodeType) -> Iterator[tuple[str, bool]]:
     """Each name or string in the code, and whether it is that of a global."""
     for step in dis.get_instructions(code):
-        if isinstance(step.argval, CodeType):
-            yield from _names(step.argval)
-        elif isinstance(step.argval, str) and "FAST" not in step.opname:
-            yield step.argval, step.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+        if isinstance(name := step.argval, CodeType):
+            yield from _names(name)
+        elif isinstance(name, str) and name.isidentifier() and "FAST" not in step.opname:
+            yield name, step.opname in ("LOAD_GLOBAL", "LOAD_NAME")
 
 
 def _contents(cell: Any) -> Any:
