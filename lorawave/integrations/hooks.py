@@ -29,6 +29,17 @@ def all_are_watched() -> bool:
     return bool(before or after) and any_foreign([*before.values(), *after.values()])
 
 
+def any_hooked(modules: Iterable[nn.Module]) -> bool:
+    """Whether calling one of these does more than run its class's `forward`."""
+    for module in modules:
+        held = module.__dict__  # An attribute of a module takes longer to find.
+        if held["_forward_hooks"] or held["_forward_pre_hooks"] or "forward" in held:
+            return True
+        if held["_backward_hooks"] or held["_backward_pre_hooks"]:
+            return True
+    return all_are_watched()
+
+
 def remove_hooks(module: nn.Module, functions: tuple[Any, ...]) -> None:
     """By their functions, since a hook's handle would not follow the model into a copy."""
     for hooks in (module._forward_pre_hooks, module._forward_hooks):

@@ -7,7 +7,7 @@ adapters can change at any time, which is why every call checks them anew.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -18,9 +18,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from lorawave import ops
-from lorawave.integrations.hooks import all_are_watched
+from lorawave.integrations.hooks import any_hooked
 from lorawave.integrations.report import SITE, Candidate
-from lorawave.integrations.verdicts import Case
 from lorawave.ops.arguments import FLOATS
 
 _PLAIN = ("Parameter", "Tensor", "FakeTensor", "FunctionalTensor")
@@ -32,15 +31,20 @@ class FusedLinear(lora.Linear):
         site, names = self.__dict__.get(SITE), _adapters(self)
         if site is None or not names or self.disable_adapters:
             return super().forward(x, *args, **kwargs)
-        if self.merged:
+        if self.merged_adapters:
             _warn_of_ignored(self, names)
             return super().forward(x, *args, **kwargs)
         reason = _call_obstacle(args, kwargs) if args or kwargs else None
-        if reason := reason or _obstacle(self, names, _PLAIN):
-            site.decline(reason)
-        elif (result := site.attempt(*_call(self, names, x))) is not None:
-            return result
-        return super().forward(x, *args, **kwargs)
+        operands = reason or _operands(self, names)
+        if isinstance(operands, str):
+            site.decline(operands)
+            return super().forward(x, *args, **kwargs)
+        weight, a, b, bias, scaling, p = operands
+        result = site.attempt(
+            (_trial, x.device, weight.dtype, a.dtype, a.shape[0], p > 0),
+            lambda: ops.lora_linear(x, weight, a, b, bias, scaling=scaling, dropout_p=p),
+        )
+        return super().forward(x, *args, **kwargs) if result is None else result
 
 
 def candidates(model: nn.Module) -> Iterator[Candidate]:
@@ -52,7 +56,8 @@ def candidates(model: nn.Module) -> Iterator[Candidate]:
         elif "forward" in vars(layer):
             yield Candidate(name, layer, "LoRA", "its forward was replaced, as device_map does")
         else:
-            reason = _obstacle(layer, _adapters(layer), _PLAIN_AT_REST)
+            found = _operands(layer, _adapters(layer), at_rest=True)
+            reason = found if isinstance(found, str) else None
             yield Candidate(name, layer, "LoRA", reason, partial(_install, layer))
 
 
@@ -72,36 +77,17 @@ def restore(module: Any) -> None:
 
 
 def _adapters(layer: Any) -> list[str]:
-    present = layer._modules["lora_A"]._modules
-    return [name for name in layer.active_adapters if name in present]
+    active, present = layer.active_adapters, layer._modules["lora_A"]._modules
+    if len(active) == 1 and active[0] in present:
+        return active
+    return [name for name in active if name in present]
 
 
-def _parts(layer: Any, name: str) -> tuple[Any, Any, Any]:
-    held = layer._modules
-    return (
-        held["lora_A"]._modules[name],
-        held["lora_B"]._modules[name],
-        held["lora_dropout"]._modules[name],
-    )
-
-
-def _parameter(module: Any, name: str) -> Any:
-    held = module._parameters
-    return held[name] if name in held else getattr(module, name)
-
-
-def _probability(dropout: Any) -> float:
-    return dropout.p if dropout.training and type(dropout) is nn.Dropout else 0.0
-
-
-def _is_hooked(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-    )
+def _parameters(linear: Any) -> tuple[Any, Any]:
+    held = linear._parameters
+    if "weight" in held and "bias" in held:
+        return held["weight"], held["bias"]
+    return linear.weight, linear.bias
 
 
 def _warn_of_ignored(layer: Any, names: list[str]) -> None:
@@ -122,58 +108,56 @@ def _call_obstacle(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
     return None
 
 
-def _obstacle(layer: Any, names: list[str], plain: tuple[str, ...]) -> str | None:
-    base = layer._modules["base_layer"]
+def _operands(layer: Any, names: list[str], at_rest: bool = False) -> tuple[Any, ...] | str:
+    """`weight, a, b, bias, scaling, dropout_p` for the operator, or the reason against it.
+
+    At rest, between calls, weights may be sharded, and it only looks for a reason.
+    """
+    held, plain = layer._modules, _PLAIN_AT_REST if at_rest else _PLAIN
+    base = held["base_layer"]
     if type(base) is not nn.Linear and type(base) is not Conv1D:
         return f"its base is a {type(base).__name__}, which may be quantised"
-    linears: list[Any] = [base]
-    dropouts = []
+    weight, bias = _parameters(base)
+    weights, modules, scalings, p = [weight], [base], [], 0.0
     for name in names:
         if name in layer.lora_variant:
             variant = type(layer.lora_variant[name]).__name__
             return "DoRA" if variant.startswith("Dora") else f"the LoRA variant {variant}"
-        a, b, dropout = _parts(layer, name)
+        a, b = held["lora_A"]._modules[name], held["lora_B"]._modules[name]
+        dropout, scaling = held["lora_dropout"]._modules[name], layer.scaling[name]
         if type(a) is not nn.Linear or type(b) is not nn.Linear:
             return "its adapter's matrices were wrapped or replaced"
-        if type(dropout) is not nn.Dropout and type(dropout) is not nn.Identity:
+        if type(dropout) is nn.Dropout:
+            p = dropout.p if dropout.training and dropout.p else p
+        elif type(dropout) is not nn.Identity:
             return f"its dropout is a {type(dropout).__name__}"
-        if isinstance(scaling := layer.scaling[name], Tensor) and scaling.dim():
+        if type(scaling) is not float and getattr(scaling, "ndim", 0):
             return "its scaling is not one number"
-        linears += a, b
-        dropouts.append(dropout)
-    for module in linears:
-        weight = _parameter(module, "weight")
-        if type(weight).__name__ not in plain:
-            return f"a weight is a {type(weight).__name__}, which may be quantised or sharded"
-        if weight.dtype not in FLOATS:
-            return f"a weight has dtype {weight.dtype}"
-    if any(map(_is_hooked, linears + dropouts)) or all_are_watched():
+        up, own = _parameters(b)
+        if own is not None and not at_rest:
+            bias = own * scaling if bias is None else bias + own * scaling
+        weights += _parameters(a)[0], up
+        modules += a, b, dropout
+        scalings.append(scaling)
+    for tensor in weights:
+        if type(tensor) is not nn.Parameter and type(tensor).__name__ not in plain:
+            return f"a weight is a {type(tensor).__name__}, which may be quantised or sharded"
+        if tensor.dtype not in FLOATS:
+            return f"a weight has dtype {tensor.dtype}"
+    if any_hooked(modules):
         return "a fused call would skip the hooks on its submodules"
-    if len(names) > 1 and any(_probability(dropout) for dropout in dropouts):
+    if len(names) > 1 and p:
         return "several active adapters, each with its own dropout mask"
-    return None
-
-
-def _call(layer: Any, names: list[str], x: Tensor) -> tuple[Case, Callable[[], Tensor]]:
-    base = layer._modules["base_layer"]
-    weight, bias = _parameter(base, "weight"), _parameter(base, "bias")
-    downs, ups, scalings = [], [], []
-    for name in names:
-        a, b, dropout = _parts(layer, name)
-        downs.append(_parameter(a, "weight"))
-        ups.append(_parameter(b, "weight"))
-        scalings.append(layer.scaling[name])
-        if (own := _parameter(b, "bias")) is not None:
-            bias = own * scalings[-1] if bias is None else bias + own * scalings[-1]
-    down, up, scaling = downs[0], ups[0], scalings[0]
+    if at_rest:
+        return ()
     if len(names) > 1:  # Side by side, adapters are one of the summed rank.
-        down, scaling = torch.cat(downs), 1.0
-        up = torch.cat([each * factor for each, factor in zip(ups, scalings)], dim=1)
-    elif isinstance(scaling, Tensor):  # A hot swap refills it, unseen by a compiled graph.
-        up, scaling = up * scaling, 1.0
-    weight, p = weight.T if type(base) is Conv1D else weight, _probability(dropout)
-    case = _trial, x.device, weight.dtype, down.dtype, down.shape[0], p > 0
-    return case, lambda: ops.lora_linear(x, weight, down, up, bias, scaling=scaling, dropout_p=p)
+        down, scaling = torch.cat(weights[1::2]), 1.0
+        up = torch.cat([each * factor for each, factor in zip(weights[2::2], scalings)], dim=1)
+    else:
+        down = weights[1]
+        if type(scaling) is not float and isinstance(scaling, Tensor):  # A hot swap refills it.
+            up, scaling = up * scaling, 1.0
+    return weight.T if type(base) is Conv1D else weight, down, up, bias, scaling, p
 
 
 def _trial(

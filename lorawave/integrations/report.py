@@ -11,8 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lorawave.dsl.errors import KernelError
-from lorawave.integrations.verdicts import Case, Verdicts
+from lorawave.compiled import emulation
+from lorawave.dsl.errors import ArgumentError, KernelError, TargetError
+from lorawave.integrations.verdicts import Case, Verdicts, reason_of, while_tracing
 
 SITE = "_lorawave"  # The attribute under which a patched module keeps its `Site`.
 
@@ -56,13 +57,22 @@ class Site:
 
     def attempt(self, case: Case, call: Callable[[], Tensor]) -> Tensor | None:
         """What the operator in `call` gives, or None if the module must run its own code."""
-        result = self.verdicts.attempt(case, call)
+        compiling, verdicts = torch.compiler.is_compiling(), self.verdicts
+        try:
+            if compiling:
+                result = verdicts.on(case[1]) or while_tracing(case) or call()
+            else:
+                key = case, emulation.target, torch.is_grad_enabled()
+                known = verdicts.get(key, "")
+                result = verdicts.first(key, case[1], call) if known == "" else known or call()
+        except (ArgumentError, TargetError) as error:  # About this call's own sizes or tensors.
+            result = reason_of(error)
         if isinstance(result, str):
             self.decline(result)
             return None
         if self.foreseen:
             self.foreseen = None
-        if not torch.compiler.is_compiling():  # A changing number would recompile every call.
+        if not compiling:  # A changing number would recompile every call.
             self.calls += 1
         return result
 

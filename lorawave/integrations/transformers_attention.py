@@ -30,6 +30,7 @@ from lorawave.ops.arguments import FLOATS
 
 Function = Callable[..., Any]
 
+_OPERANDS = "query", "key", "value", "attention_mask"
 _MARK = "_lorawave_attention"
 _WEIGHTS = "output_attentions needs the attention weights"
 
@@ -41,7 +42,8 @@ _BYSTANDERS = frozenset(
         *("num_items_in_batch", "shift_labels", "labels", "logits_to_keep", "token_type_ids"),
         *("encoder_hidden_states", "encoder_attention_mask", "tie_last_hidden_states"),
         *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),
-        "deterministic",
+        *("deterministic", "image_sizes", "grid_thw", "mm_token_type_ids"),
+        *("indices", "block_indices"),  # Of sparse attention, which SDPA gets as a mask too.
     )
 )
 _OPTIONS = _BYSTANDERS | {"dropout", "scaling", "is_causal", "position_bias", "softcap"}
@@ -85,8 +87,9 @@ def _dispatch(own: Function, module: Any, *args: Any, **options: Any) -> Any:
     table = t5.is_table(module, options.get("position_bias"))
     if site is None and not table and not isinstance(mask, Visibility):
         return own(module, *args, **options)
-    query, key, value = *args[:3], *[options.pop(n) for n in ("query", "key", "value")[len(args) :]]
-    options.pop("attention_mask", None)
+    if len(args) < 4:
+        args = *args, *[options.pop(name, None) for name in _OPERANDS[len(args) :]]
+    query, key, value = args[:3]
     sdpa = own is sdpa_attention_forward
     if site is not None:
         reason = None if sdpa else _eager_obstacle(own, module)
@@ -125,8 +128,8 @@ def _eager_obstacle(own: Function, module: Any) -> str | None:
 def _obstacle(
     module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
 ) -> str | None:
-    for name, option in options.items():
-        if name not in _OPTIONS and option is not None:
+    for name in options:
+        if name not in _OPTIONS and options[name] is not None:
             return f"the unknown attention option '{name}'"
     if options.get("output_attentions"):
         return _WEIGHTS
@@ -179,12 +182,12 @@ def _call(
     table: bool,
     options: dict[str, Any],
 ) -> tuple[Case, Callable[[], Tensor]]:
-    device, batch = query.device, max(query.shape[0], key.shape[0], value.shape[0])
+    device, batch = query.device, max(query.shape[0], key.shape[0])
     bias, cap, p = options.get("position_bias"), options.get("softcap"), options.get("dropout", 0.0)
 
-    def whole(x: Any) -> Any:
-        """SDPA broadcasts over the batch."""
-        return x if x is None or x.shape[0] != 1 or batch == 1 else x.expand(batch, *x.shape[1:])
+    key_mask = None if rules.key_mask is None else rules.key_mask.to(device)
+    if query.shape[0] != key.shape[0] or (key_mask is not None and key_mask.shape[0] != batch):
+        query, key, value, key_mask = (_spread(x, batch) for x in (query, key, value, key_mask))
 
     def call() -> Tensor:
         added = t5.bias_of(module, bias) if table else bias
@@ -192,13 +195,13 @@ def _call(
             hidden = _additive(dense, query.dtype, -torch.inf)
             added = hidden if added is None else added + hidden
         return ops.attention(
-            whole(query),
-            whole(key),
-            whole(value),
+            query,
+            key,
+            value,
             added,
             window=(rules.left, rules.right),
             query_offset=rules.offset,
-            key_mask=None if rules.key_mask is None else whole(rules.key_mask.to(device)),
+            key_mask=key_mask,
             segment_ids=None if rules.segments is None else rules.segments.to(device),
             scale=options.get("scaling"),
             score_mod=None if cap is None else _soft_cap(cap),
@@ -208,6 +211,11 @@ def _call(
     biased = dense is not None or (bias is not None and not table)
     sizes = query.shape[3], value.shape[3]
     return (_trial, device, value.dtype, *sizes, biased, table and bias.dim() == 2, p > 0), call
+
+
+def _spread(x: Any, batch: int) -> Any:
+    """SDPA broadcasts over the batch."""
+    return x if x is None or x.shape[0] != 1 else x.expand(batch, *x.shape[1:])
 
 
 def _trial(

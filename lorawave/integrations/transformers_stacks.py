@@ -22,11 +22,13 @@ from lorawave.integrations.verdicts import Verdicts
 
 STACK = "_lorawave_stack"  # The attribute under which a stack and its attention keep the `Stack`.
 
-# The attributes that lead from a stack to its attention.
+_TABLE = "relative_attention_bias"
+# The attributes that lead from a stack to its attention, and on to T5's table.
 _PATH = frozenset(
     (
         *("encoder", "layers", "layer", "block", "h", "self_attn", "encoder_attn", "attn"),
         *("attention", "crossattention", "self", "SelfAttention", "EncDecAttention"),
+        _TABLE,
     )
 )
 # These pass masks by position, so that even a hook without `with_kwargs` sees them.
@@ -96,8 +98,7 @@ def _enter(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     config, carriers = stack.config, _carriers(stack)
     inputs = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
     by_rule = bool(inputs) and not record.verdicts.on(inputs[0].device)
-    by_rule = by_rule and not (_is_custom(stack) or all_are_watched())
-    by_rule = by_rule and not any([_looks(module, record.positional) for module in carriers])
+    by_rule = by_rule and not (_is_custom(stack) or _any_looks(carriers, record.positional))
     shows_weights = False
     if config._attn_implementation == "eager":
         hooked = [m for m in carriers if any_foreign(m._forward_hooks.values())]
@@ -121,27 +122,37 @@ def _leave(*_: Any) -> None:
 
 def _carriers(module: Any) -> list[Any]:
     """The modules that masks pass through. They are sought each time, as layers can be swapped."""
-    found, listed = [], isinstance(module, nn.ModuleList)
-    for name, child in module._modules.items():
-        if child is not None and (listed or name in _PATH or name[0] == "_"):  # "_": a wrapper's.
-            found.append(child)
-            if STACK not in child.__dict__:
-                found += _carriers(child)
+    found, parents = [], [module]
+    while parents:
+        for name, child in parents.pop()._modules.items():
+            # A list's entries are numbered, and a wrapper's content is private.
+            if child is not None and (name in _PATH or name[0] in "_0123456789"):
+                found.append(child)
+                parents.append(child)
     return found
 
 
-def _looks(module: Any, positional: bool) -> bool:
-    """Whether this module, or a hook on it, may look into a mask or a bias."""
-    if _is_custom(module) or _is_watched(module, positional):
-        return True
-    if STACK not in module.__dict__:
-        return type(module).__name__.endswith("Attention") and not _is_wrapper(module)
-    table = module._modules.get("relative_attention_bias")
-    return table is not None and _is_watched(table, positional)
+def _any_looks(modules: list[Any], positional: bool) -> bool:
+    """Whether one of these modules, or a hook on it, may look into a mask or a bias."""
+    classes = {}
+    for module in modules:
+        held = module.__dict__
+        hooked = held["_forward_pre_hooks"] or held["_forward_hooks"]
+        if (hooked and _is_watched(module, positional)) or (
+            "forward" in held and _is_custom(module)
+        ):
+            return True
+        classes[type(module), STACK in held] = module
+    for (cls, patched), module in classes.items():
+        bare = not patched and cls.__name__.endswith("Attention") and not _is_wrapper(module)
+        if bare or any_foreign((cls.forward,)):
+            return True
+    return all_are_watched()
 
 
 def _is_wrapper(module: Any) -> bool:
-    return type(module).__name__.endswith("Attention") and not _PATH.isdisjoint(module._modules)
+    inner = [name for name in module._modules if name in _PATH and name != _TABLE]
+    return type(module).__name__.endswith("Attention") and bool(inner)
 
 
 def _returns_weights(module: Any) -> bool:
@@ -153,8 +164,6 @@ def _is_custom(module: Any) -> bool:
 
 
 def _is_watched(module: Any, positional: bool) -> bool:
-    if not (module._forward_pre_hooks or module._forward_hooks):
-        return False
     hooks = {**module._forward_pre_hooks, **module._forward_hooks}
     keys = [*module._forward_pre_hooks_with_kwargs, *module._forward_hooks_with_kwargs]
     return any_foreign(hooks.values() if positional else [hooks[key] for key in keys])

@@ -21,13 +21,14 @@ from lorawave.integrations.transformers_stacks import STACK
 
 _SHARED_TABLE = ("T5Attention", "MT5Attention", "LongT5Attention", "SwitchTransformersAttention")
 _OWN_TABLE = "UMT5Attention"
+_FAMILY = (*_SHARED_TABLE, _OWN_TABLE)
 
 _pending = threading.local()  # Its `bias` is what UMT5's next `compute_bias` calls.
 
 
 def family(module: Any) -> str | None:
     for cls in type(module).__mro__:
-        if cls.__name__ in _SHARED_TABLE or cls.__name__ == _OWN_TABLE:
+        if cls.__name__ in _FAMILY:
             return cls.__name__
     return None
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from lorawave.compiled import emulation
 from lorawave.dsl.errors import ArgumentError, KernelError, TargetError
-from lorawave.runtime import launch
+from lorawave.runtime import launch, private
 
 Case = tuple[Any, ...]
 """A kind of call: `(trial, device, *facts)`, where `trial(device, *facts)` makes a small one."""
@@ -32,17 +31,8 @@ class Verdicts(dict[Any, str | None]):
             self[device] = _without_target(device)
         return self[device]
 
-    def attempt(self, case: Case, call: Callable[[], Tensor]) -> Tensor | str:
-        """What `call` gives, or the reason why the module must run its own code."""
-        try:
-            if torch.compiler.is_compiling():
-                return self.on(case[1]) or _foreseen(case) or call()
-            key = case, emulation.target, torch.is_grad_enabled()
-            return (self[key] or call()) if key in self else self._first(key, case[1], call)
-        except (ArgumentError, TargetError) as error:  # About this call's own sizes or tensors.
-            return reason_of(error)
-
-    def _first(self, key: Any, device: torch.device, call: Callable[[], Tensor]) -> Tensor | str:
+    def first(self, key: Any, device: torch.device, call: Callable[[], Tensor]) -> Tensor | str:
+        """What the first call of a case gives, or the reason against the case."""
         if reason := self.on(device):
             self[key] = reason
             return reason
@@ -79,7 +69,7 @@ def _without_target(device: torch.device) -> str | None:
     return None
 
 
-def _foreseen(case: Case) -> str | None:
+def while_tracing(case: Case) -> str | None:
     """A compiled graph cannot turn back, so a small call is tried for real while it is traced."""
     if torch.compiler.is_exporting() or not torch.compiler.is_dynamo_compiling():
         return None  # Nothing runs here, and the graph may be meant for another machine.
@@ -88,8 +78,7 @@ def _foreseen(case: Case) -> str | None:
 
 @torch.compiler.assume_constant_result
 def _tried(learns: bool, *case: Any) -> str | None:
-    with ThreadPoolExecutor(1) as fresh:  # Unseen by this thread's checkpoints and modes.
-        return fresh.submit(_outcome, emulation.target, learns, *case).result()
+    return private.unobserved(functools.partial(_outcome, emulation.target, learns, *case))
 
 
 @functools.cache

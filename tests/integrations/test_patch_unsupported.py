@@ -112,6 +112,17 @@ def test_refusals_under_torch_compile(refuser, monkeypatch):
     assert len(report.fused) == (refuser != "target_of")
 
 
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=full)])
+def test_a_head_whose_backward_kernel_does_not_fit(compiled):
+    plain, patched, report = pair(base_model("llama", head_dim=512), strict=False)
+    if compiled:
+        torch.compiler.reset()
+        patched.compile(backend="aot_eager", fullgraph=True)
+    with lw.emulate("sm_80") as launched:
+        assert_same_step(plain, patched, batch(plain) | {"use_cache": False})
+    assert not launched and not report.fused and "head size" in str(report)
+
+
 def test_a_head_that_no_kernel_takes():
     plain, patched, report = pair(base_model("llama", head_dim=1026), strict=False)
     assert_same_step(plain, patched, batch(plain))

@@ -1,0 +1,1 @@
+"""Every architecture of transformers, built tiny, patched beside unpatched."""
