@@ -21,6 +21,7 @@ from lorawave.dsl.errors import ArgumentError
 from lorawave.integrations.hooks import remove_hooks
 from lorawave.integrations.report import SITE, Candidate
 from lorawave.integrations.verdicts import reason_of
+from lorawave.runtime.private import without_function_modes
 
 _KIND = "NNCF quantiser"
 _FUSED = (
@@ -82,7 +83,7 @@ def restore(module: nn.Module) -> None:
 
 
 def _settings(quantizer: Any) -> _Settings:
-    with torch._C.DisableTorchFunction():
+    with without_function_modes():
         buffers = quantizer.enabled, quantizer._level_low, quantizer._level_high
         known = vars(quantizer).get(_SETTINGS)
         stamp = [(buffer, buffer._version) for buffer in buffers if not buffer.is_inference()]
@@ -127,7 +128,7 @@ def _obstacle(quantizer: Any) -> str | None:
 
 def _quantize(quantizer: Any, x: Tensor, execute_traced_op_as_identity: bool = False) -> Tensor:
     if not execute_traced_op_as_identity:
-        with torch._C.DisableTorchFunction():
+        with without_function_modes():
             if any(parameter.device != x.device for parameter in quantizer._parameters.values()):
                 quantizer.to(x.device)  # NNCF makes them on the CPU, and moves them on first use.
             rank = quantizer.lora_A.shape[0]

@@ -131,7 +131,7 @@ def _operands(layer: Any, names: list[str], at_rest: bool = False) -> tuple[Any,
             p = dropout.p if dropout.training and dropout.p else p
         elif type(dropout) is not nn.Identity:
             return f"its dropout is a {type(dropout).__name__}"
-        if type(scaling) is not float and getattr(scaling, "ndim", 0):
+        if type(scaling) is not float and isinstance(scaling, Tensor) and scaling.dim():
             return "its scaling is not one number"
         up, own = _parameters(b)
         if own is not None and not at_rest:

@@ -115,7 +115,8 @@ def _eager_obstacle(own: Function, module: Any) -> str | None:
     stack = module.__dict__.get(STACK)
     if reason := setting_obstacle(module, stack is not None):
         return reason
-    if not getattr(own, "__module__", "").startswith("transformers.models."):
+    stock = (getattr(own, "__module__", None) or "").startswith("transformers.models.")
+    if not stock or module.config._attn_implementation == "sdpa":
         return "transformers' attention function was replaced"
     if stack.shows_weights or any_foreign(module._forward_hooks.values()) or all_are_watched():
         return "output_attentions or a forward hook may read the attention weights"
@@ -143,7 +144,7 @@ def _obstacle(
 
 
 def _mask_obstacle(dense: Any, table: bool, options: dict[str, Any]) -> str | None:
-    bias = options.get("position_bias")
+    bias: Any = options.get("position_bias")
     if dense is not None and table and bias.dim() == 2:
         return "a dense attention mask beside T5's table"
     if options.get("softcap") is not None and (dense is not None or bias is not None):
@@ -183,14 +184,15 @@ def _call(
     options: dict[str, Any],
 ) -> tuple[Case, Callable[[], Tensor]]:
     device, batch = query.device, max(query.shape[0], key.shape[0])
-    bias, cap, p = options.get("position_bias"), options.get("softcap"), options.get("dropout", 0.0)
+    bias: Any = options.get("position_bias")
+    cap, p = options.get("softcap"), options.get("dropout", 0.0)
 
     key_mask = None if rules.key_mask is None else rules.key_mask.to(device)
     if query.shape[0] != key.shape[0] or (key_mask is not None and key_mask.shape[0] != batch):
         query, key, value, key_mask = (_spread(x, batch) for x in (query, key, value, key_mask))
 
     def call() -> Tensor:
-        added = t5.bias_of(module, bias) if table else bias
+        added: Any = t5.bias_of(module, bias) if table else bias
         if dense is not None:
             hidden = _additive(dense, query.dtype, -torch.inf)
             added = hidden if added is None else added + hidden
@@ -262,7 +264,7 @@ def _soft_cap(cap: float) -> Function:
 
 def _get_interface(interface: AttentionInterface, *args: Any, **kwargs: Any) -> Any:
     own = _stock_get_interface(interface, *args, **kwargs)
-    return own and functools.partial(_dispatch, own)
+    return own if own is None else functools.partial(_dispatch, own)
 
 
 _stock_get_interface = AttentionInterface.get_interface

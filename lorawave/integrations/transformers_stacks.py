@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import GenerationMixin, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.masking_utils import create_masks_for_generate
 
 from lorawave.integrations.hooks import all_are_watched, any_foreign, remove_hooks
@@ -65,7 +65,7 @@ def install(attention: nn.Module, ancestors: list[Any]) -> None:
         for n, module in enumerate(above):
             if _model_type(module) not in (*OPAQUE_MASKS, *_WRAPPERS) or _is_custom(module):
                 break
-            if isinstance(module, GenerationMixin) and module.get_decoder() is stack:
+            if module.can_generate() and module.get_decoder() is stack:
                 _serve_generate(module, above[: n + 1])
     vars(attention)[STACK] = vars(stack)[STACK]
 
@@ -97,10 +97,13 @@ def _enter(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         return
     config, carriers = stack.config, _carriers(stack)
     inputs = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
-    by_rule = bool(inputs) and not record.verdicts.on(inputs[0].device)
+    name = config._attn_implementation
+    by_rule = (
+        name in ("sdpa", "eager") and bool(inputs) and not record.verdicts.on(inputs[0].device)
+    )
     by_rule = by_rule and not (_is_custom(stack) or _any_looks(carriers, record.positional))
     shows_weights = False
-    if config._attn_implementation == "eager":
+    if name == "eager":
         hooked = [m for m in carriers if any_foreign(m._forward_hooks.values())]
         shows_weights = bool(kwargs.get("output_attentions")) or any(map(_returns_weights, hooked))
         if getattr(config, "reorder_and_upcast_attn", False):

@@ -101,6 +101,7 @@ _profiling = _find("torch.autograd:_profiler_enabled", _maybe)
 _is_zero = _find("torch:Tensor._is_zerotensor", lambda _: False)
 _custom_ops = _find("torch._library.custom_ops:OPDEFS", {})
 _functorch_config = _find("torch._functorch.config")
+without_function_modes = _find("torch._C:DisableTorchFunction", contextlib.nullcontext)
 
 
 def transformed() -> bool:

@@ -38,7 +38,12 @@ def test_architecture(kind):
 
 
 @pytest.mark.parametrize(
-    ("forgotten", "case"), [("window", "unpadded"), ("key_mask", "padded"), ("query_offset", "gen")]
+    ("forgotten", "case"),
+    [
+        ("window", "unpadded"),
+        pytest.param("key_mask", "padded", marks=pytest.mark.full),
+        pytest.param("query_offset", "generation", marks=pytest.mark.full),
+    ],
 )
 def test_the_sweep_can_fail(forgotten, case, monkeypatch):
     def forgetful(*args, attention=ops.attention, **options):

@@ -25,6 +25,7 @@ from patch_models import (
     with_lora,
 )
 from peft.utils.hotswap import hotswap_adapter, prepare_model_for_compiled_hotswap
+from sweep.compare import prepared
 from torch import nn
 
 import lorawave as lw
@@ -132,6 +133,29 @@ def test_no_mask_is_built_under_pefts_direct_call_or_for_a_static_cache():
     assert not shapes.ending_in((13, 13), (13, 14), (13, 15))
 
 
+@full
+def test_no_mask_is_built_for_multimodal_gemma_3():
+    model, _ = prepared("gemma3")
+    lw.patch(model)
+    inputs = batch(model, "left")
+    with Shapes() as shapes:
+        model(**inputs)
+        generated(model, inputs, tokens=2, cache_implementation="static")
+    assert not shapes.ending_in((13, 13), (13, 14), (13, 15))
+
+
+@full
+@pytest.mark.parametrize("kind", ["t5", "umt5"])
+def test_t5_keeps_its_table_with_a_static_cache(kind, monkeypatch):
+    _, patched, _ = pair(base_model(kind))
+    biases, attention = [], lw.ops.attention
+    monkeypatch.setattr(
+        lw.ops, "attention", lambda *x, **k: biases.append(x[3]) or attention(*x, **k)
+    )
+    generated(patched, batch(patched), tokens=3, cache_implementation="static")
+    assert sum(isinstance(bias, lw.ops.T5Bias) for bias in biases) == 2 + 3 * 2
+
+
 class Reader(nn.Module):
     """A user's layer, which takes the mask for a tensor."""
 
@@ -196,10 +220,13 @@ def test_the_report_follows_the_implementation():
     assert all(report.calls.values()) and not report.unfused
 
     def halved(*args, **kwargs):
+        assert args[4].dtype == torch.bool
         return transformers.AttentionInterface()["sdpa"](*args, **kwargs)[0] / 2, None
 
     with pytest.MonkeyPatch.context() as patcher:
         patcher.setitem(transformers.AttentionInterface._global_mapping, "halved", halved)
+        masks = transformers.AttentionMaskInterface._global_mapping
+        patcher.setitem(masks, "halved", masks["sdpa"])
         for model in (plain, patched):
             model.set_attn_implementation("halved")
         assert_same_step(plain, patched, batch(plain))
@@ -268,7 +295,7 @@ def test_a_model_built_from_a_patched_ones_config(kind, launched):
 
 @pytest.mark.parametrize("shared", [0, pytest.param(1, marks=full)])
 @pytest.mark.parametrize("kind", ["t5", "llama"])
-@pytest.mark.parametrize("owner", ["patched", "unpatched"])
+@pytest.mark.parametrize("owner", ["patched", pytest.param("unpatched", marks=full)])
 def test_two_models_that_share_a_layer(owner, kind, shared):
     def layers(model):
         return model.decoder.block if kind == "t5" else model.model.layers
@@ -287,7 +314,12 @@ def test_two_models_that_share_a_layer(owner, kind, shared):
 
 @pytest.mark.parametrize(
     ("kind", "part"),
-    [("t5", "decoder"), ("t5", "decoder.block.1"), ("llama", "model"), ("llama", "model.layers.0")],
+    [
+        pytest.param("t5", "decoder", marks=full),
+        ("t5", "decoder.block.1"),
+        ("llama", "model"),
+        ("llama", "model.layers.0"),
+    ],
 )
 def test_patching_and_unpatching_a_part(kind, part):
     plain = base_model(kind)

@@ -55,7 +55,7 @@ def test_a_device_without_a_target(kind, monkeypatch, launched):
     assert not asked and not launched and not report.fused
 
 
-@pytest.mark.parametrize("kind", ["t5", "llama"])
+@pytest.mark.parametrize("kind", [pytest.param("t5", marks=full), "llama"])
 def test_moving_to_the_meta_device_and_back(kind):
     plain, patched, report = pair(adapted(kind), strict=False)
     inputs = batch(plain, None)
@@ -74,7 +74,7 @@ def test_moving_to_the_meta_device_and_back(kind):
 
 
 @pytest.mark.parametrize("operator", ["attention", "lora_linear"])
-@pytest.mark.parametrize("kind", ["t5", "llama"])
+@pytest.mark.parametrize("kind", [pytest.param("t5", marks=full), "llama"])
 def test_a_kernel_that_does_not_fit(kind, operator, monkeypatch):
     plain, patched, report = pair(adapted(kind), strict=False)
     refused = refuse(monkeypatch, ops, operator, "It does not fit.")
@@ -112,7 +112,8 @@ def test_refusals_under_torch_compile(refuser, monkeypatch):
     assert len(report.fused) == (refuser != "target_of")
 
 
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=full)])
+@full
+@pytest.mark.parametrize("compiled", [False, True])
 def test_a_head_whose_backward_kernel_does_not_fit(compiled):
     plain, patched, report = pair(base_model("llama", head_dim=512), strict=False)
     if compiled:
@@ -138,7 +139,7 @@ def test_a_copy_forgets_what_was_refused(monkeypatch, launched):
     assert launched
 
 
-@pytest.mark.parametrize("version", ["4.57.6", "5.2.0", "6.0.0.dev0"])
+@pytest.mark.parametrize("version", ["4.57.6", "5.2.0", pytest.param("6.0.0.dev0", marks=full)])
 def test_another_transformers_fuses_lora_alone(version, monkeypatch):
     model = adapted("llama")
     monkeypatch.setattr(
