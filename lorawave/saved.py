@@ -74,11 +74,12 @@ class LoadedKernel:
             for x, entry in zip(self._launchers, entries)
             if satisfies(found, entry.specialization)
         )
+        store = overlap.copy_back({k: given.tensors[k].detach() for k in interface.written})
         overlap.prepare(launcher, call)(list(call.tensors.values()), list(call.scalars.values()))
         for name in interface.written:
             original = given.tensors[name].detach()
             if original.data_ptr() != call.tensors[name].data_ptr():
-                original.copy_(call.tensors[name])
+                store(name, call.tensors[name])
             torch.autograd.graph.increment_version(original)
 
     def _run_nki(self, module: NkiModule, call: Call) -> None:

@@ -28,6 +28,7 @@ from lorawave.dsl.graph import SMALL
 from lorawave.runtime.binding import Call, Interface
 from lorawave.runtime.files import check_version, reading
 from lorawave.runtime.launch import Launch
+from lorawave.runtime.overlap import copy_back
 
 if TYPE_CHECKING:
     from lorawave.emulators.nki import Counts
@@ -116,10 +117,11 @@ class NkiModule:
             values: dict[str, Any] = {name: _packed(view) for name, view in views.items()}
             for (name, kind), x in zip(self.interface.scalars.items(), scalars):
                 values[name] = (ctypes.c_float(x) if kind == "f32" else ctypes.c_int64(x)).value
+            store = copy_back({name: views[name] for name in outputs})
             results = run(*(values[name] for name in self.parameters))
             for name, result in zip(outputs, [results] if len(outputs) == 1 else results):
                 if (view := views[name]).numel():
-                    view.copy_(result.view(view.dtype).reshape(view.shape))
+                    store(name, result.view(view.dtype).reshape(view.shape))
 
         return launch
 

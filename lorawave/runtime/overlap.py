@@ -6,7 +6,7 @@ in which one shares memory with a written argument reads a copy.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -42,6 +42,23 @@ def prepare(launcher: Launcher, call: Call, in_place: Collection[str] = ()) -> L
         launcher.prepare(blank._replace(tensors=dict(zip(names, apart))))(apart, scalars)
 
     return guarded if pairs else launch
+
+
+def copy_back(outputs: Mapping[str, Tensor]) -> Callable[[str, Tensor], object]:
+    """For a kernel that is about to write copies of its outputs: puts a result in its place.
+
+    Where outputs share memory, what one left unchanged must not undo the stores to another.
+    """
+    owners = [id(x.untyped_storage()) for x in outputs.values()]
+    before = {k: x.clone() for (k, x), n in zip(outputs.items(), owners) if owners.count(n) > 1}
+
+    def store(name: str, result: Tensor) -> Tensor:
+        if name in before:
+            word = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[result.itemsize]
+            result = result.where(result.view(word) != before[name].view(word), outputs[name])
+        return outputs[name].copy_(result)
+
+    return store
 
 
 def _alike(a: Tensor, b: Tensor) -> bool:

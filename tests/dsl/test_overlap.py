@@ -66,6 +66,21 @@ def test_two_written_arguments_that_are_one_tensor(place):
     assert_equal(x, expected)
 
 
+@pytest.mark.parametrize("target", ["cpu", "trn2"])
+def test_outputs_that_go_through_copies_keep_each_others_stores(target, tmp_path):
+    @lw.kernel([lw.WorkgroupConstraint(M, 8)])
+    def ends(left: lw.Memory[M, N], right: lw.Memory[M, N]):
+        lw.write(1, left, {N: 0})
+        lw.write(2, right, {N: N - 1})
+
+    x = torch.zeros(2, 3)
+    lw.compile(ends, x, x, target=target).save(tmp_path / "ends")
+    x = torch.zeros(3, 2).T
+    with lw.emulate(target):
+        lw.load(tmp_path / "ends")(x, x)
+    assert x.tolist() == [[1, 0, 2]] * 2
+
+
 def test_a_saved_kernel_flips_in_place(tmp_path):
     x = torch.randn(20, 200)
     expected = x.flip(1)
