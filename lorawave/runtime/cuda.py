@@ -41,10 +41,12 @@ class CudaDriver:
             )
 
     def load(self, code: bytes, entry: Entry) -> Any:
+        """Libraries assemble in parallel. A module would lock the context, even against torch."""
         _bind_context()
         what = f"load {entry.symbol}"
-        module = _checked(what, *driver.cuModuleLoadData(code + b"\0"))
-        function = _checked(what, *driver.cuModuleGetFunction(module, entry.symbol.encode()))
+        library = _checked(what, *driver.cuLibraryLoadData(code + b"\0", [], [], 0, [], [], 0))
+        kernel = _checked(what, *driver.cuLibraryGetKernel(library, entry.symbol.encode()))
+        function = _checked(what, *driver.cuKernelGetFunction(kernel))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(what, *driver.cuFuncSetAttribute(function, limit, entry.resources["shared_bytes"]))
         return function

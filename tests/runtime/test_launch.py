@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import struct
 from functools import partial
 from types import SimpleNamespace
@@ -126,3 +127,21 @@ def test_a_gpu_without_a_target_says_why(monkeypatch, hip, card, version, cause)
     )
     with pytest.raises(TargetError, match=cause):
         launch.target_of(torch.device("cuda", 0))
+
+
+def test_cuda_code_is_loaded_as_a_library(monkeypatch):
+    bindings, calls = pytest.importorskip("cuda.bindings.driver"), {}
+    answers = dict(cuDriverGetVersion=13000, cuCtxGetCurrent=1, cuFuncSetAttribute=None)
+    answers |= dict(cuLibraryLoadData="library", cuLibraryGetKernel="k", cuKernelGetFunction="f")
+
+    def answer(name, *args):
+        calls[name] = args
+        return bindings.CUresult.CUDA_SUCCESS, answers[name]
+
+    for name in answers:
+        monkeypatch.setattr(bindings, name, functools.partial(answer, name))
+    entry = SimpleNamespace(symbol="lw_copy_v0", resources={"shared_bytes": 64})
+    assert launch.driver.__wrapped__("cuda").load(b"ptx", entry) == "f"
+    assert calls["cuLibraryLoadData"][0] == b"ptx\0"
+    assert calls["cuLibraryGetKernel"] == ("library", b"lw_copy_v0")
+    assert (calls["cuKernelGetFunction"], calls["cuFuncSetAttribute"][::2]) == (("k",), ("f", 64))
