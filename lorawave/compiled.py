@@ -155,6 +155,11 @@ class CompiledKernel:
             self._build.wait()
         return self
 
+    @property
+    def _pending(self) -> bool:
+        """Whether it had to compile, and nothing has waited for that yet."""
+        return self._build is not None and self._build.job is not None
+
     def preload(self, call: Call) -> None:
         """Hands code that is still compiling to the call's GPU as soon as it is ready.
 

@@ -6,6 +6,6 @@ plan       its allocations and launches for one signature, which every route end
 """
 
 from lorawave.dispatch.operator import Operator, operator
-from lorawave.dispatch.plan import poisoned
+from lorawave.dispatch.plan import poisoned, rehearse
 
-__all__ = ["Operator", "operator", "poisoned"]
+__all__ = ["Operator", "operator", "poisoned", "rehearse"]

@@ -170,16 +170,25 @@ class _Forward(Routine):
         """The backward pass is planned too: it compiles meanwhile, and is refused now if ever."""
 
         def look_ahead(results: Results) -> None:
-            saved, rest = self._split(values, results)
-            grads = [None if n in self._inner else x for n, x in enumerate(results)]
-            if rest[-1]:
-                ahead = self.backward.planned(self._joined(saved, rest, grads))
+            if (given := self._for_backward(values, results))[-1]:
+                ahead = self.backward.planned(given)
                 assert ahead is not None
                 ahead.check()
 
         plan = Plan(self.body, values, look_ahead if values[-1] else None)
         plan.check()
         return plan
+
+    def with_backward(self, values: Sequence[Any]) -> Results:
+        results = self.body(values)
+        if (given := self._for_backward(values, results))[-1]:
+            self.backward.body(given)
+        return results
+
+    def _for_backward(self, values: Sequence[Any], results: Results) -> list[Any]:
+        """The outputs stand in for their gradients."""
+        grads = [None if n in self._inner else x for n, x in enumerate(results)]
+        return self._joined(*self._split(values, results), grads)
 
     def _fits(self, wanted: int, inputs: Any) -> bool:
         try:

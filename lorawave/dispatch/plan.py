@@ -50,6 +50,25 @@ def settings() -> tuple[Any, ...]:
     return emulation.target, torch.are_deterministic_algorithms_enabled(), _poison
 
 
+def rehearse(call: Callable[[], Any], backward: bool) -> bool:
+    """Starts the compiles that the operators in `call` need, and says whether any is under way.
+
+    It waits for none and launches nothing, so results hold nothing, and autograd sees no operator.
+    `backward` adds the kernels for the gradients of those tensors that require one.
+    """
+    with torch.set_grad_enabled(backward), jit.intercepted(rehearsal := Rehearsal()):
+        call()
+    return rehearsal.compiles
+
+
+class Rehearsal:
+    compiles = False
+
+    def __call__(self, kernel: jit.Kernel, values: Sequence[Any]) -> None:
+        if (selection := kernel._select(values, None)) is not None:
+            self.compiles |= _Launch(selection, tuple).selection.compiled._pending
+
+
 class Plan:
     """`then` sees the body's results, which hold nothing, once its kernels are compiling."""
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from lorawave import jit
-from lorawave.dispatch.plan import Body, Plan, Results, settings
+from lorawave.dispatch.plan import Body, Plan, Rehearsal, Results, settings
 from lorawave.dsl.errors import DerivativeError
 from lorawave.runtime import private
 from lorawave.runtime.binding import unreadable
@@ -59,6 +59,10 @@ class Routine(abc.ABC):
     def plan(self, values: Sequence[Any]) -> Plan:
         return Plan(self.body, values)
 
+    def with_backward(self, values: Sequence[Any]) -> Results:
+        """The body, and then that of any backward pass, on gradients that hold nothing."""
+        return self.body(values)
+
     def save(self, ctx: Any, values: Sequence[Any], results: Results) -> None:  # noqa: B027
         """Keeps what `differentiate` needs."""
 
@@ -70,8 +74,11 @@ class Routine(abc.ABC):
         """`recorded` says whether autograd has to see the call."""
         if torch.compiler.is_dynamo_compiling():
             return self._dispatched(values)
-        if jit.interceptor.get() is not None:
+        if (intercept := jit.interceptor.get()) is not None:
             self.check(values)
+            if isinstance(intercept, Rehearsal):
+                with torch.no_grad():
+                    return self.with_backward(values)
             run: Body = self.body
         elif private.watched() or (plan := self.planned(values, True)) is None:
             return self._dispatched(values)

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import importlib
 import sys
+import weakref
+from functools import partial
 from types import ModuleType
 
 from torch import nn
 
+from lorawave.integrations.lookahead import look_ahead
 from lorawave.integrations.report import SITE, Candidate, PatchError, Report, Site
 from lorawave.integrations.verdicts import Verdicts
 from lorawave.ops.arguments import invalid
@@ -33,6 +36,7 @@ def patch(model: nn.Module, strict: bool = False) -> Report:
     if "nncf.torch" in integrations:
         found = integrations["nncf.torch"].guarded(model, found)
     verdicts = Verdicts()
+    verdicts.look_ahead = partial(look_ahead, [weakref.ref(c.module) for c in found])
     sites = [_site(candidate, strict, verdicts) for candidate in found]
     if strict and ((report := Report(sites)).unfused or not report.fused):
         raise PatchError(f"The patch is strict, but {report}")

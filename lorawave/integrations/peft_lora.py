@@ -43,6 +43,7 @@ class FusedLinear(lora.Linear):
         result = site.attempt(
             (_trial, x.device, weight.dtype, a.dtype, a.shape[0], p > 0),
             lambda: ops.lora_linear(x, weight, a, b, bias, scaling=scaling, dropout_p=p),
+            x,
         )
         return super().forward(x, *args, **kwargs) if result is None else result
 

@@ -55,8 +55,13 @@ class Site:
     def reason(self) -> str:
         return "; ".join([self.foreseen] if self.foreseen else self.met)
 
-    def attempt(self, case: Case, call: Callable[[], Tensor]) -> Tensor | None:
-        """What the operator in `call` gives, or None if the module must run its own code."""
+    def attempt(
+        self, case: Case, call: Callable[[], Tensor], x: Tensor | None = None
+    ) -> Tensor | None:
+        """What the operator in `call` gives, or None if the module must run its own code.
+
+        From `x`, a LoRA layer's input, the model's other calls are guessed.
+        """
         compiling, verdicts = torch.compiler.is_compiling(), self.verdicts
         try:
             if compiling:
@@ -64,7 +69,7 @@ class Site:
             else:
                 key = case, emulation.target, torch.is_grad_enabled()
                 known = verdicts.get(key, "")
-                result = verdicts.first(key, case[1], call) if known == "" else known or call()
+                result = verdicts.first(key, case[1], call, x) if known == "" else known or call()
         except (ArgumentError, TargetError) as error:  # About this call's own sizes or tensors.
             result = reason_of(error)
         if isinstance(result, str):

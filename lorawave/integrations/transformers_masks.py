@@ -32,7 +32,10 @@ _REMAPPED = _remap and _remap(None, None).__code__
 _STOCK = masks.sdpa_mask, masks.eager_mask
 
 running = threading.local()
-"""Its `config` is that of the patched model now running, if that may be given a `Visibility`."""
+"""Its `config` is that of the patched model now running, if that may be given a `Visibility`.
+
+Its `masks` are those that the model has asked for.
+"""
 
 
 @dataclass(eq=False)
@@ -83,6 +86,8 @@ def build(own: Callable[..., Any], *args: Any, **request: Any) -> Any:
     if padding is not None:
         padding = padding[:batch, first_key : first_key + keys]
         mask.key_mask = padding if is_tracing(padding) or not padding.all() else None
+    if not torch.compiler.is_compiling():
+        running.masks = *getattr(running, "masks", ()), mask
     return None if own is masks.sdpa_mask and _is_implied(mask, request) else mask
 
 

@@ -120,7 +120,7 @@ def _enter_above(stack: Any, _: nn.Module, args: tuple[Any, ...], kwargs: dict[s
 
 
 def _leave(*_: Any) -> None:
-    running.config = None
+    running.config, running.masks = None, ()
 
 
 def _carriers(module: Any) -> list[Any]:

@@ -20,6 +20,8 @@ Case = tuple[Any, ...]
 class Verdicts(dict[Any, str | None]):
     """The reason against each device and case met so far, or None. One serves a whole model."""
 
+    look_ahead: Callable[[Tensor], None] | None = None
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Verdicts, ()  # A saved model may wake on another machine.
 
@@ -31,11 +33,15 @@ class Verdicts(dict[Any, str | None]):
             self[device] = _without_target(device)
         return self[device]
 
-    def first(self, key: Any, device: torch.device, call: Callable[[], Tensor]) -> Tensor | str:
+    def first(
+        self, key: Any, device: torch.device, call: Callable[[], Tensor], x: Tensor | None
+    ) -> Tensor | str:
         """What the first call of a case gives, or the reason against the case."""
         if reason := self.on(device):
             self[key] = reason
             return reason
+        if x is not None and self.look_ahead is not None:
+            self.look_ahead(x)
         rewind = _rewinder(device)
         try:
             result = call()

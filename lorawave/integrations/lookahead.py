@@ -1,0 +1,131 @@
+"""Starts a whole model's compiles at its first fused call, instead of one layer after another.
+
+It guesses the other modules' calls from that one's input, and rehearses them on empty tensors. No
+module runs and nothing is launched, so a wrong guess costs only its compile.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lorawave import ops
+from lorawave.codegen import jobs
+from lorawave.dispatch import rehearse
+from lorawave.integrations.report import SITE
+from lorawave.runtime import private
+
+Guesses = Iterator[tuple[Hashable, Callable[[], Any]]]
+"""Calls, each after a key that equal ones share."""
+
+_FEWEST_CORES = 4  # With fewer, one layer's kernels already keep them busy.
+_WIDEST = 8  # Times the input's width. A vocabulary's head may get far fewer tokens.
+
+
+def look_ahead(modules: list[weakref.ref[nn.Module]], x: Tensor) -> None:
+    """`x` is the input of a LoRA layer, which is about to make the first call of its kind."""
+    if jobs.cores() < _FEWEST_CORES or private.watched():
+        return
+    learns = torch.is_grad_enabled()
+    alive = [module for ref in modules if (module := ref()) is not None and SITE in vars(module)]
+    with contextlib.suppress(Exception), torch.no_grad():
+        if x.is_cuda and torch.cuda.is_current_stream_capturing():
+            return
+        passes = (False, True) if learns else (False,)
+        _, first = next(_linears(alive, x))
+        if not any(rehearse(first, backward) for backward in passes):
+            return
+        calls = dict([*_attentions(alive, x, learns), *_linears(alive, x)])  # The longest first.
+        for backward in passes:
+            for call in calls.values():
+                with contextlib.suppress(Exception):
+                    rehearse(call, backward)
+
+
+def _seed(x: Tensor) -> Tensor:
+    """In place of one that would be drawn."""
+    return x.new_empty((), dtype=torch.int64)
+
+
+def _linears(modules: list[Any], x: Tensor) -> Guesses:
+    from lorawave.integrations import peft_lora
+
+    def call(weight: Tensor, a: Tensor, b: Tensor, bias: Any, scaling: float, p: float) -> None:
+        given = x.new_empty((*x.shape[:-1], weight.shape[1]), dtype=weight.dtype).requires_grad_()
+        ops.lora_linear(given, weight, a, b, bias, scaling=scaling, dropout_p=p, seed=_seed(x))
+
+    for layer in modules:
+        if not isinstance(layer, peft_lora.FusedLinear) or layer.merged_adapters:
+            continue
+        if not (names := peft_lora._adapters(layer)):
+            continue
+        if isinstance(found := peft_lora._operands(layer, names), str):
+            continue
+        if found[0].device == x.device and max(found[0].shape) <= _WIDEST * x.shape[-1]:
+            key = [(t.shape, t.dtype, t.requires_grad) for t in found[:4] if t is not None]
+            yield (*key, found[-1]), partial(call, *found)
+
+
+def _attentions(modules: list[Any], x: Tensor, learns: bool) -> Guesses:
+    """A decoder that has yet to start is taken to get as many tokens, but only in training."""
+    if not (modules := [m for m in modules if vars(m)[SITE].kind.startswith("attention")]):
+        return
+    from lorawave.integrations import transformers_t5 as t5
+    from lorawave.integrations.transformers_attention import _soft_cap
+    from lorawave.integrations.transformers_masks import Visibility, running
+
+    def call(module: Any, mask: Visibility, heads: int, groups: int, size: int, p: float) -> None:
+        batch, _, queries, keys = mask.shape
+        q, k, v = (
+            x.new_empty((batch, *rows, size)).transpose(1, 2).requires_grad_()
+            for rows in ((queries, heads), (keys, groups), (keys, groups))
+        )
+        bias, cap = None, getattr(module, "attn_logit_softcapping", None)
+        if t5.family(module) and module.has_relative_attention_bias:
+            table = x.new_empty((module.relative_attention_num_buckets, heads), dtype=torch.float32)
+            trained = any(w.requires_grad for w in module.relative_attention_bias.parameters())
+            bias = t5.bias_of(module, table.requires_grad_(trained))
+        ops.attention(
+            q,
+            k,
+            v,
+            bias,
+            window=(mask.left, mask.right),
+            query_offset=mask.offset,
+            key_mask=mask.key_mask,
+            segment_ids=mask.segments,
+            score_mod=None if cap is None else _soft_cap(cap),
+            dropout_p=p,
+            seed=_seed(x),
+        )
+
+    masks = getattr(running, "masks", ())
+    decodes = any(mask.right == 0 for mask in masks)
+    for module in modules:
+        config, causal = module.config, getattr(module, "is_causal", True)
+        early = not decodes and (causal or getattr(module, "is_decoder", False))
+        if not masks or (early and not learns) or (t5.family(module) and module.layer_idx):
+            continue
+        heads = config.num_attention_heads
+        groups = getattr(config, "num_key_value_heads", None) or heads
+        size = _number(module, "head_dim", "key_value_proj_dim", "attention_head_size", "head_size")
+        p = _number(module, "attention_dropout", "attn_dropout", "dropout") * module.training
+        table = getattr(module, "has_relative_attention_bias", None)
+        for mask in masks:
+            key = mask, causal, table, heads, groups, size, p
+            if causal and not decodes:
+                mask = Visibility(mask.shape, right=0)
+            if causal == (mask.right == 0):
+                yield key, partial(call, module, mask, heads, groups, size, p)
+
+
+def _number(module: Any, *names: str) -> Any:
+    """Each family has its own name for a setting, and some keep a probability in a dropout."""
+    found = next((getattr(module, name) for name in names if hasattr(module, name)), 0)
+    return getattr(found, "p", found)
