@@ -42,7 +42,7 @@ _BYSTANDERS = frozenset(
         *("num_items_in_batch", "shift_labels", "labels", "logits_to_keep", "token_type_ids"),
         *("encoder_hidden_states", "encoder_attention_mask", "tie_last_hidden_states"),
         *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),
-        *("deterministic", "image_sizes", "grid_thw", "mm_token_type_ids"),
+        *("deterministic", "image_sizes", "grid_thw", "mm_token_type_ids", "input_ids"),
         *("indices", "block_indices"),  # Of sparse attention, which SDPA gets as a mask too.
     )
 )
@@ -210,9 +210,11 @@ def _call(
             dropout_p=p,
         )
 
-    biased = dense is not None or (bias is not None and not table)
-    sizes = query.shape[3], value.shape[3]
-    return (_trial, device, value.dtype, *sizes, biased, table and bias.dim() == 2, p > 0), call
+    kind = "table" if table and bias.dim() == 2 else None
+    kind = "dense" if dense is not None or (bias is not None and not table) else kind
+    hides = rules.left is not None, rules.right is not None, key_mask is not None
+    flags = *hides, rules.segments is not None, cap is not None, p > 0
+    return (_trial, device, value.dtype, query.shape[3], value.shape[3], kind, *flags), call
 
 
 def _spread(x: Any, batch: int) -> Any:
@@ -221,20 +223,25 @@ def _spread(x: Any, batch: int) -> Any:
 
 
 def _trial(
-    device: torch.device,
-    dtype: torch.dtype,
-    size: int,
-    value_size: int,
-    dense: bool,
-    table: bool,
-    drops: bool,
+    device: torch.device, dtype: torch.dtype, size: int, value_size: int, bias: Any, *flags: bool
 ) -> None:
     def zeros(*shape: int) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=device, requires_grad=True)
 
-    query, value = zeros(2, 2, 16, size), zeros(2, 2, 16, value_size)
-    bias = ops.T5Bias(zeros(32, 2).float()) if table else zeros(2, 2, 16, 16) if dense else None
-    ops.attention(query, query, value, bias, dropout_p=0.5 * drops, seed=0)
+    left, right, padded, packed, capped, drops = flags
+    query, ones = zeros(2, 2, 16, size), torch.ones(2, 16, dtype=torch.int64, device=device)
+    ops.attention(
+        query,
+        query,
+        zeros(2, 2, 16, value_size),
+        {"table": ops.T5Bias(zeros(32, 2).float()), "dense": zeros(2, 2, 16, 16)}.get(bias),
+        window=(4 if left else None, 0 if right else None),
+        key_mask=ones.bool() if padded else None,
+        segment_ids=ones if packed else None,
+        score_mod=_soft_cap(50.0) if capped else None,
+        dropout_p=0.5 * drops,
+        seed=0,
+    )
 
 
 def _stock_mask(

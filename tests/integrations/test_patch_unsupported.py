@@ -78,9 +78,11 @@ def test_moving_to_the_meta_device_and_back(kind):
 def test_a_kernel_that_does_not_fit(kind, operator, monkeypatch):
     plain, patched, report = pair(adapted(kind), strict=False)
     refused = refuse(monkeypatch, ops, operator, "It does not fit.")
-    for side in ("right", None):
-        assert_same_step(plain, patched, batch(plain, side))
-    assert 1 <= len(refused) <= 2  # With T5's table, and without.
+    for length in (13, 9):
+        refused.clear()
+        for side in ("right", None):
+            assert_same_step(plain, patched, batch(plain, side, length))
+        assert bool(refused) == (length == 13)
     assert set(report.unfused.values()) == {"It does not fit"}
     assert report.fused and all(report.calls[name] for name in report.fused)
     lw.patch(patched, strict=True)
