@@ -138,8 +138,8 @@ def literal(node: fx.Node) -> Any:
 
 
 def body(node: fx.Node) -> fx.Graph | None:
-    last = node.args[-1] if node.args else None
-    return last if isinstance(last, fx.Graph) else None
+    operands = node.args
+    return operands[-1] if operands and isinstance(operands[-1], fx.Graph) else None
 
 
 def parameters(graph: fx.Graph) -> list[fx.Node]:
@@ -214,7 +214,9 @@ def map_nodes(value: Any, function: Callable[[fx.Node], Any]) -> Any:
     if isinstance(value, Index):
         return Index(function(value.at), value.checked)
     if isinstance(value, tuple):
-        return tuple(map_nodes(item, function) for item in value)
+        return tuple(
+            [function(x) if isinstance(x, fx.Node) else map_nodes(x, function) for x in value]
+        )
     return value
 
 
@@ -233,11 +235,12 @@ class Builder:
     def emit(self, op: Any, *operands: Any) -> fx.Node:
         """`op` is an `Op`. After `node.target is ops.read`, mypy no longer knows that of either."""
         key = (op, repr(operands) if op is ops.constant else operands)  # 0.0 is not -0.0.
-        if key in self._known:
-            return self._known[key]
+        if (known := self._known.get(key)) is not None:
+            return known
         kind = op.infer(*operands)
         node = self._typed(self.graph.create_node("call_function", op, name="v"), kind)
-        node.args = operands  # `create_node` would search them for symbolic sizes, which is slow.
+        # `create_node` would search them for symbolic sizes, and `node.args =` index the node anew.
+        object.__setattr__(node, "args", operands)
         if not op.effect and (op is not ops.read or name(operands[0]) in self._stable):
             self._known[key] = node
         return node

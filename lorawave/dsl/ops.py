@@ -151,9 +151,13 @@ def elementwise(
     name: str, meaning: Callable[..., Tensor], takes: tuple[torch.dtype, ...], **fields: Any
 ) -> Elementwise:
     def infer(*operands: fx.Node) -> TileType:
-        first = dtype(operands[0])
-        _require(first in takes and all(dtype(x) == first for x in operands), name, *operands)
-        return TileType(union(*map(axes, operands)), op.gives or first)
+        first, *others = [x.meta["type"] for x in operands]
+        _require(first.dtype in takes, name, *operands)
+        for other in others:
+            _require(other.dtype == first.dtype, name, *operands)
+            if other.axes and other.axes != first.axes:
+                first = TileType(union(first.axes, other.axes), first.dtype)
+        return TileType(first.axes, op.gives) if op.gives else first
 
     op = ELEMENTWISE[name] = Elementwise(
         name, infer, lambda frame, *xs: meaning(*xs), True, meaning=meaning, takes=takes, **fields

@@ -51,7 +51,7 @@ def wrap(number: int, dtype: torch.dtype) -> int:
 
 
 def union(*groups: Iterable[str]) -> Axes:
-    return tuple(sorted({axis for group in groups for axis in group}))
+    return tuple(sorted(set().union(*groups)))
 
 
 def show_axes(axes: Iterable[str]) -> str:

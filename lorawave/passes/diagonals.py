@@ -21,7 +21,8 @@ from lorawave.passes.rewrite import Rewriter
 
 
 def sum_diagonals(program: g.Program) -> g.Program:
-    return Diagonals(program).run()
+    adds = any(node.target is ops.atomic_add for node in g.walk(program.graph))
+    return Diagonals(program).run() if adds else program
 
 
 def follows_difference(ranges: Ranges, node: fx.Node, pair: tuple[str, str]) -> bool:

@@ -8,6 +8,7 @@ Arithmetic that might wrap is an atom with its dtype's whole range, so every con
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -88,8 +89,12 @@ class Ranges:
         return (x for x in nodes if is_integer(ops.dtype(x)))
 
     def bounds(self, form: Linear) -> Interval:
-        ends = [sorted(n * end for end in self._range(x)) for x, n in form.terms.items()]
-        return form.constant + sum(e[0] for e in ends), form.constant + sum(e[1] for e in ends)
+        low = high = form.constant
+        for atom, factor in form.terms.items():
+            a, b = self._range(atom)
+            a, b = a * factor, b * factor
+            low, high = (low + a, high + b) if a < b else (low + b, high + a)
+        return low, high
 
     def interval(self, node: fx.Node) -> Interval:
         return self.bounds(self.form(node))
@@ -252,6 +257,7 @@ def _binary(op: ops.Op, a: Interval, b: Interval) -> Interval | None:
     return min(corners), max(corners)
 
 
+@functools.cache
 def _whole(dtype: torch.dtype) -> Interval:
     return (0, 1) if dtype == i1 else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
 

@@ -7,6 +7,7 @@ same ops through MLIR's Python bindings, which then parse, verify and clean it i
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -52,6 +53,7 @@ def retyped(kind: str, element: str) -> str:
     return f"{kind.rpartition('x')[0]}x{element}>" if kind.startswith("vector") else element
 
 
+@functools.lru_cache(maxsize=256)
 def quoted(text: str) -> str:
     """An MLIR string literal."""
     data = text.encode(errors="replace")
@@ -60,6 +62,11 @@ def quoted(text: str) -> str:
         + "".join(chr(c) if 32 <= c < 127 and c not in b'"\\' else f"\\{c:02X}" for c in data)
         + '"'
     )
+
+
+def _type_among(operands: Sequence[Value | float]) -> str:
+    first = operands[0]
+    return first.type if isinstance(first, Value) else _type_among(operands[1:])
 
 
 class Ir:
@@ -127,10 +134,9 @@ class Ir:
 
     def op(self, name: str, *operands: Value | float) -> Value:
         """An op whose operands and result have one type. Numbers take it from the others."""
-        kind = next(x.type for x in operands if isinstance(x, Value))
-        return self.pure(
-            f"{name} {', '.join(self.value(x, kind).name for x in operands)} : {kind}", kind
-        )
+        kind = _type_among(operands)
+        names = [(x if isinstance(x, Value) else self.constant(x, kind)).name for x in operands]
+        return self.pure(f"{name} {', '.join(names)} : {kind}", kind)
 
     def convert(self, name: str, value: Value, element: str) -> Value:
         kind = retyped(value.type, element)
@@ -153,13 +159,13 @@ class Ir:
         )
 
     def compare(self, predicate: str, a: Value | float, b: Value | float) -> Value:
-        kind = next(x.type for x in (a, b) if isinstance(x, Value))
+        kind = _type_among((a, b))
         name = "arith.cmpf" if element_type(kind) == "f32" else "arith.cmpi"
         text = f"{name} {predicate}, {self.value(a, kind)}, {self.value(b, kind)} : {kind}"
         return self.pure(text, retyped(kind, "i1"))
 
     def select(self, condition: Value, a: Value | float, b: Value | float) -> Value:
-        kind = next(x.type for x in (a, b) if isinstance(x, Value))
+        kind = _type_among((a, b))
         types = kind if condition.type == "i1" else f"{condition.type}, {kind}"
         return self.pure(
             f"arith.select {condition}, {self.value(a, kind)}, {self.value(b, kind)} : {types}",

@@ -33,16 +33,15 @@ class Roles:
 
 def sources(node: fx.Node) -> list[fx.Node]:
     """The values with all of `node`'s axes from which elementwise ops alone compute it."""
-    found, queue = {node: None}, [node]
+    seen, queue, found, axes = {node}, [node], [], ops.axes(node)
     for each in queue:
-        same = [
-            x
-            for x in each.all_input_nodes
-            if g.is_elementwise(each) and ops.axes(x) == ops.axes(node)
-        ]
-        queue += [x for x in same if x not in found]
-        found |= dict.fromkeys(same)
-    return [x for x in found if not g.is_elementwise(x)]
+        if not g.is_elementwise(each):
+            found.append(each)
+            continue
+        fresh = [x for x in each.all_input_nodes if x not in seen and ops.axes(x) == axes]
+        seen.update(fresh)
+        queue += fresh
+    return found
 
 
 def follows_product(node: fx.Node) -> bool:

@@ -103,6 +103,8 @@ class Elements:
         return self.vendor.constant(number, dtype)
 
     def value(self, element: Element) -> Value:
+        if isinstance(element, Value):
+            return element
         ir = self.ir
         match element:
             case Shifted(None, offset, dtype):
@@ -116,15 +118,13 @@ class Elements:
             case Zeroed(half, kept):
                 return ir.select(kept, self.value(half), 0)
             case Shuffled(value, lane, own) if value.type == "i1":
-                word = Shuffled(ir.resize(value, "i32", signed=False), lane, own)
-                return ir.compare("ne", self.value(word), 0)
+                wide = Shuffled(ir.resize(value, "i32", signed=False), lane, own)
+                return ir.compare("ne", self.value(wide), 0)
             case Shuffled(value, lane, own):
                 text = "shfl.sync.idx.b32 %out, %0, %1, %2, -1;"
                 return ptx(ir, text, value, lane, own << 8 | 31, results=[value.type], pure=True)[0]
-            case Rounded(value, dtype):
-                return self.vendor.round(value, dtype)
-        assert isinstance(element, Value)
-        return element
+        assert isinstance(element, Rounded)
+        return self.vendor.round(element.value, element.dtype)
 
     def settled(self, element: Element) -> Element:
         return self.value(element) if isinstance(element, Shuffled) else element
@@ -147,7 +147,8 @@ class Elements:
 
     def apply(self, op: ops.Op, operands: Sequence[Element], small: bool) -> Element:
         """`small` says that integer operands are far from wrapping."""
-        operands = list(map(self.settled, operands))
+        if Shuffled in map(type, operands):
+            operands = list(map(self.settled, operands))
         if op is ops.select and (known := literal(operands[0])) is not None:
             return operands[1 if known else 2]
         if (
@@ -156,9 +157,9 @@ class Elements:
             and self._is_zero(operands[2])
         ):
             return Zeroed(half, self.value(operands[0]))
-        if op is not ops.bitcast and all(literal(x) is not None for x in operands):
+        if op is not ops.bitcast and None not in map(literal, operands):
             return _folded(op, *operands)
-        if op in _SYMBOLIC and isinstance(first := operands[0], Shifted | Value):
+        if op in _SYMBOLIC and isinstance(first := operands[0], (Shifted, Value)):
             integers = (
                 first.dtype != i1 if isinstance(first, Shifted) else first.type in ("i32", "i64")
             )

@@ -125,23 +125,25 @@ class Emitter(abc.ABC):
             ops.dtype(x) in (i32, i64) and max(map(abs, ranges.interval(x))) < 7 << 27
             for x in inputs
         )
-        found = {}
-        for key in keys:
-            position = dict(zip(axes, key))
-            values = [operand.at(position) for operand in operands]
-            if node.target is ops.broadcast:
-                found[key] = values[0]
-            elif node.target is ops.cast:
-                found[key] = elements.cast(values[0], operands[0].dtype, ops.dtype(node), small)
-            elif axes and ops.dtype(node) in (f32, i1) and (remote := _shuffled(values, operands)):
-                ours = [x.value if isinstance(x, Shuffled) else x for x in values]
-                found[key] = dataclasses.replace(
-                    remote, value=elements.value(elements.apply(g.op(node), ours, small))
-                )
-            else:
-                found[key] = elements.apply(g.op(node), values, small)
-        result = Fragment(axes, ops.dtype(node), layout, found)
-        if any(isinstance(x, Zeroed) for x in found.values()):  # Or the tests would stay alive.
+        op, dtype, columns = g.op(node), ops.dtype(node), [x.over(axes, keys) for x in operands]
+        remote = axes and dtype in (f32, i1) and any(Shuffled in map(type, x) for x in columns)
+
+        def either(values: Sequence[Element]) -> Element:
+            if (lane := _shuffled(values, operands)) is None:
+                return elements.apply(op, values, small)
+            ours = [x.value if isinstance(x, Shuffled) else x for x in values]
+            return dataclasses.replace(lane, value=elements.value(elements.apply(op, ours, small)))
+
+        if op is ops.broadcast:
+            found = columns[0]
+        elif op is ops.cast:
+            found = [elements.cast(x, operands[0].dtype, dtype, small) for x in columns[0]]
+        elif remote:
+            found = list(map(either, zip(*columns)))
+        else:
+            found = [elements.apply(op, values, small) for values in zip(*columns)]
+        result = Fragment(axes, dtype, layout, dict(zip(keys, found)))
+        if Zeroed in map(type, found):  # Or the tests would stay alive.
             return self.group.from_registers(result, self.group.registers(result))
         return result
 

@@ -28,7 +28,14 @@ class Fragment:
 
     def at(self, position: Mapping[str, int]) -> Element:
         """Offsets along axes that the tile lacks are ignored, which is broadcasting."""
-        return self.elements[tuple(position[axis] for axis in self.axes)]
+        return self.elements[tuple([position[axis] for axis in self.axes])]
+
+    def over(self, axes: Axes, keys: Sequence[Offsets]) -> list[Element]:
+        """As `at`, for each of these offsets along `axes`."""
+        if not self.axes:
+            return [self.elements[()]] * len(keys)
+        columns = dict(zip(axes, zip(*keys)))
+        return [self.elements[key] for key in zip(*[columns[axis] for axis in self.axes])]
 
 
 @dataclass
