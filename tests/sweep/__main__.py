@@ -26,7 +26,7 @@ def heading(result):
         return "FAILED"
     if "left out" in result:
         return "left out, " + result["left out"].partition(":")[0]
-    general = r"^\w+ (?=does not|has no|is fused)"
+    general = r"^\S+ (?=does not|has no|is fused)"
     reasons = "; ".join(sorted({re.sub(general, "it ", why) for why in result["reasons"]}))
     if result["fused"]:
         return f"equal, partly fused: {reasons}" if reasons else "equal and fused"
