@@ -230,11 +230,12 @@ def _trial(
 
     left, right, padded, packed, capped, drops = flags
     query, ones = zeros(2, 2, 16, size), torch.ones(2, 16, dtype=torch.int64, device=device)
+    table, dense = ops.T5Bias(zeros(32, 2).float()), zeros(2, 2, 16, 16)
     ops.attention(
         query,
         query,
         zeros(2, 2, 16, value_size),
-        {"table": ops.T5Bias(zeros(32, 2).float()), "dense": zeros(2, 2, 16, 16)}.get(bias),
+        table if bias == "table" else dense if bias == "dense" else None,
         window=(4 if left else None, 0 if right else None),
         key_mask=ones.bool() if padded else None,
         segment_ids=ones if packed else None,
