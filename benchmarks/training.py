@@ -20,7 +20,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import lorawave
 
-ROUNDS, STEPS, WARM_UP = 3, 3, 6
+ROUNDS, STEPS = 3, 3
 
 
 class Row(NamedTuple):
@@ -112,8 +112,6 @@ def measure(row: Row, device: str, options: argparse.Namespace) -> None:
 
     samples = defaultdict(list)
     model.train()
-    for _ in range(WARM_UP):  # Until the patched operators replay their launches.
-        step()
     for patched in (False, True) * ROUNDS:
         lorawave.patch(model, strict=True) if patched else lorawave.unpatch(model)
         step()

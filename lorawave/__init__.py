@@ -27,6 +27,7 @@ from lorawave.dsl.language import (
     read,
     select,
     self_index,
+    shortcut,
     sum,
     write,
 )
@@ -78,6 +79,7 @@ __all__ = [
     "read",
     "select",
     "self_index",
+    "shortcut",
     "sum",
     "symbols",
     "u8",

@@ -15,7 +15,7 @@ def compare(title, operator, *tensors):
     exact = operator(reference, *(x.double() for x in tensors))
     ours, plain = ((operator(x, *tensors) - exact).abs().max() for x in (ops, reference))
     print(f"{title}: largest error {ours:.1e}; plain torch has {plain:.1e}")
-    assert ours <= 2 * plain + 1e-5
+    assert ours <= 2 * plain
 
 
 def lora(library, x, weight, lora_a, lora_b):

@@ -15,6 +15,7 @@ import operator
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -22,7 +23,8 @@ import numpy
 import sympy
 import torch
 
-_LIBRARIES = {"lorawave", "numpy", "sympy", "torch", *sys.stdlib_module_names}
+_LIBRARIES = {"lorawave", "torch", *sys.stdlib_module_names}
+_FOLDERS = {"site-packages", "dist-packages"}
 _ATOMS = numbers.Number, str, bytes, type(None), torch.dtype, numpy.generic
 _MOST_OBJECTS = 10_000  # Those nearest to the kernel are followed first.
 _MOST_ELEMENTS = 5_000  # Of an array. A kernel has too few ops to use more.
@@ -36,6 +38,9 @@ class Captures:
 
     def __init__(self, roots: Iterable[Any]) -> None:
         roots, self._names, known = list(roots), set[str](), -1
+        self._own = {
+            _package(x.__module__) for x in roots if isinstance(x, FunctionType)
+        } - _LIBRARIES
         while known < len(self._names):  # A function found late may name an earlier object's field.
             known = len(self._names)
             self._getters: list[Getter] = []
@@ -72,7 +77,7 @@ class Captures:
             yield from (x.__func__, x.__self__)
         elif isinstance(x, property):
             yield x.fget
-        elif isinstance(x, FunctionType) and not _is_library(x.__globals__.get("__name__")):
+        elif isinstance(x, FunctionType) and not self._is_library(x.__globals__.get("__name__")):
             yield from self._variables(x)
         elif isinstance(x, FunctionType):  # A library's decorator, around an author's function.
             yield getattr(x, "__wrapped__", None)
@@ -88,32 +93,41 @@ class Captures:
         yield from (function.__defaults__, function.__kwdefaults__)
 
     def _attributes(self, x: Any) -> Iterator[Any]:
-        if isinstance(x, ModuleType | type) and _is_fixed(x):
+        if isinstance(x, ModuleType | type) and self._is_fixed(x):
             return
         implied = "__init__" if isinstance(x, type) else "__call__", "__wrapped__"
         for name in sorted(self._names.union(implied)):
             found = inspect.getattr_static(x, name, None)
             if inspect.isroutine(found) or isinstance(found, property):
                 yield getattr(found, "__func__", found)
-            elif hasattr(x, name):
-                yield from self._watched([functools.partial(getattr, x, name, _GONE)])
+            elif _attribute(x, name) is not _GONE:
+                yield from self._watched([functools.partial(_attribute, x, name)])
 
     def _watched(self, getters: Iterable[Getter]) -> Iterator[Any]:
         for get in getters:
-            if not _is_fixed(value := get()):
+            if not self._is_fixed(value := get()):
                 self._getters.append(get)
                 yield value
 
+    def _is_library(self, module: Any) -> bool:
+        """An installed package is too large to follow, unless the kernel is part of it."""
+        return _package(module) not in self._own and _is_installed(_package(module))
 
-def _is_library(module: Any) -> bool:
-    return isinstance(module, str) and module.partition(".")[0] in _LIBRARIES
+    def _is_fixed(self, x: Any) -> bool:
+        """An axis's name is often used again for its size, which must not disturb the kernel."""
+        if isinstance(x, ModuleType | type):
+            return self._is_library(x.__name__ if isinstance(x, ModuleType) else x.__module__)
+        return isinstance(x, sympy.Symbol)
 
 
-def _is_fixed(x: Any) -> bool:
-    """An axis's name is often used again for its size, which must not disturb the kernel."""
-    if isinstance(x, ModuleType):
-        return _is_library(x.__name__)
-    return isinstance(x, sympy.Symbol) or (isinstance(x, type) and _is_library(x.__module__))
+def _package(module: Any) -> str:
+    return str(module).partition(".")[0]
+
+
+@functools.cache
+def _is_installed(package: str) -> bool:
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    return package in _LIBRARIES or not _FOLDERS.isdisjoint(Path(file).parts)
 
 
 def _names(code: CodeType) -> Iterator[tuple[str, bool]]:
@@ -123,6 +137,12 @@ def _names(code: CodeType) -> Iterator[tuple[str, bool]]:
             yield from _names(name)
         elif isinstance(name, str) and name.isidentifier() and "FAST" not in step.opname:
             yield name, step.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+
+
+def _attribute(x: Any, name: str) -> Any:
+    with contextlib.suppress(Exception):  # Its own `__getattr__` may raise anything.
+        return getattr(x, name)
+    return _GONE
 
 
 def _contents(cell: Any) -> Any:

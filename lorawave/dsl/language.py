@@ -241,6 +241,15 @@ def select(condition: Any, a: Any, b: Any) -> Value:
     return choose(condition, a, b)
 
 
+def shortcut(condition: Any) -> Value:
+    """Whether this step of a loop may take a shortcut that is right wherever `condition` holds.
+
+    It is false in the loop's general copy, and true in those without masks, which then run only if
+    the condition holds. So a `select` on it costs nothing.
+    """
+    return _emit(ops.shortcut, as_value(condition))
+
+
 def mma(a: Any, b: Any, acc: Any) -> Value:
     """`acc + a * b`, summed in f32 over every axis that both operands have and `acc` lacks."""
     a, b, acc = as_value(a), as_value(b), as_value(acc)

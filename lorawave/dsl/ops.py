@@ -520,3 +520,14 @@ def result(frame: Frame, source: tuple[Tensor, ...], position: int) -> Tensor:
 @define(lambda condition: _require(dtype(condition) == i1, "where", condition), effect=True)
 def matters(frame: Frame, condition: Tensor) -> None:
     """A hint in a loop's body: a step in which `condition` is false throughout may be skipped."""
+
+
+def _shortcut_type(condition: fx.Node) -> TileType:
+    _require(dtype(condition) == i1, "shortcut", condition)
+    return condition.meta["type"]
+
+
+@define(_shortcut_type, effect=True)
+def shortcut(frame: Frame, condition: Tensor) -> Tensor:
+    """The condition, or false: whichever the compiler likes for this step of the loop."""
+    return torch.zeros_like(condition)

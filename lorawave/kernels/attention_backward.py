@@ -10,7 +10,22 @@ from typing import Any
 import lorawave as lw
 from lorawave.dsl.values import Value
 from lorawave.kernels.attention import BY_QUERY
-from lorawave.kernels.scores import B, D, E, G, H, M, N, Options, R, Rows, Scores, shared_head
+from lorawave.kernels.scores import (
+    ORDINARY,
+    B,
+    D,
+    E,
+    G,
+    H,
+    M,
+    N,
+    Options,
+    P,
+    R,
+    Rows,
+    Scores,
+    shared_head,
+)
 from lorawave.kernels.tuning import SLAB_QUERIES, shipped
 
 S = lw.symbols("S")  # slabs of partial sums
@@ -33,6 +48,24 @@ def _accumulate(axis: Any, start: Sums, step: Callable[[Sums], Sums], /, **limit
 def _scalar_index(axis: Any) -> Value:
     """The workgroup's place along an axis whose tiles have one element."""
     return lw.sum(lw.self_index(axis), axis)
+
+
+def _read(rows: Any, group: dict[Any, Value], delta: Value | None = None) -> Rows:
+    ordinary = rows.ordinary and lw.read(rows.ordinary, group) != 0
+    delta = lw.read(rows.delta) if delta is None else delta
+    parts = [lw.read(rows.lse_parts, {P: n}) for n in range(2)]
+    return Rows._make([parts, delta, ordinary, rows.zero_lone])
+
+
+@lw.kernel(
+    [lw.WorkgroupConstraint(H, 1), lw.WorkgroupConstraint(B, 1), lw.TilingConstraint(M, 4096)]
+)
+def find_ordinary(shifts: lw.Memory[B, H, M], ordinary: lw.Memory[B, H]) -> None:
+    @lw.iterate(M, init_args=[lw.Register[B, H](0)])
+    def largest(so_far: Value) -> Value:
+        return lw.maximum(so_far, lw.max(abs(lw.read(shifts)), M))
+
+    lw.write(largest < ORDINARY, ordinary)
 
 
 def _is_high(entry: Value) -> Value:
@@ -77,10 +110,9 @@ def attention_dq(
     take whole tiles far from the diagonal, so they are carried as row sums and added once.
     """
     scores, query, grad, head = Scores(options), lw.read(q), lw.read(dout), shared_head()
-    rest, for_lse = lw.read(rows.rest), lw.read(dlse) if dlse else 0
-    expected = lw.sum(lw.cast(grad, lw.f32) * lw.read(out), E)
-    row = lw.read(rows.top), rest, lw.select(rest == 0, 0, expected) - for_lse
-    lw.write(row[2], rows.delta)
+    for_lse = lw.read(dlse) if dlse else 0
+    row = _read(rows, head, lw.sum(lw.cast(grad, lw.f32) * lw.read(out), E) - for_lse)
+    lw.write(row.delta, rows.delta)
     if not (dq or dtable or dquery_table or dslopes):
         return
 
@@ -162,7 +194,7 @@ def attention_dkv(
 
     def step(sums: Sums) -> Sums:
         query, grad = lw.read(q), lw.read(dout)
-        _, kept, dscore = scores.backward(query, key, value, grad, list(map(lw.read, rows)))
+        _, kept, dscore = scores.backward(query, key, value, grad, _read(rows, group))
         if dv:
             sums["dv"] = lw.mma(lw.cast(kept, dout.dtype), grad, sums["dv"])
         if dk:
@@ -222,7 +254,7 @@ def attention_dbias(by_query: bool, by_key: bool) -> lw.Kernel:
                 axis, limits = loops[depth]
                 return _accumulate(axis, sums, functools.partial(step, depth=depth + 1), **limits)
             key, value = lw.read(k, shared_head()), lw.read(v, shared_head())
-            row = list(map(lw.read, rows))
+            row = _read(rows, shared_head())
             *_, dscore = scores.backward(lw.read(q), key, value, lw.read(dout), row)
             return {"dbias": sums["dbias"] + lw.sum(dscore, B, H, *summed)}
 

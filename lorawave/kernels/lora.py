@@ -83,14 +83,21 @@ def adapted_product(
     seed: lw.Memory | None,
     threshold: Any,
 ) -> Value:
-    """drop(down bᵀ) + x weightᵀ + bias. The adapter seeds the frozen product's accumulator."""
-    adapter = up_product(down, b, lw.Register[T, N, lw.f32](0.0), x.dtype)
-    kept = dropped(adapter, lw.self_index(T), lw.self_index(N), seed, threshold)
+    """drop(down bᵀ) + x weightᵀ + bias. The adapter seeds the frozen product's accumulator.
 
-    @lw.iterate(K, init_args=[kept])
-    def total(acc: Value) -> Value:
+    In float32 it comes last instead, since its size would add to the rounding of every step.
+    """
+    zeros, last = lw.Register[T, N, lw.f32](0.0), x.dtype == lw.f32
+
+    def adapter() -> Value:
+        product = up_product(down, b, zeros, x.dtype)
+        return dropped(product, lw.self_index(T), lw.self_index(N), seed, threshold)
+
+    @lw.iterate(K, init_args=[zeros if last else adapter()])
+    def frozen(acc: Value) -> Value:
         return lw.mma(lw.read(x), lw.read(weight), acc)
 
+    total = frozen + adapter() if last and b is not None else frozen
     return total if bias is None else total + lw.read(bias)
 
 

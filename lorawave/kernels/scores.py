@@ -8,7 +8,6 @@ that they hide, and drops masks and clamps from the tiles in which they have one
 import functools
 import math
 import operator
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import lorawave as lw
@@ -21,7 +20,9 @@ B, H, G = lw.symbols("B H G")  # batch, query heads, key and value heads
 M, N = lw.symbols("M N")  # queries, keys
 D, E = lw.symbols("D E")  # features of a key, and of a value
 R = lw.symbols("R")  # entries of a bias table
+P = lw.symbols("P")  # the two parts of an lse
 
+ORDINARY = 256.0  # Rounding a smaller lse moves a weight by far less than 16 bits do.
 _HUGE = 1e38
 _FAR = 1 << 62  # No window or table reaches so far, and no sum of two such distances wraps.
 
@@ -58,14 +59,13 @@ class Options(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """What the backward pass knows of each query's whole row. A weight is exp(score - top - rest).
+    """What the backward pass knows of each query's whole row."""
 
-    The lse is the sum of the two, but beside a large score, rounding that would lose the rest.
-    """
-
-    top: lw.Memory[B, H, M, lw.f32]  # The largest score, or 0 if no key is visible.
-    rest: lw.Memory[B, H, M, lw.f32]  # Exactly 0 if one key has all the weight, or none has any.
+    # The lse, or 0 if no key is visible, and what rounding it lost: for large scores, all of log n.
+    lse_parts: lw.Memory[B, H, M, P, lw.f32]
     delta: lw.Memory[B, H, M, lw.f32]  # The sum of weight * dweight, less the lse's gradient.
+    ordinary: lw.Memory[B, G, lw.i32] | None  # Whether a group's lses are all below `ORDINARY`.
+    zero_lone: bool  # Whether a key with all of a row's weight gets 0, not the rounding in `delta`.
 
 
 def _every(conditions: list[Value]) -> Value | None:
@@ -177,17 +177,19 @@ class Scores:
         return self.masked(self.modified(self.biased(query, key)), -math.inf)
 
     def backward(
-        self, query: Value, key: Value, value: Value, grad: Value, rows: Sequence[Value]
+        self, query: Value, key: Value, value: Value, grad: Value, rows: Any
     ) -> tuple[Value, Value, Value]:
-        """The weights, the kept ones before `rescaled`, and the biased scores' gradient."""
-        top, rest, delta = rows
+        """From `Rows` as read: the weights, the kept ones before `rescaled`, and dscore."""
         biased = self.biased(query, key)
+        quick = rows.ordinary is not None and lw.shortcut(rows.ordinary)
         score = self.modified(biased)
-        weight = self.masked(lw.exp(score - top - rest), 0)
-        dweight = lw.mma(grad, value, lw.Register[B, H, M, N](0))
-        # A lone key's `dweight` cancels its part of `delta`. Without both, no rounding is left.
-        kept, dweight = self.dropped(weight, lw.select(rest == 0, 0, dweight))
-        dscore = weight * (self.rescaled(dweight) - delta)
+        lse, rest = rows.lse_parts
+        clamped = lw.clamp(lse, -ORDINARY, ORDINARY)
+        weight = self.masked(lw.exp(lw.select(quick, score - clamped, score - lse - rest)), 0)
+        kept, dweight = self.dropped(weight, lw.mma(grad, value, lw.Register[B, H, M, N](0)))
+        dscore = weight * (self.rescaled(dweight) - rows.delta)
+        if rows.zero_lone:
+            dscore = lw.select((weight >= 1) & (quick ^ True), 0, dscore)
         if self.options.score_mod is not None:  # A hidden score's slope may be anything.
             dscore = lw.select(weight == 0, 0, dscore * derivative(score, biased))
         return weight, kept, dscore

@@ -11,7 +11,12 @@ from torch import Tensor
 from lorawave.compiled import emulation
 from lorawave.dispatch import operator
 from lorawave.kernels.attention import attention
-from lorawave.kernels.attention_backward import attention_dbias, attention_dkv, attention_dq
+from lorawave.kernels.attention_backward import (
+    attention_dbias,
+    attention_dkv,
+    attention_dq,
+    find_ordinary,
+)
 from lorawave.kernels.buckets import expand_buckets, fold_buckets
 from lorawave.kernels.dropout import MOST_DROPPED
 from lorawave.kernels.scores import Options, Rows
@@ -124,8 +129,7 @@ class Inputs(NamedTuple):
 class Results(NamedTuple):
     out: Any
     lse: Any = None
-    top: Any = None  # With `rest`, as in `Rows`.
-    rest: Any = None
+    lse_parts: Any = None  # As in `Rows`.
     k: Any = None  # With `v`, the copies that the kernels read if keys are hidden.
     v: Any = None
 
@@ -170,19 +174,19 @@ def _tamed(x: Inputs, options: Any) -> tuple[Tensor, Tensor]:
 )
 def attend(x: Inputs) -> Results:
     out, options = _empty_heads(x.q, x.v.shape[3]), x.options()
-    top, rest = (x.q.new_empty(x.q.shape[:3], dtype=torch.float32) for _ in range(2))
-    lse = torch.empty_like(top) if x.return_lse else None
+    parts = x.q.new_empty((*x.q.shape[:3], 2), dtype=torch.float32)
+    lse = parts.new_empty(x.q.shape[:3]) if x.return_lse else None
     # For one query, a copy of the keys would cost more than all the rest.
     decoding = x.q.shape[2] == 1 and x.shard is None
     alone = decoding and not x.mod_hides
     tamed = _tamed(x, options) if x.hides_keys and not alone else ()
-    rows = [x.q, out, lse, top, rest]
+    rows = [x.q, out, lse, parts]
     by_head = options.dense is not None and options.dense.stride(1) != 0
     if decoding and x.score_mod is None and options.slopes is None and not by_head:
         rows, options = _heads_as_rows(rows, options, x.k.shape[1])
     keys = tamed or (x.k, x.v)
     attention(rows[0], *keys, *rows[1:], x.hides_keys and alone, options)
-    return Results(out, lse, top, rest, *tamed)
+    return Results(out, lse, parts, *tamed)
 
 
 def _heads_as_rows(rows: list[Any], options: Any, groups: int) -> tuple[list[Any], Any]:
@@ -217,7 +221,9 @@ def _(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) -> dict
         name: _empty_heads(t, t.shape[3]) if name in wanted else None
         for name, t in zip("qkv", x[:3])
     }
-    rows = Rows._make([saved.top, saved.rest, torch.empty_like(saved.top)])
+    ordinary = None if x.q.dtype == torch.float32 else _ordinary(saved.lse_parts, x.k.shape[1])
+    delta = x.q.new_empty(x.q.shape[:3], dtype=torch.float32)
+    rows = Rows._make([saved.lse_parts, delta, ordinary, dlse is None])
     sums = _zeroed_sums(x.q, options) if "bias" in wanted else (None, None, None)
     attention_dq(x.q, k, v, saved.out, dout, dlse, rows, found["q"], *sums, options)
     shared = x.q, k, v, dout, rows
@@ -225,15 +231,22 @@ def _(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) -> dict
         attention_dkv(*shared, found["k"], found["v"], options)
     if "bias" in wanted and x.bias_shifts_rows:
         by_row = (
-            torch.zeros_like(saved.top)
-            if dlse is None
-            else dlse.masked_fill(saved.lse.isneginf(), 0)
+            torch.zeros_like(delta) if dlse is None else dlse.masked_fill(saved.lse.isneginf(), 0)
         )
         found["bias"] = _reduced(by_row[..., None].contiguous(), x.bias)
     elif "bias" in wanted and options.dense is not None:
-        found["bias"] = _dense_gradient(x.bias, shared, options)
+        # Beside two 16-bit products, the test for a lone key would cost a tenth of the time.
+        rows = rows._replace(zero_lone=rows.zero_lone and ordinary is None)
+        found["bias"] = _dense_gradient(x.bias, (*shared[:-1], rows), options)
     elif "bias" in wanted:
         found["bias"] = _folded(x, next(partial for partial in sums if partial is not None))
+    return found
+
+
+def _ordinary(lse_parts: Tensor, groups: int) -> Tensor:
+    batch, heads, queries, _ = lse_parts.shape
+    found = lse_parts.new_empty((batch, groups), dtype=torch.int32)
+    find_ordinary(lse_parts[..., 0].reshape(batch, groups, heads // groups * queries), found)
     return found
 
 

@@ -9,6 +9,7 @@ For a causal mask with a clamped bias, over key tiles 0 to n, in the workgroup o
 Skipping narrows a loop to the steps in which its `matters` hints can be true. Splitting gives the
 early steps and the late ones their own copies of the body, in which comparisons and clamps have one
 answer for the whole tile. The steps between run the original body, which is emitted only once.
+A `shortcut` is taken in the copies alone, and if its condition fails they get no steps.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from torch import fx
 
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
-from lorawave.dsl.types import i64
+from lorawave.dsl.types import i1, i64
 from lorawave.passes.ranges import Linear, Ranges, contrary
 from lorawave.passes.simplify import Simplifier
 
@@ -110,7 +111,30 @@ def _direction(form: Linear) -> dict[fx.Node, int]:
     return {x: abs(n) for x, n in form.within_tile().terms.items()}
 
 
-class _Split(_LoopPass):
+def without_shortcuts(program: g.Program) -> g.Program:
+    """For a back end that does not split loops."""
+    return _Shortcuts(program).run() if _shortcuts(program.graph) else program
+
+
+def _shortcuts(region: fx.Graph) -> list[fx.Node]:
+    return [x for x in g.walk(region) if x.target is ops.shortcut]
+
+
+class _Shortcuts(_LoopPass):
+    taken: Sequence[fx.Node] = ()
+
+    def visit(self, node: fx.Node) -> Any:
+        if node.target is ops.shortcut:
+            return self.b.spread(self.b.constant(node in self.taken, i1), ops.axes(node))
+        return super().visit(node)
+
+
+def _foreseen_shortcuts(body: fx.Graph) -> list[fx.Node]:
+    """Those whose condition is one scalar for the whole loop."""
+    return [x for x in _shortcuts(body) if not ops.axes(x) and g.args(x)[0].graph is not body]
+
+
+class _Split(_Shortcuts):
     def visit(self, node: fx.Node) -> Any:
         if node.target is ops.matters:
             return None
@@ -126,6 +150,8 @@ class _Split(_LoopPass):
             span = cursor, last
             for fact in regime.facts:
                 span = self.narrowed(span, fact, body, throughout=True)
+            for shortcut in _foreseen_shortcuts(body):
+                span = span[0], b.emit(ops.select, *self.operands(shortcut), span[1], span[0])
             spans.append(span)
             cursor = span[1]
         gaps = list(
@@ -156,9 +182,9 @@ class _Split(_LoopPass):
     def run_regime(
         self, regime: Ranges, span: Span, body: fx.Graph, state: Sequence[fx.Node]
     ) -> list[fx.Node]:
-        general, self.ranges = self.ranges, regime
+        general, self.ranges, self.taken = self.ranges, regime, _foreseen_shortcuts(body)
         state = self.run_span(span, body, state)
-        self.ranges = general
+        self.ranges, self.taken = general, ()
         return state
 
     def regimes(self, body: fx.Graph) -> list[Ranges]:

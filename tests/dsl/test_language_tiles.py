@@ -507,3 +507,19 @@ def test_conditionals_and_bounds_read_from_memory(place):
     prefixes(a, lengths, out, flags, 2)
     assert_equal(out, a.where(torch.arange(75, device=place.device) < lengths[:, None], math.nan))
     assert flags.tolist() == [False, False, True, False, True]
+
+
+@pytest.mark.parametrize("allowed", [0, 1])
+def test_a_shortcut_is_only_taken_where_it_is_allowed(place, allowed):
+    @lw.kernel([lw.WorkgroupConstraint(M, 8), lw.TilingConstraint(N, 16)])
+    def sizes(a: lw.Memory[M, N], out: lw.Memory[M], positive: lw.Memory[lw.i1]):
+        @lw.iterate(N, init_args=[lw.Register[M](0)])
+        def total(acc):
+            x = lw.read(a)
+            return acc + lw.sum(lw.select(lw.shortcut(lw.read(positive)), x, abs(x)), N)
+
+        lw.write(total, out)
+
+    a, out = whole((9, 70), lw.f32, place), poisoned(9, lw.f32, place)
+    sizes(a.abs() if allowed else a, out, torch.tensor(bool(allowed), device=place.device))
+    assert_equal(out, a.abs().sum(1))

@@ -76,7 +76,7 @@ def assert_matches(module, exported, calls, folder, driver="local-task", dtype=F
         if isinstance(plain, torch.Tensor):
             plain, exact = [plain], [exact]
         for y, p, e in zip(found, plain, exact, strict=True):
-            floor = {F32: 2**-20, F16: 2**-11, BF16: 2**-8}[dtype] * max(1, e.abs().max())
+            floor = {F32: 2**-20, F16: 2**-11, BF16: 2**-8}[dtype] * e.abs().max()
             assert (y.shape, y.dtype) == (p.shape, p.dtype)
             assert (y - e).abs().max() <= 2 * (p - e).abs().max() + floor
 
@@ -84,7 +84,8 @@ def assert_matches(module, exported, calls, folder, driver="local-task", dtype=F
 def test_attention_block_with_lora(tmp_path):
     block, calls = Block(), [tokens(2, 37), tokens(2, 37)]
     exported = lw.export(block, *calls[0])
-    assert sorted(exported.kernels) == ["attention", "expand_buckets", "lora_down", "lora_up"]
+    attention = ["attention", "expand_buckets", "set_apart", "zero_padding"]
+    assert sorted(exported.kernels) == sorted([*attention, "lora_down", "lora_up", "lora_up"])
     assert_matches(block, exported, calls, tmp_path)
 
 

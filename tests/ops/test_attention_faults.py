@@ -76,11 +76,9 @@ def test_dropout(place, p):
 
 @broadly
 def test_dropout_of_a_lone_key(place):
-    """The scores' gradient is 0, which the kernels reach only to one rounding of the output."""
     inputs = leaves(heads(1, 2, 100, 1, 64, BF16), place.device)
     out = ops.attention(**inputs, scale=1, dropout_p=0.25, seed=3)
-    dq = torch.autograd.grad(out.sum(), inputs["q"])[0]
-    assert (dq.abs() <= 2**-8 * out.abs().sum(-1, keepdim=True) * inputs["k"].abs()).all()
+    assert not any(x.any() for x in torch.autograd.grad(out.sum(), [inputs["q"], inputs["k"]]))
 
 
 @broadly

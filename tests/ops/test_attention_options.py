@@ -101,8 +101,6 @@ def test_random_problems(place, seed):
     options = {name: rng.choice(values) for name, values in CHOICES.items()}
     options["lengths"] = tuple(rng.choice([1, 2, rng.randrange(3, 270)]) for _ in "qk")
     options["group"] = rng.randint(1, 4)
-    # Torch gives exactly 0 where a row sees one key: test_dropout_of_a_lone_key has that case.
-    options["dropout"] &= options["lengths"][1] > 2 or options["dtype"] == F32
     order = rng.sample(range(4), 4)
     margin = rng.choice([0, 1, 8])
 

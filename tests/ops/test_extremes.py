@@ -28,7 +28,7 @@ EVERY = [(name, dtype) for name in BIASES for dtype in (F32, BF16, F16)]
 def test_large_scores_have_the_same_weights_in_both_passes(place, name, dtype):
     """Each row is one-hot, so dv counts rows. At the end, equal keys share each row."""
     options = BIASES[name](place.device)
-    for length, size in [(8, 3000), (8, 10000 if dtype == F16 else 30000), (300, 3000)]:
+    for length, size in [(8, 3000), (8, 10000 if dtype == F16 else 30000), (600, 3000)]:
         q, k, v = heads(1, 1, length, length, 32).values()
         x = leaves(
             {"q": (q * size).to(dtype), "k": (k * size).to(dtype), "v": v.to(dtype)}, place.device
@@ -206,3 +206,15 @@ def test_a_head_size_that_does_not_fit_is_refused_at_the_call(place):
     with lw.emulate("sm_80") as launched, pytest.raises(ResourceError, match=refusal) as caught:
         ops.attention(**inputs)
     assert not launched and caught.value.location.file == __file__
+
+
+@pytest.mark.parametrize("place", [full("sm_90a"), *places()], indirect=True)
+def test_one_large_row_among_ordinary_ones(place):
+    """Its head leaves the quick path, and the other head keeps it."""
+    inputs = heads(1, 2, 260, 260, 32, BF16)
+    inputs["q"][0, 1, 200] *= 1e9
+
+    def call(library, **x):
+        return library.attention(**x, causal=True)
+
+    assert_matches(call, inputs, place)

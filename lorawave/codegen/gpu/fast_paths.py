@@ -1,13 +1,14 @@
 """Gives elementwise work on a 16-bit product a shorter form for ordinary values.
 
-    exp(s * k + c - m)      ->    either(c or m is large, the same, exp2(s * (k L) + (c - m) L))
-    max(s * k + c, N)       ->    max(s, N) * k + c                                  if k >= 0
-    select(m == 0, x, s)    ->    either(m == 0, the same, s)
+    exp(s * k + c - m)      ->    exp2(s * (k L) + (c - m) L)        L = log2(e)
+    max(s * k + c, N)       ->    max(s, N) * k + c                  if k >= 0
 
-Here `k`, `c` and `m` have fewer axes than `s`, and L is log2(e). The first leaves a softmax one
-multiply-add for each element. That rounds `m` on its own, which is far less than the operands were
-rounded unless `m` is large: a top score of 1e9 would get a weight of 2^64 instead of 1.
-The second is exact, and the third bets that floats are seldom equal.
+Here `k`, `c` and `m` have fewer axes than `s`. The first leaves a softmax one multiply-add for each
+element. That rounds `m` on its own, which is far less than the operands were rounded unless `m` is
+large: a top score of 1e9 could get a weight of 2^64 instead of 1. So where a shift is large, `s` is
+first replaced by the exact exponent over `k`, and the shift by 0. The branch for that stands before
+the multiply-add, so that ptxas can still interleave all that follows. It costs a step about 100
+cycles, which a `clamp` on `m` saves.
 """
 
 from __future__ import annotations
@@ -23,13 +24,22 @@ from lorawave.codegen.gpu.analysis.products import sources
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.types import f32, union
+from lorawave.passes.hoist import hoist
 from lorawave.passes.rewrite import Rewriter
 
 _LARGE = 256.0  # Below it, a weight is off by less than 2^-14.
+_TINY = 2.0**-64
 
 
 def fast_paths(program: g.Program) -> g.Program:
-    return program if program.exact else _FastPaths(program).run()
+    if program.exact or not any(map(_is_narrow_product, g.walk(program.graph))):
+        return program
+    shortened = _FastPaths(program).run()
+    return (
+        hoist(shortened)
+        if any(x.target is gpu.seldom for x in g.walk(shortened.graph))
+        else shortened
+    )
 
 
 class _Affine(NamedTuple):
@@ -61,8 +71,24 @@ def _affine(node: fx.Node) -> _Affine | None:
     return form if form.steps and _follows_narrow_product(form.tile) else None
 
 
+def _is_narrow_product(node: fx.Node) -> bool:
+    return node.target is ops.mma and ops.dtype(g.args(node)[0]) != f32
+
+
 def _follows_narrow_product(node: fx.Node) -> bool:
-    return any(x.target is ops.mma and ops.dtype(g.args(x)[0]) != f32 for x in sources(node))
+    return any(map(_is_narrow_product, sources(node)))
+
+
+def _is_bounded(form: _Affine) -> bool:
+    """Whether each shift that varies within the tile is clamped, and so cannot be large."""
+
+    def is_clamp(node: fx.Node, *steps: ops.Op) -> bool:
+        limit = g.literal(g.args(node)[1]) if node.target is steps[0] else None
+        small = limit is not None and abs(limit) <= _LARGE
+        return small and (len(steps) == 1 or is_clamp(g.args(node)[0], *steps[1:]))
+
+    varying = [x for _, x in form.shifts if ops.axes(x)]
+    return bool(varying) and all(is_clamp(x, ops.minimum, ops.maximum) for x in varying)
 
 
 def _is_nonnegative(node: fx.Node) -> bool:
@@ -76,33 +102,37 @@ class _FastPaths(Rewriter):
     def visit(self, node: fx.Node) -> Any:
         operands = g.args(node)
         if node.target in (ops.exp, ops.exp2) and (form := _affine(operands[0])):
-            if len(form.steps) + (node.target is ops.exp) > 1:
+            if (form.scale is not None and form.shifts) or _is_bounded(form):
                 return self.exponential(node, form)
         elif node.target is ops.reduce and operands[1] is not ops.add:
             form = _affine(operands[0])
             keeps_order = form and (form.scale is None or _is_nonnegative(form.scale))
             if form and keeps_order and form.small_axes().isdisjoint(operands[2]):
                 return self.reduced_first(form, *operands[1:])
-        elif node.target is ops.select and (test := g.bare(operands[0])).target is ops.eq:
-            seldom = ops.dtype(g.args(test)[0]) == f32 and len(ops.axes(test)) == 1
-            large = len(ops.axes(node)) > 1 and ops.axes(operands[2]) == ops.axes(node)
-            if seldom and large and _follows_narrow_product(operands[2]):
-                sides = self.clone(node), self.new[operands[2]]
-                return self.b.emit(gpu.either, self.new[test], *sides)
         return self.clone(node)
 
     def exponential(self, node: fx.Node, form: _Affine) -> fx.Node:
-        b, base = self.b, math.log2(math.e) if node.target is ops.exp else 1.0
-        scale = b.apply(ops.mul, self.new[form.scale], base) if form.scale else base
-        if not form.shifts:
-            return b.emit(ops.exp2, b.apply(ops.mul, self.new[form.tile], scale))
+        b, tile = self.b, self.new[form.tile]
+        base = math.log2(math.e) if node.target is ops.exp else 1.0
+        scale = self.new[form.scale] if form.scale else b.constant(1.0, f32)
         shift = b.constant(0.0, f32)
         for op, term in form.shifts:
             shift = b.emit(op, shift, self.new[term])
-        exponent = b.apply(ops.fma, self.new[form.tile], scale, b.apply(ops.mul, shift, base))
-        sizes = [b.emit(ops.abs_, self.new[term]) for _, term in form.shifts]
-        large = b.apply(ops.le, _LARGE, functools.reduce(functools.partial(b.emit, ops.add), sizes))
-        return b.emit(gpu.either, large, self.clone(node), b.emit(ops.exp2, exponent))
+        shift = b.apply(ops.mul, shift, base)
+        if not _is_bounded(form):
+            # A scale that is too near 0 to divide by takes the exact steps, too.
+            tiny = b.apply(ops.lt, b.emit(ops.abs_, scale), _TINY)
+            limit = b.apply(ops.select, tiny, 0.0, b.constant(_LARGE, f32))
+            scale = b.apply(ops.select, tiny, 1.0, scale)
+            exact = b.emit(ops.mul, self.operands(node)[0], b.apply(ops.div, 1.0, scale))
+            sizes = [b.emit(ops.abs_, self.new[term]) for _, term in form.shifts]
+            size = functools.reduce(functools.partial(b.emit, ops.add), sizes)
+            large = b.emit(ops.le, limit, size)
+            tile, shift = (
+                b.emit(gpu.seldom, large, exact, tile),
+                b.apply(ops.select, large, 0.0, shift),
+            )
+        return b.emit(ops.exp2, b.emit(ops.fma, tile, b.apply(ops.mul, scale, base), shift))
 
     def reduced_first(self, form: _Affine, combine: ops.Op, over: Any) -> fx.Node:
         """The same steps round the best element as they would have in the tile."""

@@ -33,9 +33,8 @@ def copy_async(frame: Any, read: Tensor, buffer: int, step: Tensor) -> Tensor:
     return read
 
 
-# `either(rare, a, b)` is `a` where `rare` holds, and either value elsewhere. So a wave needs to
-# compute only one of them.
-either = dataclasses.replace(ops.select, name="either")
+# A `select` whose condition seldom holds. A wave in which it holds nowhere skips its first value.
+seldom = dataclasses.replace(ops.select, name="seldom")
 
 
 def _effects(*names: str) -> list[ops.Op]:

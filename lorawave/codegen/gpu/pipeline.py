@@ -118,8 +118,7 @@ class _Planner:
     def within_step(self, body: fx.Graph) -> _Schedule:
         """In a crowded kernel, a step that masks its tiles has no registers for a cluster."""
         nodes = g.statements(body)
-        usual = [x for x in nodes if any(user.target is not gpu.either for user in x.users)]
-        masks = any(x.target is ops.select and len(ops.axes(x)) > 1 for x in usual)
+        masks = any(x.target is ops.select and len(ops.axes(x)) > 1 for x in nodes)
         free = self.may_reorder(body) and not (masks and self.crowded)
         return self.ordered(body, nodes) if free and _products(body)[0][1:] else _Schedule(nodes)
 

@@ -37,6 +37,7 @@ from lorawave.passes import (
     skip_tiles,
     sum_diagonals,
 )
+from lorawave.passes.loops import without_shortcuts
 
 
 class Module(NamedTuple):
@@ -79,6 +80,7 @@ def _lower(program: Program, orders: dict[str, list[int]], stages: dict[str, str
         simplify,
         hoist,
         control.known_hints,
+        without_shortcuts,
         skip_tiles,
         control.predicate_loops,
         simplify,

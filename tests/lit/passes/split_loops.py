@@ -42,3 +42,23 @@ def both_sides(table: lw.Memory[R], out: lw.Memory[M, N]):
     @lw.iterate(N)
     def _():
         lw.write(lw.read(table, {R: lw.clamp(lw.self_index(M) - lw.self_index(N), 0, 7)}), out)
+
+
+# A shortcut is taken in the copy without a mask, which gets no steps unless its condition holds.
+# CHECK-LABEL: kernel shortcut
+# CHECK: loop(
+# CHECK-NOT: = exp(
+# CHECK: exp2
+# CHECK: loop(
+# CHECK-NOT: exp2(
+# CHECK: = exp(
+@after("split_loops", lw.WorkgroupConstraint(M, 16), lw.TilingConstraint(N, 16))
+def shortcut(a: lw.Memory[M, N], out: lw.Memory[M], allowed: int):
+    @lw.iterate(N, [lw.Register[M](0.0)])
+    def total(acc):
+        x = lw.read(a)
+        return acc + lw.sum(
+            lw.select(lw.shortcut(allowed > 0), lw.exp2(x * 1.442695), lw.exp(x)), N
+        )
+
+    lw.write(total, out)

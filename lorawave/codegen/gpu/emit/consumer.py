@@ -14,7 +14,6 @@ from lorawave.codegen.gpu.allocate import WAVES, Allocation, partial_tile
 from lorawave.codegen.gpu.analysis.layout import Layout, Tile
 from lorawave.codegen.gpu.analysis.products import sources
 from lorawave.codegen.gpu.emit import multiply, reductions
-from lorawave.codegen.gpu.emit.elements import Shuffled
 from lorawave.codegen.gpu.emit.emitter import Emitter
 from lorawave.codegen.gpu.emit.hopper.tma import Slot
 from lorawave.codegen.gpu.emit.hopper.tma_store import store_by_warps
@@ -59,15 +58,14 @@ def _goes_on(node: fx.Node) -> bool:
     )
 
 
-def _needed_only_for(node: fx.Node, side: fx.Node, made: Mapping[fx.Node, Any]) -> list[fx.Node]:
-    """The elementwise work in an `either`'s forms that nothing but this operand needs, in order."""
-    found: list[fx.Node] = []
+def _skippable(node: fx.Node, made: Mapping[fx.Node, Any]) -> list[fx.Node]:
+    """The elementwise work in a `seldom`'s forms that only its first value needs, in order."""
+    found = [node]
     for x in reversed(list(node.graph.nodes)):
-        users = set(x.users) - {node} if x is side else set(x.users)
-        alike = g.is_elementwise(x) and ops.axes(x) == ops.axes(node) and made[x] == made[node]
-        if alike and (users or x is side) and users <= set(found) and x.target is not gpu.either:
-            found.append(x)
-    return found[::-1]
+        if g.is_elementwise(x) and x.target is not gpu.seldom and x is not node.args[2]:
+            alike = ops.axes(x) == ops.axes(node) and made[x] == made[node]
+            found += [x] if alike and x.users and set(x.users) <= set(found) else []
+    return found[:0:-1]
 
 
 class Consumer(Emitter):
@@ -77,13 +75,9 @@ class Consumer(Emitter):
         self.factors: dict[fx.Node, list[Any]] = {}  # Of the products that are yet to be issued.
         self.outputs: dict[fx.Node, list[Held]] = {}
         self.indices = _indices_of_place(self.solution.program.graph)
-        self.sides = {
-            (x, side): _needed_only_for(x, side, self.solution.made)
-            for x in self.solution.nodes
-            if x.target is gpu.either
-            for side in g.args(x)[1:]
-        }
-        self.in_branches = {x for side in self.sides.values() for x in side}
+        rare = [x for x in self.solution.nodes if x.target is gpu.seldom]
+        self.skippable = {x: _skippable(x, self.solution.made) for x in rare}
+        self.in_branches = {x for nodes in self.skippable.values() for x in nodes}
 
     def is_tight(self, region: fx.Graph) -> bool:
         """Whether its inner loops need the registers that would keep its own values."""
@@ -178,23 +172,20 @@ class Consumer(Emitter):
         )
         return self.group.from_registers(kept, found)
 
-    def either(self, node: fx.Node, layout: Layout) -> Fragment:
-        ir, (rare, exact, fast), found = self.ir, g.args(node), []
-        tests = [
-            x.value if isinstance(x, Shuffled) else self.group.elements.value(x)
-            for x in self.fragment(rare, layout).elements.values()
-        ]
-        ours = functools.reduce(functools.partial(ir.op, "arith.ori"), dict.fromkeys(tests))
+    def seldom(self, node: fx.Node, layout: Layout) -> Fragment:
+        ir, (condition, _, usual) = self.ir, g.args(node)
+        tests = map(self.group.elements.value, self.fragment(condition, layout).elements.values())
+        ours = functools.reduce(functools.partial(ir.op, "arith.ori"), tests)
         (votes,) = ptx(ir, "vote.sync.ballot.b32 %out, %0, -1;", ours, results=["i32"])
+        whole = self.group.registers(kept := self.fragment(usual, layout))
 
-        def side(value: fx.Node) -> list[Value]:
-            for x in self.sides[node, value]:
+        def selected() -> list[Value]:
+            for x in self.skippable[node]:
                 self.held[x, layout] = self.make(x, layout)
-            found.append(self.fragment(value, layout))
-            return self.group.registers(found[-1])
+            return self.group.registers(self.compute(node, layout))
 
-        values = ir.branch(ir.compare("ne", votes, 0), lambda: side(exact), lambda: side(fast))
-        return self.group.from_registers(found[0], values)
+        found = ir.branch(ir.compare("ne", votes, 0), selected, lambda: whole)
+        return self.group.from_registers(kept, found)
 
     def make(self, node: fx.Node, form: Form) -> Held:
         solution, operands = self.solution, g.args(node)
@@ -214,8 +205,8 @@ class Consumer(Emitter):
                 if partial := partial_tile(solution, node):
                     self.held[node, partial[0]] = reductions.by_wave(found, partial[0])
                 return found
-            case gpu.either:
-                return self.either(node, form)
+            case gpu.seldom:
+                return self.seldom(node, form)
             case ops.diagonal_sums:
                 value, rows, columns, axis = operands
                 return reductions.diagonal_sums(

@@ -117,9 +117,6 @@ class Elements:
                 return ir.compare("ne", ir.op("arith.andi", word, 1 << bit), 0)
             case Zeroed(half, kept):
                 return ir.select(kept, self.value(half), 0)
-            case Shuffled(value, lane, own) if value.type == "i1":
-                wide = Shuffled(ir.resize(value, "i32", signed=False), lane, own)
-                return ir.compare("ne", self.value(wide), 0)
             case Shuffled(value, lane, own):
                 text = "shfl.sync.idx.b32 %out, %0, %1, %2, -1;"
                 return ptx(ir, text, value, lane, own << 8 | 31, results=[value.type], pure=True)[0]

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import fx
 
+from lorawave.codegen.gpu import ops as gpu
 from lorawave.codegen.gpu.allocate import Allocation
 from lorawave.codegen.gpu.analysis.layout import Layout
 from lorawave.codegen.gpu.emit.access import Access
@@ -20,7 +21,7 @@ from lorawave.codegen.gpu.solve import Form
 from lorawave.codegen.mlir.ir import Value, register_type
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
-from lorawave.dsl.types import f32, i1, i32, i64
+from lorawave.dsl.types import f32, i32, i64
 from lorawave.passes.ranges import Linear
 
 _FAR = 1 << 30  # An index beyond this is as much out of range as any.
@@ -125,8 +126,9 @@ class Emitter(abc.ABC):
             ops.dtype(x) in (i32, i64) and max(map(abs, ranges.interval(x))) < 7 << 27
             for x in inputs
         )
-        op, dtype, columns = g.op(node), ops.dtype(node), [x.over(axes, keys) for x in operands]
-        remote = axes and dtype in (f32, i1) and any(Shuffled in map(type, x) for x in columns)
+        op = ops.select if node.target is gpu.seldom else g.op(node)
+        dtype, columns = ops.dtype(node), [x.over(axes, keys) for x in operands]
+        remote = axes and dtype == f32 and any(Shuffled in map(type, x) for x in columns)
 
         def either(values: Sequence[Element]) -> Element:
             if (lane := _shuffled(values, operands)) is None:

@@ -102,5 +102,9 @@ def by_threads(
         return totals
 
     axes = tuple(sorted(summed(product, acc), key=lambda axis: axis == product.roles.k))
-    totals = walk(axes, {}, [elements.value(x) for x in acc.elements.values()])
+    # From zero: one running sum over all tiles would gather several times the error.
+    sums = walk(axes, {}, [ir.constant(0, "f32")] * len(positions))
+    totals = [
+        ir.op("arith.addf", elements.value(x), y) for x, y in zip(acc.elements.values(), sums)
+    ]
     return Fragment(acc.axes, f32, product.c, dict(zip(acc.elements, totals)))
