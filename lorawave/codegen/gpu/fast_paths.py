@@ -63,7 +63,8 @@ def _affine(node: fx.Node) -> _Affine | None:
             operands[:2] = operands[1::-1]
         tile, *rest = operands
         scale = rest.pop(0) if step.target in (ops.mul, ops.fma) else None
-        shifts = [(ops.sub if step.target is ops.sub else ops.add, x) for x in rest]
+        sign: ops.Op = ops.sub if g.op(step) is ops.sub else ops.add
+        shifts = [(sign, x) for x in rest]
         longer = _Affine(tile, scale, shifts + form.shifts, [step, *form.steps])
         if ops.axes(tile) != ops.axes(node) or longer.small_axes() == set(ops.axes(node)):
             break
