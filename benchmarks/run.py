@@ -80,7 +80,8 @@ def small_lora_row(backward: bool) -> Row:
 
 def compile_row(work: str, target: str) -> Row:
     name = f"cold compile: {work} forward for {target}, slowest kernel"
-    return Row("any", name, 5, partial(cold_compile, work=work, target=target), COMPILE)
+    goal = {"cpu": 1.0, "sm_90a": 1.5}[target]
+    return Row("any", name, goal, partial(cold_compile, work=work, target=target), COMPILE)
 
 
 def chart_row(length: int) -> Row:

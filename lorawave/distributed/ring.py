@@ -135,17 +135,17 @@ class _Softmax:
     def add(self, rows: slice, block: Results) -> None:
         top, new_top = self.top[:, :, rows], torch.maximum(self.top[:, :, rows], block.lse)
         shift = new_top.masked_fill(new_top == -math.inf, 0)
-        decay, weight = (top - shift).exp(), (block.lse - shift + block.lse_parts[..., 1]).exp()
+        decay, weight = (top - shift).exp(), (block.lse - shift + block.rest).exp()
         self.total[:, :, rows].mul_(decay).add_(weight)
         self.sum[:, :, rows].mul_(decay[..., None]).addcmul_(block.out, weight[..., None])
         top.copy_(new_top)
 
     def results(self, dtype: torch.dtype) -> tuple[Tensor, ...]:
-        """The first three of `Results`."""
+        """The first four of `Results`."""
         empty, lse = self.total == 0, self.top + self.total.log()
         out = self.sum / self.total.masked_fill(empty, 1)[..., None]
-        parts = torch.stack([lse, self.top - lse + self.total.log()], -1)
-        return out.to(dtype), lse, parts.masked_fill(empty[..., None], 0)
+        parts = lse, self.top - lse + self.total.log()
+        return out.to(dtype), lse, *(x.masked_fill(empty, 0) for x in parts)
 
 
 class _Ring(torch.autograd.Function):
@@ -156,9 +156,9 @@ class _Ring(torch.autograd.Function):
         for blocks in _steps(x, group):
             for block in blocks:
                 softmax.add(block.rows, attention_op.attend(block.inputs))
-        out, lse, parts = softmax.results(x.q.dtype)
+        out, lse, shift, rest = softmax.results(x.q.dtype)
         tensors = {name: t for name, t in x._asdict().items() if isinstance(t, Tensor)}
-        ctx.save_for_backward(out, lse, parts, *tensors.values())
+        ctx.save_for_backward(out, lse, shift, rest, *tensors.values())
         ctx.group, ctx.names = group, list(tensors)
         ctx.settings = {name: value for name, value in x._asdict().items() if name not in tensors}
         ctx.set_materialize_grads(False)
@@ -169,11 +169,11 @@ class _Ring(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
         """Every block sees the whole row's results. A shard's dk and dv follow it one step
         behind, gathering each rank's part, and the last step brings them home."""
-        out, lse, parts, *tensors = ctx.saved_tensors
+        out, lse, shift, rest, *tensors = ctx.saved_tensors
         x = Inputs(**ctx.settings, **dict(zip(ctx.names, tensors)))
         wanted = ctx.needs_input_grad[1:5]
         names = [name for name, needed in zip(Inputs._fields, wanted) if needed]
-        results, grads = (out, lse, parts), (dout, dlse)
+        results, grads = (out, lse, shift, rest), (dout, dlse)
         dq = _zeros(x.q) if wanted[0] else None
         dbias = torch.zeros_like(x.bias) if wanted[3] else None
         arriving: Callable[[], list[Tensor]] = list

@@ -242,10 +242,9 @@ def select(condition: Any, a: Any, b: Any) -> Value:
 
 
 def shortcut(condition: Any) -> Value:
-    """Whether this step of a loop may take a shortcut that is right wherever `condition` holds.
+    """Whether a loop may take a shortcut that is right wherever `condition` holds.
 
-    It is false in the loop's general copy, and true in those without masks, which then run only if
-    the condition holds. So a `select` on it costs nothing.
+    The loop is copied, so a `select` on it costs nothing. A target may never take it.
     """
     return _emit(ops.shortcut, as_value(condition))
 

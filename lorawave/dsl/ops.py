@@ -529,5 +529,5 @@ def _shortcut_type(condition: fx.Node) -> TileType:
 
 @define(_shortcut_type, effect=True)
 def shortcut(frame: Frame, condition: Tensor) -> Tensor:
-    """The condition, or false: whichever the compiler likes for this step of the loop."""
-    return torch.zeros_like(condition)
+    """The condition, or false: whichever the compiler likes for this loop."""
+    return condition

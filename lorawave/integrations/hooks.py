@@ -26,7 +26,7 @@ def any_foreign(functions: Iterable[Any]) -> bool:
 def all_are_watched() -> bool:
     """Whether a foreign hook is registered for every module."""
     before, after = everywhere._global_forward_pre_hooks, everywhere._global_forward_hooks
-    return bool(before or after) and any_foreign([*before.values(), *after.values()])
+    return len(before) + len(after) > 0 and any_foreign([*before.values(), *after.values()])
 
 
 def any_hooked(modules: Iterable[nn.Module]) -> bool:

@@ -99,7 +99,7 @@ def _enter(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     inputs = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
     name = config._attn_implementation
     by_rule = (
-        name in ("sdpa", "eager") and bool(inputs) and not record.verdicts.on(inputs[0].device)
+        name in ("sdpa", "eager") and len(inputs) > 0 and not record.verdicts.on(inputs[0].device)
     )
     by_rule = by_rule and not (_is_custom(stack) or _any_looks(carriers, record.positional))
     shows_weights = False
@@ -155,7 +155,7 @@ def _any_looks(modules: list[Any], positional: bool) -> bool:
 
 def _is_wrapper(module: Any) -> bool:
     inner = [name for name in module._modules if name in _PATH and name != _TABLE]
-    return type(module).__name__.endswith("Attention") and bool(inner)
+    return type(module).__name__.endswith("Attention") and len(inner) > 0
 
 
 def _returns_weights(module: Any) -> bool:

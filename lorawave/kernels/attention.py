@@ -4,7 +4,7 @@ import math
 
 import lorawave as lw
 from lorawave.dsl.values import Value
-from lorawave.kernels.scores import ORDINARY, B, D, E, G, H, M, N, Options, P, Scores, shared_head
+from lorawave.kernels.scores import LONE, SLACK, B, D, E, G, H, M, N, Options, Scores, shared_head
 from lorawave.kernels.tuning import shipped
 
 BY_QUERY = [
@@ -23,11 +23,12 @@ def attention(
     v: lw.Memory[B, G, N, E],
     out: lw.Memory[B, H, M, E],
     lse: lw.Memory[B, H, M, lw.f32] | None,
-    lse_parts: lw.Memory[B, H, M, P, lw.f32],
+    shifts: lw.Memory[B, H, M, lw.f32],
+    rests: lw.Memory[B, H, M, lw.f32],
     hide_unseen: bool,
     options: Options,
 ) -> None:
-    """`lse_parts` is for `Rows`.
+    """`shifts` and `rests` are for `Rows`.
 
     `hide_unseen` is for one query. It keeps what a hidden key holds out of the products.
     """
@@ -52,12 +53,10 @@ def attention(
     lw.write(acc * scores.rescaled(lw.select(total == 0, 0, 1 / total)), out)
     if lse is not None:
         lw.write(top + lw.log(total), lse)
-    # A lone key keeps a weight of exactly 1. Beside 16-bit products, its own may be this far off.
-    top = _finite(top)
-    slack = 2.0**-21 * (8 + lw.minimum(abs(top), ORDINARY))
-    log = lw.select(total == 0 if q.dtype == lw.f32 else total <= 1 + slack, 0, lw.log(total))
-    lw.write(top + log, lse_parts, {P: 0})
-    lw.write(top - (top + log) + log, lse_parts, {P: 1})
+    top, log = _finite(top), lw.select(total == 0, 0, lw.log(total))
+    rest = top - (top + log) + log
+    lw.write(top + log, shifts)
+    lw.write(rest if q.dtype == lw.f32 else lw.select(total < 1 + SLACK, LONE, rest), rests)
 
 
 def _finite(top: Value) -> Value:

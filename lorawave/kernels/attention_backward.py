@@ -11,7 +11,7 @@ import lorawave as lw
 from lorawave.dsl.values import Value
 from lorawave.kernels.attention import BY_QUERY
 from lorawave.kernels.scores import (
-    ORDINARY,
+    LONE,
     B,
     D,
     E,
@@ -20,7 +20,6 @@ from lorawave.kernels.scores import (
     M,
     N,
     Options,
-    P,
     R,
     Rows,
     Scores,
@@ -30,6 +29,8 @@ from lorawave.kernels.tuning import SLAB_QUERIES, shipped
 
 S = lw.symbols("S")  # slabs of partial sums
 DB, DH, DM, DN = lw.symbols("DB DH DM DN")  # a dense bias's own axes: the scores' size, or 1
+
+_ORDINARY = 256.0  # Rounding a smaller lse moves a weight by far less than 16 bits do.
 
 Sums = dict[str, Value]
 
@@ -53,19 +54,23 @@ def _scalar_index(axis: Any) -> Value:
 def _read(rows: Any, group: dict[Any, Value], delta: Value | None = None) -> Rows:
     ordinary = rows.ordinary and lw.read(rows.ordinary, group) != 0
     delta = lw.read(rows.delta) if delta is None else delta
-    parts = [lw.read(rows.lse_parts, {P: n}) for n in range(2)]
-    return Rows._make([parts, delta, ordinary, rows.zero_lone])
+    return Rows._make([lw.read(rows.shift), lw.read(rows.rest), delta, ordinary, rows.zero_lone])
 
 
 @lw.kernel(
     [lw.WorkgroupConstraint(H, 1), lw.WorkgroupConstraint(B, 1), lw.TilingConstraint(M, 4096)]
 )
-def find_ordinary(shifts: lw.Memory[B, H, M], ordinary: lw.Memory[B, H]) -> None:
-    @lw.iterate(M, init_args=[lw.Register[B, H](0)])
-    def largest(so_far: Value) -> Value:
-        return lw.maximum(so_far, lw.max(abs(lw.read(shifts)), M))
+def find_ordinary(
+    shifts: lw.Memory[B, H, M], rests: lw.Memory[B, H, M], ordinary: lw.Memory[B, H]
+) -> None:
+    """If every row has a lone key, the rounding in `delta` would be all of the scores' gradient."""
 
-    lw.write(largest < ORDINARY, ordinary)
+    @lw.iterate(M, init_args=[lw.Register[B, H](0)] * 2)
+    def found(largest: Value, spread: Value) -> tuple[Value, Value]:
+        size, shared = abs(lw.read(shifts)), lw.cast(lw.read(rests) != LONE, lw.f32)
+        return lw.maximum(largest, lw.max(size, M)), lw.maximum(spread, lw.max(shared, M))
+
+    lw.write((found[0] < _ORDINARY) & (found[1] > 0), ordinary)
 
 
 def _is_high(entry: Value) -> Value:

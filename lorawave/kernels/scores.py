@@ -20,9 +20,10 @@ B, H, G = lw.symbols("B H G")  # batch, query heads, key and value heads
 M, N = lw.symbols("M N")  # queries, keys
 D, E = lw.symbols("D E")  # features of a key, and of a value
 R = lw.symbols("R")  # entries of a bias table
-P = lw.symbols("P")  # the two parts of an lse
 
-ORDINARY = 256.0  # Rounding a smaller lse moves a weight by far less than 16 bits do.
+LONE = 2.0**-100  # In 16 bits, the `rest` of a row in which at most one key has any weight.
+SLACK = 2.0**-13  # In 16 bits, such a key's weight may be this far from 1.
+_BITS = math.log2(math.e)
 _HUGE = 1e38
 _FAR = 1 << 62  # No window or table reaches so far, and no sum of two such distances wraps.
 
@@ -61,15 +62,19 @@ class Options(NamedTuple):
 class Rows(NamedTuple):
     """What the backward pass knows of each query's whole row."""
 
-    # The lse, or 0 if no key is visible, and what rounding it lost: for large scores, all of log n.
-    lse_parts: lw.Memory[B, H, M, P, lw.f32]
+    shift: lw.Memory[B, H, M, lw.f32]  # The lse, or 0 if no key is visible.
+    rest: lw.Memory[B, H, M, lw.f32]  # What rounding it lost: beside a large score, all of log n.
     delta: lw.Memory[B, H, M, lw.f32]  # The sum of weight * dweight, less the lse's gradient.
-    ordinary: lw.Memory[B, G, lw.i32] | None  # Whether a group's lses are all below `ORDINARY`.
+    ordinary: lw.Memory[B, G, lw.i32] | None  # Whether a group may do without `rest` and this:
     zero_lone: bool  # Whether a key with all of a row's weight gets 0, not the rounding in `delta`.
 
 
 def _every(conditions: list[Value]) -> Value | None:
     return functools.reduce(operator.and_, conditions) if conditions else None
+
+
+def _product(rows: Value, columns: Value) -> Value:
+    return lw.mma(rows, columns, lw.Register[B, H, M, N](0))
 
 
 def shared_head() -> dict[Any, Value]:
@@ -118,13 +123,18 @@ class Scores:
             gap += o.first_query - o.first_key
         return self._within + lw.clamp(gap, -M - 1, N + entries)
 
-    def biased(self, query: Value, key: Value) -> Value:
-        """Every kernel rounds this alike, in any tile, so that `score - top` is 0 at the top."""
+    def table_bias(self) -> Value | None:
         o = self.options
-        score = lw.mma(query, key, lw.Register[B, H, M, N](0)) * self.scale
-        if (table := o.table or o.query_table) is not None:
-            bias = lw.read(table, {R: lw.clamp(self.entry, 0, R - 1) if o.clamp else self.entry})
-            score += bias if o.clamp else lw.select((self.entry >= 0) & (self.entry < R), bias, 0)
+        if (table := o.table or o.query_table) is None:
+            return None
+        bias = lw.read(table, {R: lw.clamp(self.entry, 0, R - 1) if o.clamp else self.entry})
+        return bias if o.clamp else lw.select((self.entry >= 0) & (self.entry < R), bias, 0)
+
+    def biased(self, product: Value, table: Value | None) -> Value:
+        """Every kernel rounds this alike, in any tile, so that `score - top` is 0 at the top."""
+        o, score = self.options, product * self.scale
+        if table is not None:
+            score += table
         if o.slopes is not None:
             score += -lw.cast(lw.read(o.slopes), lw.f32) * abs(self.distance)
         if o.dense is not None:
@@ -174,22 +184,28 @@ class Scores:
 
     def forward(self, query: Value, key: Value) -> Value:
         """The scores as the softmax sees them."""
-        return self.masked(self.modified(self.biased(query, key)), -math.inf)
+        biased = self.biased(_product(query, key), self.table_bias())
+        return self.masked(self.modified(biased), -math.inf)
 
     def backward(
         self, query: Value, key: Value, value: Value, grad: Value, rows: Any
     ) -> tuple[Value, Value, Value]:
         """From `Rows` as read: the weights, the kept ones before `rescaled`, and dscore."""
-        biased = self.biased(query, key)
-        quick = rows.ordinary is not None and lw.shortcut(rows.ordinary)
-        score = self.modified(biased)
-        lse, rest = rows.lse_parts
-        clamped = lw.clamp(lse, -ORDINARY, ORDINARY)
-        weight = self.masked(lw.exp(lw.select(quick, score - clamped, score - lse - rest)), 0)
-        kept, dweight = self.dropped(weight, lw.mma(grad, value, lw.Register[B, H, M, N](0)))
+        o, product, table = self.options, _product(query, key), self.table_bias()
+        score = self.modified(biased := self.biased(product, table))
+        weight, quick = lw.exp(score - rows.shift - rows.rest), False
+        if rows.ordinary is not None:  # One multiply-add, wherever the table gives one number.
+            plain = o.slopes is None and o.dense is None and o.score_mod is None
+            tile, scale = (product, self.scale) if plain else (score, 1.0)
+            shift = -rows.shift if table is None or not plain else table - rows.shift
+            quick = lw.shortcut(rows.ordinary)
+            weight = lw.select(quick, lw.exp2(tile * (scale * _BITS) + shift * _BITS), weight)
+        weight = self.masked(weight, 0)
+        kept, dweight = self.dropped(weight, _product(grad, value))
         dscore = weight * (self.rescaled(dweight) - rows.delta)
         if rows.zero_lone:
-            dscore = lw.select((weight >= 1) & (quick ^ True), 0, dscore)
+            whole = 1 if query.dtype == lw.f32 else 1 - SLACK
+            dscore = lw.select((weight >= whole) & (quick ^ True), 0, dscore)
         if self.options.score_mod is not None:  # A hidden score's slope may be anything.
             dscore = lw.select(weight == 0, 0, dscore * derivative(score, biased))
         return weight, kept, dscore

@@ -129,7 +129,8 @@ class Inputs(NamedTuple):
 class Results(NamedTuple):
     out: Any
     lse: Any = None
-    lse_parts: Any = None  # As in `Rows`.
+    shift: Any = None  # With `rest`, as in `Rows`.
+    rest: Any = None
     k: Any = None  # With `v`, the copies that the kernels read if keys are hidden.
     v: Any = None
 
@@ -174,19 +175,19 @@ def _tamed(x: Inputs, options: Any) -> tuple[Tensor, Tensor]:
 )
 def attend(x: Inputs) -> Results:
     out, options = _empty_heads(x.q, x.v.shape[3]), x.options()
-    parts = x.q.new_empty((*x.q.shape[:3], 2), dtype=torch.float32)
-    lse = parts.new_empty(x.q.shape[:3]) if x.return_lse else None
+    shift, rest = (x.q.new_empty(x.q.shape[:3], dtype=torch.float32) for _ in range(2))
+    lse = torch.empty_like(shift) if x.return_lse else None
     # For one query, a copy of the keys would cost more than all the rest.
     decoding = x.q.shape[2] == 1 and x.shard is None
     alone = decoding and not x.mod_hides
     tamed = _tamed(x, options) if x.hides_keys and not alone else ()
-    rows = [x.q, out, lse, parts]
+    rows = [x.q, out, lse, shift, rest]
     by_head = options.dense is not None and options.dense.stride(1) != 0
     if decoding and x.score_mod is None and options.slopes is None and not by_head:
         rows, options = _heads_as_rows(rows, options, x.k.shape[1])
     keys = tamed or (x.k, x.v)
     attention(rows[0], *keys, *rows[1:], x.hides_keys and alone, options)
-    return Results(out, lse, parts, *tamed)
+    return Results(out, lse, shift, rest, *tamed)
 
 
 def _heads_as_rows(rows: list[Any], options: Any, groups: int) -> tuple[list[Any], Any]:
@@ -221,9 +222,9 @@ def _(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) -> dict
         name: _empty_heads(t, t.shape[3]) if name in wanted else None
         for name, t in zip("qkv", x[:3])
     }
-    ordinary = None if x.q.dtype == torch.float32 else _ordinary(saved.lse_parts, x.k.shape[1])
+    ordinary = None if x.q.dtype == torch.float32 else _ordinary(saved, x.k.shape[1])
     delta = x.q.new_empty(x.q.shape[:3], dtype=torch.float32)
-    rows = Rows._make([saved.lse_parts, delta, ordinary, dlse is None])
+    rows = Rows._make([saved.shift, saved.rest, delta, ordinary, dlse is None])
     sums = _zeroed_sums(x.q, options) if "bias" in wanted else (None, None, None)
     attention_dq(x.q, k, v, saved.out, dout, dlse, rows, found["q"], *sums, options)
     shared = x.q, k, v, dout, rows
@@ -236,17 +237,18 @@ def _(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) -> dict
         found["bias"] = _reduced(by_row[..., None].contiguous(), x.bias)
     elif "bias" in wanted and options.dense is not None:
         # Beside two 16-bit products, the test for a lone key would cost a tenth of the time.
-        rows = rows._replace(zero_lone=rows.zero_lone and ordinary is None)
+        rows = rows._replace(ordinary=None, zero_lone=rows.zero_lone and ordinary is None)
         found["bias"] = _dense_gradient(x.bias, (*shared[:-1], rows), options)
     elif "bias" in wanted:
         found["bias"] = _folded(x, next(partial for partial in sums if partial is not None))
     return found
 
 
-def _ordinary(lse_parts: Tensor, groups: int) -> Tensor:
-    batch, heads, queries, _ = lse_parts.shape
-    found = lse_parts.new_empty((batch, groups), dtype=torch.int32)
-    find_ordinary(lse_parts[..., 0].reshape(batch, groups, heads // groups * queries), found)
+def _ordinary(saved: Results, groups: int) -> Tensor:
+    batch, heads, queries = saved.shift.shape
+    found = saved.shift.new_empty((batch, groups), dtype=torch.int32)
+    shape = batch, groups, heads // groups * queries
+    find_ordinary(saved.shift.reshape(shape), saved.rest.reshape(shape), found)
     return found
 
 

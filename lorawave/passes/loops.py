@@ -9,12 +9,13 @@ For a causal mask with a clamped bias, over key tiles 0 to n, in the workgroup o
 Skipping narrows a loop to the steps in which its `matters` hints can be true. Splitting gives the
 early steps and the late ones their own copies of the body, in which comparisons and clamps have one
 answer for the whole tile. The steps between run the original body, which is emitted only once.
-A `shortcut` is taken in the copies alone, and if its condition fails they get no steps.
+All of these take a `shortcut`. If its condition fails, one more copy runs every step instead.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -131,27 +132,46 @@ class _Shortcuts(_LoopPass):
 
 def _foreseen_shortcuts(body: fx.Graph) -> list[fx.Node]:
     """Those whose condition is one scalar for the whole loop."""
-    return [x for x in _shortcuts(body) if not ops.axes(x) and g.args(x)[0].graph is not body]
+    inside = set(g.walk(body))
+    return [x for x in _shortcuts(body) if not ops.axes(x) and g.args(x)[0] not in inside]
 
 
 class _Split(_Shortcuts):
+    careful = False  # Whether this is the copy that takes no shortcut, and is not worth splitting.
+
     def visit(self, node: fx.Node) -> Any:
         if node.target is ops.matters:
             return None
-        if node.target is not ops.loop:
+        if node.target is not ops.loop or self.careful:
             return super().visit(node)
         b, (first, last, state, body) = self.b, self.operands(node)
-        regimes = self.regimes(body)
+        if not (shortcuts := [x for x in _foreseen_shortcuts(body) if x not in self.taken]):
+            regimes = self.regimes(body)
+            return (
+                self.split(regimes, (first, last), body, state) if regimes else super().visit(node)
+            )
+        conditions = (self.operands(x)[0] for x in shortcuts)
+        quick = functools.reduce(functools.partial(b.emit, ops.and_), conditions)
+        # The careful copy comes first, so that what it alone reads holds no register afterwards.
+        self.careful, start = True, b.emit(ops.select, quick, first, last)
+        state = self.run_span((first, start), body, state)
+        self.careful, outer, self.taken = False, self.taken, [*self.taken, *shortcuts]
+        state = self.split(self.regimes(body), (start, last), body, state)
+        self.taken = outer
+        return state
+
+    def split(
+        self, regimes: list[Ranges], steps: Span, body: fx.Graph, state: Sequence[fx.Node]
+    ) -> list[fx.Node]:
         if not regimes:
-            return super().visit(node)
+            return self.run_span(steps, body, state)
+        b, (first, last) = self.b, steps
         last = b.emit(ops.maximum, first, last)
         spans, cursor = [], first
         for regime in regimes:
             span = cursor, last
             for fact in regime.facts:
                 span = self.narrowed(span, fact, body, throughout=True)
-            for shortcut in _foreseen_shortcuts(body):
-                span = span[0], b.emit(ops.select, *self.operands(shortcut), span[1], span[0])
             spans.append(span)
             cursor = span[1]
         gaps = list(
@@ -182,9 +202,9 @@ class _Split(_Shortcuts):
     def run_regime(
         self, regime: Ranges, span: Span, body: fx.Graph, state: Sequence[fx.Node]
     ) -> list[fx.Node]:
-        general, self.ranges, self.taken = self.ranges, regime, _foreseen_shortcuts(body)
+        general, self.ranges = self.ranges, regime
         state = self.run_span(span, body, state)
-        self.ranges, self.taken = general, ()
+        self.ranges = general
         return state
 
     def regimes(self, body: fx.Graph) -> list[Ranges]:

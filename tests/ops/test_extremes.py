@@ -30,6 +30,9 @@ def test_large_scores_have_the_same_weights_in_both_passes(place, name, dtype):
     options = BIASES[name](place.device)
     for length, size in [(8, 3000), (8, 10000 if dtype == F16 else 30000), (600, 3000)]:
         q, k, v = heads(1, 1, length, length, 32).values()
+        if length > 8:  # Among so many keys, two would score alike. Each query gets an earlier one.
+            k = torch.nn.functional.normalize(k, dim=-1) * 4
+            q = k[:, :, (torch.rand(length) * torch.arange(length)).long()]
         x = leaves(
             {"q": (q * size).to(dtype), "k": (k * size).to(dtype), "v": v.to(dtype)}, place.device
         )

@@ -7,8 +7,7 @@ Here `k`, `c` and `m` have fewer axes than `s`. The first leaves a softmax one m
 element. That rounds `m` on its own, which is far less than the operands were rounded unless `m` is
 large: a top score of 1e9 could get a weight of 2^64 instead of 1. So where a shift is large, `s` is
 first replaced by the exact exponent over `k`, and the shift by 0. The branch for that stands before
-the multiply-add, so that ptxas can still interleave all that follows. It costs a step about 100
-cycles, which a `clamp` on `m` saves.
+the multiply-add, so that ptxas can still interleave all that follows.
 """
 
 from __future__ import annotations
@@ -80,18 +79,6 @@ def _follows_narrow_product(node: fx.Node) -> bool:
     return any(map(_is_narrow_product, sources(node)))
 
 
-def _is_bounded(form: _Affine) -> bool:
-    """Whether each shift that varies within the tile is clamped, and so cannot be large."""
-
-    def is_clamp(node: fx.Node, *steps: ops.Op) -> bool:
-        limit = g.literal(g.args(node)[1]) if node.target is steps[0] else None
-        small = limit is not None and abs(limit) <= _LARGE
-        return small and (len(steps) == 1 or is_clamp(g.args(node)[0], *steps[1:]))
-
-    varying = [x for _, x in form.shifts if ops.axes(x)]
-    return bool(varying) and all(is_clamp(x, ops.minimum, ops.maximum) for x in varying)
-
-
 def _is_nonnegative(node: fx.Node) -> bool:
     return all(
         x.target in (ops.abs_, ops.exp, ops.exp2) or (g.literal(x) or 0) > 0
@@ -103,8 +90,8 @@ class _FastPaths(Rewriter):
     def visit(self, node: fx.Node) -> Any:
         operands = g.args(node)
         if node.target in (ops.exp, ops.exp2) and (form := _affine(operands[0])):
-            if (form.scale is not None and form.shifts) or _is_bounded(form):
-                return self.exponential(node, form)
+            if form.scale and form.shifts and len(form.steps) + (node.target is ops.exp) > 1:
+                return self.exponential(node, form, self.new[form.scale])
         elif node.target is ops.reduce and operands[1] is not ops.add:
             form = _affine(operands[0])
             keeps_order = form and (form.scale is None or _is_nonnegative(form.scale))
@@ -112,27 +99,19 @@ class _FastPaths(Rewriter):
                 return self.reduced_first(form, *operands[1:])
         return self.clone(node)
 
-    def exponential(self, node: fx.Node, form: _Affine) -> fx.Node:
-        b, tile = self.b, self.new[form.tile]
-        base = math.log2(math.e) if node.target is ops.exp else 1.0
-        scale = self.new[form.scale] if form.scale else b.constant(1.0, f32)
-        shift = b.constant(0.0, f32)
+    def exponential(self, node: fx.Node, form: _Affine, scale: fx.Node) -> fx.Node:
+        b, base = self.b, math.log2(math.e) if node.target is ops.exp else 1.0
+        # A scale that is too near 0 to divide by takes the exact steps, too.
+        tiny = b.apply(ops.lt, b.emit(ops.abs_, scale), _TINY)
+        limit = b.apply(ops.select, tiny, 0.0, b.constant(_LARGE, f32))
+        scale, shift = b.apply(ops.select, tiny, 1.0, scale), b.constant(0.0, f32)
         for op, term in form.shifts:
             shift = b.emit(op, shift, self.new[term])
-        shift = b.apply(ops.mul, shift, base)
-        if not _is_bounded(form):
-            # A scale that is too near 0 to divide by takes the exact steps, too.
-            tiny = b.apply(ops.lt, b.emit(ops.abs_, scale), _TINY)
-            limit = b.apply(ops.select, tiny, 0.0, b.constant(_LARGE, f32))
-            scale = b.apply(ops.select, tiny, 1.0, scale)
-            exact = b.emit(ops.mul, self.operands(node)[0], b.apply(ops.div, 1.0, scale))
-            sizes = [b.emit(ops.abs_, self.new[term]) for _, term in form.shifts]
-            size = functools.reduce(functools.partial(b.emit, ops.add), sizes)
-            large = b.emit(ops.le, limit, size)
-            tile, shift = (
-                b.emit(gpu.seldom, large, exact, tile),
-                b.apply(ops.select, large, 0.0, shift),
-            )
+        sizes = [b.emit(ops.abs_, self.new[term]) for _, term in form.shifts]
+        large = b.emit(ops.le, limit, functools.reduce(functools.partial(b.emit, ops.add), sizes))
+        exact = b.emit(ops.mul, self.operands(node)[0], b.apply(ops.div, 1.0, scale))
+        tile = b.emit(gpu.seldom, large, exact, self.new[form.tile])
+        shift = b.apply(ops.select, large, 0.0, b.apply(ops.mul, shift, base))
         return b.emit(ops.exp2, b.emit(ops.fma, tile, b.apply(ops.mul, scale, base), shift))
 
     def reduced_first(self, form: _Affine, combine: ops.Op, over: Any) -> fx.Node:

@@ -44,14 +44,13 @@ def both_sides(table: lw.Memory[R], out: lw.Memory[M, N]):
         lw.write(lw.read(table, {R: lw.clamp(lw.self_index(M) - lw.self_index(N), 0, 7)}), out)
 
 
-# A shortcut is taken in the copy without a mask, which gets no steps unless its condition holds.
+# One copy runs if the condition fails. Those with and without a mask take the shortcut.
 # CHECK-LABEL: kernel shortcut
-# CHECK: loop(
-# CHECK-NOT: = exp(
-# CHECK: exp2
-# CHECK: loop(
 # CHECK-NOT: exp2(
 # CHECK: = exp(
+# CHECK: loop(
+# CHECK-COUNT-2: = exp2(
+# CHECK-NOT: = exp(
 @after("split_loops", lw.WorkgroupConstraint(M, 16), lw.TilingConstraint(N, 16))
 def shortcut(a: lw.Memory[M, N], out: lw.Memory[M], allowed: int):
     @lw.iterate(N, [lw.Register[M](0.0)])
