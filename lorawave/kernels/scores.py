@@ -193,7 +193,8 @@ class Scores:
         """From `Rows` as read: the weights, the kept ones before `rescaled`, and dscore."""
         o, product, table = self.options, _product(query, key), self.table_bias()
         score = self.modified(biased := self.biased(product, table))
-        weight, quick = lw.exp(score - rows.shift - rows.rest), False
+        weight = lw.exp(score - rows.shift - rows.rest)
+        quick: Value | bool = False
         if rows.ordinary is not None:  # One multiply-add, wherever the table gives one number.
             plain = o.slopes is None and o.dense is None and o.score_mod is None
             tile, scale = (product, self.scale) if plain else (score, 1.0)
