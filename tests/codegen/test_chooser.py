@@ -146,7 +146,8 @@ def test_a_growing_cache_keeps_its_tiles(target):
 @pytest.mark.parametrize("target", targets.NAMES)
 def test_no_two_workgroups_share_a_slab_of_queries(target):
     q = torch.zeros(1, 1, 3, 64, dtype=BF16, requires_grad=True)
-    _, dq, _ = launches(lambda: ops.attention(q, q, q).backward(q))
+    found = launches(lambda: ops.attention(q, q, q).backward(q))
+    (dq,) = [launch for launch in found if launch[0].__name__ == "attention_dq"]
     assert for_launch(*dq, target=target)["M"] % SLAB_QUERIES == 0
 
 

@@ -71,7 +71,7 @@ def test_a_split_loop_does_not_hide_which_tiles_are_long(monkeypatch, tmp_path):
     finally:
         jit.interceptor.reset(token)
     by_queries = dict.fromkeys(["attention", "attention_dq"], ("M", True))
-    assert found == by_queries | {"attention_dkv": ("N", False)}
+    assert found == by_queries | {"attention_dkv": ("N", False), "find_ordinary": (None, False)}
 
 
 @lw.kernel(CONSTRAINTS)
