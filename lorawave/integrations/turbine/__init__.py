@@ -20,6 +20,7 @@ from lorawave.codegen.mlir import toolchain
 from lorawave.dsl.errors import CompilerError
 from lorawave.integrations.turbine.linking import link
 from lorawave.integrations.turbine.tracing import trace
+from lorawave.kernels.identity import set_apart
 from lorawave.ops.arguments import invalid
 from lorawave.runtime.files import write_atomically
 
@@ -37,7 +38,7 @@ _FLAGS = [
 
 @dataclass(frozen=True)
 class Exported:
-    """A compiled module. `kernels` names the kernel variants in it."""
+    """A compiled module. `kernels` names the variants of its operators' and its own kernels."""
 
     target: str
     kernels: tuple[str, ...]
@@ -70,7 +71,8 @@ def export(
     if failed is not None:
         log = "\n".join(line[:300] for line in log.strip().splitlines()[:8])
         raise CompilerError(f"IREE could not compile {type(module).__name__} for {target}.\n{log}")
-    return Exported(target, tuple(callee.kernel for callee in callees), files["out"])
+    kernels = tuple(x.kernel for x in callees if x.kernel != set_apart.__name__)
+    return Exported(target, kernels, files["out"])
 
 
 class _Bits(torch.Tensor):
