@@ -178,7 +178,7 @@ def attend(x: Inputs) -> Results:
     shift, rest = (x.q.new_empty(x.q.shape[:3], dtype=torch.float32) for _ in range(2))
     lse = torch.empty_like(shift) if x.return_lse else None
     # For one query, a copy of the keys would cost more than all the rest.
-    decoding = x.q.shape[2] == 1 and x.shard is None
+    decoding = bool(x.q.shape[2] == 1) and x.shard is None  # A size may be symbolic.
     alone = decoding and not x.mod_hides
     tamed = _tamed(x, options) if x.hides_keys and not alone else ()
     rows = [x.q, out, lse, shift, rest]
