@@ -283,14 +283,15 @@ def growth(call, count):
     tracemalloc.start()
     try:
         sizes = []
-        for start in (count, count + 1000):
+        # Bounded tables look as if they grew until all their objects were made under tracing.
+        for start in range(count, count + 4000, 1000):
             for n in range(start, start + 1000):
                 call(n)
             gc.collect()
             sizes.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()
-    return sizes[1] - sizes[0], grown
+    return sizes[-1] - sizes[-2], grown
 
 
 def launches(folder):
@@ -299,7 +300,7 @@ def launches(folder):
 
 
 def new_sizes(folder):
-    kernel, a = make(), torch.zeros(13000, 3)
+    kernel, a = make(), torch.zeros(15000, 3)
     return lambda n: kernel(a[: n + 2], a[: n + 2], True)
 
 
