@@ -71,7 +71,7 @@ def export(
     if failed is not None:
         log = "\n".join(line[:300] for line in log.strip().splitlines()[:8])
         raise CompilerError(f"IREE could not compile {type(module).__name__} for {target}.\n{log}")
-    kernels = tuple(x.kernel for x in callees if x.kernel != set_apart.__name__)
+    kernels = tuple(x.kernel for x in callees if x.kernel != set_apart._definition.name)
     return Exported(target, kernels, files["out"])
 
 
