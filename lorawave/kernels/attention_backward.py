@@ -23,6 +23,7 @@ from lorawave.kernels.scores import (
     R,
     Rows,
     Scores,
+    scalar_index,
     shared_head,
 )
 from lorawave.kernels.tuning import SLAB_QUERIES, shipped
@@ -44,11 +45,6 @@ def _accumulate(axis: Any, start: Sums, step: Callable[[Sums], Sums], /, **limit
         return [updated[name] for name in start]
 
     return dict(zip(start, [results] if len(start) == 1 else results or ()))
-
-
-def _scalar_index(axis: Any) -> Value:
-    """The workgroup's place along an axis whose tiles have one element."""
-    return lw.sum(lw.self_index(axis), axis)
 
 
 def _read(rows: Any, group: dict[Any, Value], delta: Value | None = None) -> Rows:
@@ -192,7 +188,7 @@ def attention_dkv(
     No key's gradient touches another's, so padding is hidden once, at the end.
     """
     real, scores = options.key_mask, Scores(options._replace(key_mask=None))
-    group = {G: _scalar_index(G)}
+    group = {G: scalar_index(G)}
     key, value = lw.read(k, group), lw.read(v, group)
     start = {"dk": lw.Register[B, N, D](0)} if dk else {}
     start |= {"dv": lw.Register[B, N, E](0)} if dv else {}
@@ -248,7 +244,7 @@ def attention_dbias(by_query: bool, by_key: bool) -> lw.Kernel:
         """A workgroup owns a tile of the bias, and loops over the scores that it was added to."""
         scores, loops = Scores(options), list[tuple[Any, dict[str, Any]]]()
         for axis, bias_axis in ((B, DB), (H, DH)):
-            first = _scalar_index(bias_axis)
+            first = scalar_index(bias_axis)
             loops.append((axis, {"start": first, "stop": first + 1 + axis - bias_axis}))
         loops += [(axis, {}) for axis in summed]
         # If the whole tile is hidden, the outermost loop does not run, and zeros are written.

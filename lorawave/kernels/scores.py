@@ -77,6 +77,11 @@ def _product(rows: Value, columns: Value) -> Value:
     return lw.mma(rows, columns, lw.Register[B, H, M, N](0))
 
 
+def scalar_index(axis: Any) -> Value:
+    """The workgroup's place along an axis whose tiles have one element."""
+    return lw.sum(lw.self_index(axis), axis)
+
+
 def shared_head() -> dict[Any, Value]:
     """The mapping from a query head to the keys and values that it reads."""
     return {G: lw.self_index(H) // (H // G)}

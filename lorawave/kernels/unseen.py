@@ -6,7 +6,7 @@ through registers in every step. One pass over the keys beforehand costs far les
 
 import lorawave as lw
 from lorawave.dsl.values import Value
-from lorawave.kernels.scores import B, D, E, G, H, M, N, Options, Scores
+from lorawave.kernels.scores import B, D, E, G, H, M, N, Options, Scores, scalar_index
 
 _TAME = 2.0**32  # Times a weight of 0, anything smaller is 0 in all of attention's products.
 
@@ -32,7 +32,7 @@ def tame_unseen(
 
     Only a tile that has such a number looks at the masks. `q` gives sizes alone.
     """
-    scores, group = Scores(options), {G: lw.sum(lw.self_index(G), G)}
+    scores, group = Scores(options), {G: scalar_index(G)}
     tiles = lw.read(k, group), lw.read(v, group)
     sizes = [abs(lw.cast(x, lw.f32)) for x in tiles]
     largest = lw.maximum(lw.max(sizes[0], B, N, D), lw.max(sizes[1], B, N, E))
