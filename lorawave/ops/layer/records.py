@@ -1,0 +1,79 @@
+"""The parts of a layer, as its operators take them. A part without a weight is absent."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+
+class Dropout(NamedTuple):
+    """Its mask is `dropout_mask(shape, p, seed + stream)`, so one seed serves many masks."""
+
+    seed: Tensor | None = None
+    stream: int = 0
+    p: float = 0.0
+
+
+class Linear(NamedTuple):
+    """x weightᵀ + bias + scaling dropout(x) aᵀ bᵀ. The adapter is optional."""
+
+    weight: Any = None
+    bias: Any = None
+    a: Any = None
+    b: Any = None
+    scaling: float = 1.0
+    dropout: Dropout = Dropout()
+
+
+class Norm(NamedTuple):
+    """x / rms(x) (weight + offset) + bias, for each run of as many features as `weight` has.
+
+    If `centred`, the mean is subtracted first, which makes it LayerNorm.
+    """
+
+    weight: Any = None
+    bias: Any = None
+    eps: float = 0.0
+    offset: float = 0.0
+    centred: bool = False
+
+
+class Heads(NamedTuple):
+    """From [B, S, E] to attention's q, k and v, each [B, heads, S, size].
+
+    `cos` and `sin` are [B or 1, S, rotated]. They turn feature d of q and k with feature
+    d + rotated / 2, after `q_norm` and `k_norm`, and get no gradient.
+    """
+
+    size: int
+    norm: Norm = Norm()
+    q: Linear = Linear()
+    k: Linear = Linear()
+    v: Linear = Linear()
+    q_norm: Norm = Norm()
+    k_norm: Norm = Norm()
+    cos: Tensor | None = None
+    sin: Tensor | None = None
+
+
+class Hidden(NamedTuple):
+    """From x to dropout(activation(gate(z)) up(z)), where z = norm(x).
+
+    Without a gate it is dropout(activation(up(z))).
+    """
+
+    activation: str  # silu, gelu, gelu_tanh or relu
+    norm: Norm = Norm()
+    gate: Linear = Linear()
+    up: Linear = Linear()
+    dropout: Dropout = Dropout()
+
+
+class Output(NamedTuple):
+    """From h to residual + norm(scale dropout(linear(h))), which ends either half of a layer."""
+
+    linear: Linear
+    dropout: Dropout = Dropout()
+    scale: float = 1.0
+    norm: Norm = Norm()

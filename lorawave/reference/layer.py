@@ -1,0 +1,91 @@
+"""The halves of a transformer layer in plain torch: the twins of `ops.layer`."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from lorawave.ops.layer.records import Dropout, Heads, Hidden, Linear, Norm, Output
+from lorawave.reference.attend import attention
+from lorawave.reference.dropout import dropout
+
+_ACTIVATIONS: dict[str, Any] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
+
+
+def project_heads(x: Tensor, heads: Heads) -> tuple[Any, Any, Any]:
+    z = _norm(x, heads.norm)
+
+    def part(linear: Linear, norm: Norm, turns: bool) -> Tensor | None:
+        if linear.weight is None:
+            return None
+        y = _norm(_linear(z, linear), norm).unflatten(2, (-1, heads.size)).transpose(1, 2)
+        if heads.cos is None or heads.sin is None or not turns:
+            return y
+        turned, rest = y.tensor_split([heads.cos.shape[2]], 3)
+        first, second = turned.chunk(2, 3)
+        turned = turned * heads.cos[:, None] + torch.cat([-second, first], 3) * heads.sin[:, None]
+        return torch.cat([turned.to(y.dtype), rest], 3)
+
+    q, k = part(heads.q, heads.q_norm, True), part(heads.k, heads.k_norm, True)
+    return q, k, part(heads.v, Norm(), False)
+
+
+def project_output(attended: Tensor, output: Output, residual: Tensor) -> Tensor:
+    return _output(attended.transpose(1, 2).flatten(2), output, residual)
+
+
+def attention_half(
+    x: Tensor, heads: Heads, output: Output, source: Tensor | None = None, **options: Any
+) -> Tensor:
+    if source is None:
+        q, k, v = project_heads(x, heads)
+    else:
+        q = project_heads(x, heads._replace(k=Linear(), v=Linear()))[0]
+        _, k, v = project_heads(source, heads._replace(norm=Norm(), q=Linear()))
+    return project_output(attention(q, k, v, **options), output, x)
+
+
+def mlp_half(x: Tensor, hidden: Hidden, output: Output) -> Tensor:
+    z, activation = _norm(x, hidden.norm), _ACTIVATIONS[hidden.activation]
+    up = _linear(z, hidden.up)
+    h = activation(up) if hidden.gate.weight is None else activation(_linear(z, hidden.gate)) * up
+    return _output(_dropout(h, hidden.dropout), output, x)
+
+
+def _output(h: Tensor, output: Output, residual: Tensor) -> Tensor:
+    y = _dropout(_linear(h, output.linear), output.dropout) * output.scale
+    return residual + _norm(y, output.norm)
+
+
+def _dropout(x: Tensor, how: Dropout) -> Tensor:
+    return x if how.seed is None else dropout(x, how.p, how.seed + how.stream)
+
+
+def _linear(x: Tensor, linear: Linear) -> Tensor:
+    weight, bias, a, b, scaling, how = linear
+    x = x.to(weight.dtype)
+    y = functional.linear(x, weight, None if bias is None else bias.to(x.dtype))
+    if a is None:
+        return y
+    down = functional.linear(_dropout(x, how), a.to(x.dtype))
+    return y + scaling * functional.linear(down, b.to(x.dtype))
+
+
+def _norm(x: Tensor, norm: Norm) -> Tensor:
+    if norm.weight is None:
+        return x
+    wide = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(-1, (-1, len(norm.weight)))
+    if norm.centred:
+        wide = wide - wide.mean(-1, keepdim=True)
+    wide = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps)
+    wide = wide * (norm.weight.to(wide.dtype) + norm.offset)
+    return (wide if norm.bias is None else wide + norm.bias).flatten(-2).to(x.dtype)
