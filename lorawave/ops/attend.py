@@ -77,9 +77,18 @@ def attention(
 
 
 def checked(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    q: Tensor, k: Tensor, v: Tensor, bias: Bias | None = None, *, scale: Any = None, **options: Any
+) -> attention_op.Inputs:
+    """`attention`'s arguments as the operator takes them."""
+    _check_inputs(q, k, v)
+    q, scale = _with_positive_scale(q, scale)
+    shape = q.shape[0], q.shape[1], q.shape[2], k.shape[2]
+    return prepared(shape, q.device, bias, scale=scale, **options)._replace(q=q, k=k, v=v)
+
+
+def prepared(
+    shape: tuple[int, int, int, int],
+    device: torch.device,
     bias: Bias | None = None,
     *,
     causal: bool = False,
@@ -87,16 +96,17 @@ def checked(
     query_offset: int | Tensor | None = None,
     key_mask: Tensor | None = None,
     segment_ids: Segments | None = None,
-    scale: float | Tensor | None = None,
+    scale: float | None = None,
     score_mod: Callable[..., Any] | None = None,
     dropout_p: float = 0.0,
     seed: int | Tensor | None = None,
     return_lse: bool = False,
 ) -> attention_op.Inputs:
-    """`attention`'s arguments as the operator takes them."""
-    _check_inputs(q, k, v)
-    (batch, heads, queries, _), keys, device = q.shape, k.shape[2], q.device
-    flat = flatten(bias, (batch, heads, queries, keys), device)
+    """The operator's inputs for scores of `shape`, [B, H, Sq, Sk], still without q, k and v."""
+    batch, _, queries, keys = shape
+    if scale is not None and (scale := number("scale", scale)) < 0:
+        raise invalid("scale", f"is {scale}, but only ops.attention takes a negative one")
+    flat = flatten(bias, shape, device)
     left, right = window_sides(window, causal)
     offset = position_offset(query_offset, queries, keys, bias, (left, right))
     if isinstance(offset, Tensor):
@@ -112,11 +122,10 @@ def checked(
             check_shape("segment_ids", ids, B=batch, **length)
     text = None if score_mod is None else recorded(score_mod)
     p = dropout.probability("dropout_p", dropout_p)
-    q, factor = _with_positive_scale(q, scale)
     return attention_op.Inputs(
-        q,
-        k,
-        v,
+        None,
+        None,
+        None,
         flat.tensor,
         offset.to(device) if isinstance(offset, Tensor) else None,
         key_mask,
@@ -127,7 +136,7 @@ def checked(
         0 if isinstance(offset, Tensor) else offset,
         left,
         right,
-        factor,
+        scale,
         text,
         p,
         passes_over(offset, queries, keys, (left, right), segments),

@@ -43,9 +43,11 @@ class Shard(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    q: Tensor
-    k: Tensor
-    v: Tensor
+    """A larger operator takes this without q, k and v, and fills them in within its body."""
+
+    q: Any
+    k: Any
+    v: Any
     bias: Any
     stored_offset: Tensor | None
     key_mask: Tensor | None
@@ -213,7 +215,7 @@ def _heads_as_rows(rows: list[Any], options: Any, groups: int) -> tuple[list[Any
 
 
 @attend.backward
-def _(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) -> dict[str, Any]:
+def backward(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) -> dict[str, Any]:
     x = x if saved.k is None else x._replace(k=saved.k, v=saved.v)
     options, dlse = x.options(), grads.lse
     k, v = _tamed(x, options) if x.hides_keys and saved.k is None else (x.k, x.v)
