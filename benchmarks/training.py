@@ -1,146 +1,170 @@
-"""Measures a PEFT training step, patched beside unpatched, by wall time and peak memory.
+"""Compares a LoRA training step under lorawave with what a user would pick instead.
 
-python benchmarks/training.py [--kernels] [--tiny] [WORD ...]
+python benchmarks/training.py [--setups NAME ...] [--jobs NAME ...] [--kernels [SETUP ...]] [--tiny]
 
-A step is the forward and backward pass of 4 x 2048 tokens through random bf16 weights, with float32
-rank-16 adapters and dropout 0.1 on all linears. Words select the models whose names contain one.
+A step is the forward and backward pass as the stock Trainer runs it: bf16 weights, float32 rank-16
+adapters on all linears, autocast, and the model's true vocabulary. The weights are random. The
+floor is the frozen weights' cuBLAS products and cuDNN's attention alone. Liger's loss runs beside
+layers under torch.compile, which T5 gets alone. First steps compile side by side and share their
+caches, so their times are rough: first_step.py measures lorawave's with the machine to itself.
 """
 
 import argparse
-import statistics
+import importlib
+import math
+import os
+import re
+import sys
 import time
-from collections import defaultdict
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
 
-import torch
-from peft import LoraConfig, get_peft_model
-from torch.profiler import ProfilerActivity, profile
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from training_jobs import GOALS, JOBS, PEERS, SETUPS, Goal, Job
+from training_turns import Task, run_all
 
-import lorawave
-
-ROUNDS, STEPS = 3, 3
-
-
-class Row(NamedTuple):
-    """`goal` is the least that the unpatched time should be, over the patched."""
-
-    name: str
-    goal: float
-    kind: str
-    settings: dict[str, object]
+Results = dict[tuple[str, str], dict[str, Any]]
+PACKAGES = {"liger": "liger_kernel", "unsloth": "unsloth"}
+SPARE_GIB = 6  # For waiting processes, and since Unsloth sizes its loss by the free memory.
 
 
-T5 = dict(d_model=768, d_ff=2048, num_layers=12, num_heads=12, feed_forward_proj="gated-gelu")
-LLAMA = dict(hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, vocab_size=32000)
-ROWS = [
-    Row("T5-base shape", 3.0, "t5", T5 | dict(decoder_start_token_id=0)),
-    Row(
-        "Llama-1B shape", 1.5, "llama", LLAMA | dict(num_attention_heads=32, num_key_value_heads=8)
-    ),
-]
-TINY = {
-    "t5": dict(d_model=64, d_ff=128, num_layers=1, num_heads=1),
-    "llama": dict(hidden_size=256, intermediate_size=128, num_hidden_layers=1),
-}
+def measure(setup: str, job: Job, *arguments: Any) -> dict[str, Any]:
+    """Runs in a process of its own, where Unsloth has to be imported before transformers."""
+    os.environ.update(HF_HUB_OFFLINE="1", UNSLOTH_DISABLE_STATISTICS="1")
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
+    if setup == "unsloth":
+        importlib.import_module("unsloth")
+    return importlib.import_module("training_steps").measure(setup, job, *arguments)
 
 
-def build(row: Row, device: str, tiny: bool) -> torch.nn.Module:
-    config = AutoConfig.for_model(row.kind, **row.settings | (TINY[row.kind] if tiny else {}))
-    auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-    with torch.device(device):
-        base = auto.from_config(config, dtype=torch.bfloat16 if device == "cuda" else torch.float32)
-    model = get_peft_model(base, LoraConfig(r=16, lora_dropout=0.1, target_modules="all-linear"))
-    for name, parameter in model.named_parameters():
-        if "lora_B" in name:  # Zeros would hide a wrong adapter from the check.
-            torch.nn.init.normal_(parameter, std=0.01)
-    return model
+def obstacle(setup: str, on_gpu: bool, tokenizer: str | None) -> str | None:
+    if setup in PACKAGES and find_spec(PACKAGES[setup]) is None:
+        return "it is not installed"
+    if setup in PACKAGES and not on_gpu:
+        return "it needs a GPU"
+    if setup == "unsloth" and not os.path.isdir(tokenizer or ""):
+        return "it needs --tokenizer, a folder with any tokenizer's files"
+    return None
 
 
-def timed(step: Callable[[], object], device: str) -> tuple[float, float]:
-    """Milliseconds, and the MiB that the step takes beyond the weights, which is 0 on the CPU."""
-    if device == "cuda":
-        torch.cuda.synchronize()
-        torch.cuda.reset_peak_memory_stats()
-    before, start = torch.cuda.memory_allocated() if device == "cuda" else 0, time.perf_counter()
-    step()
-    if device == "cuda":
-        torch.cuda.synchronize()
-    peak = torch.cuda.max_memory_allocated() if device == "cuda" else 0
-    return 1e3 * (time.perf_counter() - start), (peak - before) / 2**20
+def urgency(job: str, setup: str) -> tuple[bool, bool]:
+    """What a goal needs comes first, in case time runs out, and of that what has to compile."""
+    needed = setup == "lorawave" or any(g.job == job and setup in g.others for g in GOALS)
+    return not needed, setup in ("floor", "peft")
 
 
-def show_kernels(step: Callable[[], object]) -> None:
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        step()
-        torch.cuda.synchronize()
-    events = [event for event in profiler.key_averages() if event.self_device_time_total]
-    events.sort(key=lambda event: -event.self_device_time_total)
-    total = sum(event.self_device_time_total for event in events) / 1e3
-    print(f"    {total:7.2f} ms in {sum(event.count for event in events)} kernels, of which")
-    for event in events[:15]:
-        name = event.key.replace("at::native::", "").replace("(anonymous namespace)::", "")
-        print(f"    {event.self_device_time_total / 1e3:7.2f} ms {event.count:5} x {name[:130]}")
+def show(job: str, setup: str, result: dict[str, Any], seconds: float) -> None:
+    forms = dict(ms="{:.1f} ms", gib="{:.2f} GiB", first="first step {:.1f} s", loss="loss {:.4f}")
+    forms |= dict(gradient="gradient norm {:.4g}", failed="failed:\n{}", note="\n{}")
+    parts = [form.format(result[key]) for key, form in forms.items() if key in result]
+    print(f"[{seconds:3.0f} s] {job}, {setup}: {', '.join(parts)}")
+    if rows := result.get("kernels"):
+        print(f"  {sum(r[0] for r in rows):8.2f} ms {sum(r[1] for r in rows):5} x in all")
+        for ms, count, name in rows[:30]:
+            name = re.sub(r"void |at::native::|\(anonymous namespace\)::", "", name)
+            print(f"  {ms:8.2f} ms {count:5} x {name[:110]}")
+    sys.stdout.flush()
 
 
-def measure(row: Row, device: str, options: argparse.Namespace) -> None:
-    torch.manual_seed(0)
-    model = build(row, device, options.tiny)
-    ids = torch.randint(2, 32000, (2, 32) if options.tiny else (4, 2048), device=device)
-    leaves = [parameter for parameter in model.parameters() if parameter.requires_grad]
+def show_table(results: Results, jobs: list[str], setups: list[str]) -> None:
+    def cell(result: dict[str, Any]) -> str:
+        figures = [f"{result[key]:.1f}" for key in ("ms", "gib") if key in result]
+        return "failed" if "failed" in result else ", ".join(figures)
 
-    def step() -> object:
-        return torch.autograd.grad(model(input_ids=ids, labels=ids, use_cache=False).loss, leaves)
+    print(f"\n| Step: ms, peak GiB | {' | '.join(SETUPS[setup] for setup in setups)} |")
+    print("|---" * (len(setups) + 1) + "|")
+    for job in jobs:
+        cells = [cell(results.get((job, setup), {})) for setup in setups]
+        print(f"| {JOBS[job].title} | {' | '.join(cells)} |")
 
-    @torch.no_grad()
-    def logits() -> torch.Tensor:
-        return model.eval()(input_ids=ids[:1], labels=ids[:1], use_cache=False).logits.float()
 
-    # Against float32, the patched model's error must be at most twice the unpatched one's.
-    plain, weights = logits(), [parameter.data for parameter in model.parameters()]
-    for parameter in model.parameters():
-        parameter.data = parameter.data.float()
-    exact = logits()
-    for parameter, weight in zip(model.parameters(), weights):
-        parameter.data = weight
-    lorawave.patch(model, strict=True)
-    theirs, ours = (((x - exact).norm() / exact.norm()).item() for x in (plain, logits()))
-    if not ours <= 2 * theirs + 1e-5:
-        raise SystemExit(f"{row.name}: the logits' error is {ours:.1e}; unpatched {theirs:.1e}")
-    del plain, exact
+def show_goal(results: Results, goal: Goal) -> None:
+    def figure(job: str, setup: str) -> float | None:
+        return results.get((job, setup), {}).get(goal.figure)
 
-    samples = defaultdict(list)
-    model.train()
-    for patched in (False, True) * ROUNDS:
-        lorawave.patch(model, strict=True) if patched else lorawave.unpatch(model)
-        step()
-        samples[patched] += [timed(step, device) for _ in range(STEPS)]
-    (fast, small), (slow, large) = (map(statistics.median, zip(*samples[p])) for p in (True, False))
-    memory = f"{small:,.0f} | {large:,.0f} | {small / large:.2f}" if large else "- | - | -"
-    times = f"{fast:.1f} | {slow:.1f} | {slow / fast:.2f} | {row.goal}"
-    print(f"| {row.name} | {times} | {memory} |", flush=True)
-    if options.kernels:
-        show_kernels(step)
+    ours = figure(goal.job, "lorawave")
+    others = {s: x for s in goal.others if (x := figure(goal.others_job or goal.job, s))}
+    verdict = "not measured"
+    if ours and others:
+        ratio = ours / min(others.values())
+        verdict = f"{ratio:.3f}, {'met' if ratio <= goal.factor else 'MISSED'}"
+        if absent := [SETUPS[setup] for setup in goal.others if setup not in others]:
+            verdict += f", but without {' and '.join(absent)}"
+    what = "time" if goal.figure == "ms" else "memory"
+    whose = SETUPS[goal.others[0]] if len(goal.others) == 1 else "the fastest peer"
+    whose += f" on {JOBS[goal.others_job].title}" if goal.others_job else ""
+    print(f"{JOBS[goal.job].title}: {what} at most {goal.factor} x {whose}: {verdict}")
+
+
+def disagreements(results: Results, job: str) -> list[str]:
+    """All set-ups have the same weights and tokens. They differ in rounding and dropout masks."""
+    found = [(s, r) for s in (*PEERS, "lorawave") if "loss" in (r := results.get((job, s), {}))]
+    return [
+        f"{job}: the {key} is {result[key]:.4g} under {setup}, "
+        f"and {found[0][1][key]:.4g} under {found[0][0]}"
+        for setup, result in found
+        for key, tolerance in (("loss", 0.002), ("gradient", 0.05))
+        if not math.isclose(result[key], found[0][1][key], rel_tol=tolerance)
+    ]
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add: Callable[..., object] = parser.add_argument
+    add("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
+    add("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    add("--kernels", nargs="*", choices=SETUPS, help="profile these set-ups, or else lorawave")
+    add("--tiny", action="store_true", help="small models, to try the script out")
+    add("--tokenizer", type=os.path.abspath, help="any tokenizer's folder, which Unsloth needs")
+    add("--processes", type=int, default=os.cpu_count(), help="how many get ready at a time")
+    add("--patience", type=float, default=150, help="seconds after which a first step has hung")
+    add("--limit", type=float, default=math.inf, help="seconds after which to report what there is")
+    return parser.parse_args()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*")
-    parser.add_argument("--kernels", action="store_true", help="show the patched step's kernels")
-    parser.add_argument("--tiny", action="store_true", help="small models, to try the script out")
-    options = parser.parse_args()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cpu" and (options.kernels or not options.tiny):
-        parser.error("without a GPU, only --tiny runs, and without --kernels")
-    machine = torch.cuda.get_device_name() if device == "cuda" else "CPU"
-    print(f"{machine}, torch {torch.__version__}{', tiny models' if options.tiny else ''}\n")
-    print("| Training step | Patched, ms | Unpatched, ms | Speed-up | Goal ", end="")
-    print("| Patched, MiB | Unpatched, MiB | Ratio |\n" + "|---" * 8 + "|")
-    for row in ROWS:
-        if any(word in row.name for word in options.words or [""]):
-            measure(row, device, options)
-            torch.cuda.empty_cache()
+    options, start = parse(), time.monotonic()
+    import torch  # Not above: each process imports this file, and Unsloth wants to be first.
+
+    gpu = torch.cuda.get_device_properties(0) if torch.cuda.is_available() else None
+    if gpu is None and not options.tiny:
+        sys.exit("Without a GPU, only --tiny runs.")
+    print(f"{gpu.name if gpu else 'CPU'}, torch {torch.__version__}{', tiny' * options.tiny}")
+    setups = []
+    for setup in options.setups:
+        if reason := obstacle(setup, gpu is not None, options.tokenizer):
+            print(f"{SETUPS[setup]} is missing: {reason}.")
+        else:
+            setups.append(setup)
+    sys.stdout.flush()
+
+    profiled = ["lorawave"] if options.kernels == [] else options.kernels or []
+    tasks = []
+    for name in options.jobs:
+        job = JOBS[name].tiny() if options.tiny else JOBS[name]
+        for setup in filter(job.suits, setups):
+            run = partial(measure, setup, job, options.tokenizer, setup in profiled)
+            tasks.append(Task((name, setup), run, 2 if options.tiny else job.memory(setup)))
+    tasks.sort(key=lambda task: urgency(*task.key))
+    gib = gpu.total_memory / 2**30 - SPARE_GIB if gpu else math.inf
+    results: Results = {}
+    for key, result in run_all(tasks, gib, options.processes, options.patience, options.limit):
+        results[key] = result
+        show(*key, result, time.monotonic() - start)
+
+    show_table(results, options.jobs, setups)
+    print()
+    for goal in GOALS:
+        if goal.job in options.jobs and not options.tiny:
+            show_goal(results, goal)
+    if late := [" ".join(task.key) for task in tasks if task.key not in results]:
+        print(f"Time ran out before: {', '.join(late)}")
+    faults = [f"{' '.join(key)} failed" for key, result in results.items() if "failed" in result]
+    faults += [fault for job in options.jobs for fault in disagreements(results, job)]
+    sys.exit("\n".join(faults) or None)
 
 
 if __name__ == "__main__":

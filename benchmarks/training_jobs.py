@@ -1,0 +1,106 @@
+"""What `training.py` measures, and the goals that it holds lorawave to."""
+
+from typing import Any, NamedTuple
+
+SETUPS = {
+    "floor": "Floor",
+    "peft": "PEFT",
+    "liger": "Liger + compile",
+    "unsloth": "Unsloth",
+    "lorawave": "lorawave",
+}
+PEERS = ("peft", "liger", "unsloth")
+
+
+def _decoder(kind: str, *sizes: int, tied: bool = True) -> dict[str, Any]:
+    names = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads"
+    named = dict(zip([*names.split(), "num_key_value_heads"], sizes))
+    return dict(model_type=kind, tie_word_embeddings=tied, max_position_embeddings=16384, **named)
+
+
+LLAMA_1B = _decoder("llama", 128256, 2048, 8192, 16, 32, 8)
+LLAMA_8B = _decoder("llama", 128256, 4096, 14336, 32, 32, 8, tied=False)
+QWEN = _decoder("qwen2", 151936, 896, 4864, 24, 14, 2)
+T5 = dict(
+    model_type="t5", d_model=768, d_ff=3072, num_layers=12, num_heads=12, decoder_start_token_id=0
+)
+
+
+class Job(NamedTuple):
+    """`gib` is about what PEFT and the others take. It only decides what may run side by side."""
+
+    title: str
+    config: dict[str, Any]
+    batch: int
+    length: int
+    gib: tuple[int, int]
+    dropout: float = 0.0
+    checkpointing: bool = False
+    packed: bool = False
+
+    @property
+    def is_t5(self) -> bool:
+        return self.config["model_type"] == "t5"
+
+    @property
+    def is_variant(self) -> bool:
+        return bool(self.dropout or self.checkpointing)
+
+    def suits(self, setup: str) -> bool:
+        if setup == "floor":
+            return not (self.is_t5 or self.is_variant)
+        return not (setup == "unsloth" and self.is_t5)
+
+    def memory(self, setup: str) -> int:
+        if setup == "floor":
+            return 5
+        if setup == "liger" and self.is_t5:  # Compiled attention still holds its scores.
+            return self.gib[0] * 2 // 3
+        return self.gib[setup != "peft"]
+
+    def tiny(self) -> "Job":
+        sizes = _decoder(self.config["model_type"], 500, 128, 192, 2, 2, 1)
+        if self.is_t5:
+            sizes = dict(vocab_size=500, d_model=64, d_ff=128, num_layers=1, num_heads=1)
+            sizes["dropout_rate"] = 0.0
+        return self._replace(config=self.config | sizes, length=self.length // 32)
+
+
+JOBS = {
+    "1b": Job("Llama-1B, 4 x 2048", LLAMA_1B, 4, 2048, (32, 14)),
+    "8b": Job("Llama-8B, 2 x 2048", LLAMA_8B, 2, 2048, (51, 35)),
+    "1b-short": Job("Llama-1B, 2 x 512", LLAMA_1B, 2, 512, (7, 5)),
+    "qwen": Job("Qwen2-0.5B, 4 x 1024", QWEN, 4, 1024, (16, 7)),
+    "t5": Job("T5-base, 4 x 2048", T5, 4, 2048, (57, 13)),
+    "t5-short": Job("T5-base, 16 x 512", T5, 16, 512, (26, 13)),
+    "1b-dropout": Job("Llama-1B, 4 x 2048, dropout", LLAMA_1B, 4, 2048, (36, 17), dropout=0.05),
+    "1b-checkpoint": Job(
+        "Llama-1B, 4 x 2048, checkpointing", LLAMA_1B, 4, 2048, (19, 7), checkpointing=True
+    ),
+    "1b-packed": Job(
+        "Llama-1B, 1 x 16384, packed", LLAMA_1B, 1, 16384, (33, 9), checkpointing=True, packed=True
+    ),
+}
+
+
+class Goal(NamedTuple):
+    """lorawave's figure for `job` is at most `factor` times the least of the `others`'."""
+
+    job: str
+    figure: str
+    factor: float
+    others: tuple[str, ...]
+    others_job: str = ""
+
+
+GOALS = [
+    Goal("1b", "ms", 1.2, ("floor",)),
+    Goal("8b", "ms", 1.15, ("floor",)),
+    Goal("1b-short", "ms", 0.4, ("unsloth",)),
+    *(Goal(job, "gib", 1, ("unsloth",)) for job in ("1b", "8b", "1b-short")),
+    Goal("qwen", "ms", 0.5, PEERS),
+    Goal("t5", "ms", 0.33, ("peft", "liger")),
+    Goal("t5-short", "ms", 0.35, ("peft",)),
+    Goal("1b-dropout", "ms", 1.05, ("lorawave",), "1b"),
+    Goal("1b-checkpoint", "ms", 1, ("unsloth",)),
+]
