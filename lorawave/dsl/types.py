@@ -28,6 +28,9 @@ DTYPE_NAMES = {
 }
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
+# Rounding a smaller exponent as an f32 moves its power by less than 2^-14, which 16 bits hide.
+LARGE_EXPONENT = 256.0
+
 Axes = tuple[str, ...]
 
 

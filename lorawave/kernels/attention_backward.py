@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import lorawave as lw
+from lorawave.dsl.types import LARGE_EXPONENT
 from lorawave.dsl.values import Value
 from lorawave.kernels.attention import BY_QUERY
 from lorawave.kernels.scores import (
@@ -30,8 +31,6 @@ from lorawave.kernels.tuning import SLAB_QUERIES, shipped
 
 S = lw.symbols("S")  # slabs of partial sums
 DB, DH, DM, DN = lw.symbols("DB DH DM DN")  # a dense bias's own axes: the scores' size, or 1
-
-_ORDINARY = 256.0  # Rounding a smaller lse moves a weight by far less than 16 bits do.
 
 Sums = dict[str, Value]
 
@@ -66,7 +65,7 @@ def find_ordinary(
         size, shared = abs(lw.read(shifts)), lw.cast(lw.read(rests) != LONE, lw.f32)
         return lw.maximum(largest, lw.max(size, M)), lw.maximum(spread, lw.max(shared, M))
 
-    lw.write((found[0] < _ORDINARY) & (found[1] > 0), ordinary)
+    lw.write((found[0] < LARGE_EXPONENT) & (found[1] > 0), ordinary)
 
 
 def _is_high(entry: Value) -> Value:
@@ -103,12 +102,15 @@ def attention_dq(
     dtable: lw.Memory[S, H, R, lw.f32] | None,
     dquery_table: lw.Memory[B, H, M, R, lw.f32] | None,
     dslopes: lw.Memory[S, H, lw.f32] | None,
+    refine: bool,
     options: Options,
 ) -> None:
-    """The last three start as zeros. With enough slabs, no two workgroups add to the same one.
+    """The biases' sums start as zeros. With enough slabs, no two workgroups add to the same one.
 
     Inside a table, an entry's gradient is a diagonal of the tile. The two ends of a clamped table
     take whole tiles far from the diagonal, so they are carried as row sums and added once.
+
+    `refine` spends one more product to take the error of `delta` out of `dq`, as `_balanced` does.
     """
     scores, query, grad, head = Scores(options), lw.read(q), lw.read(dout), shared_head()
     for_lse = lw.read(dlse) if dlse else 0
@@ -122,9 +124,12 @@ def attention_dq(
         first = lw.min(lw.self_index(M), M) // SLAB_QUERIES
         slab = {S: (lw.self_index(B) * ((M + SLAB_QUERIES - 1) // SLAB_QUERIES) + first) % S}
     ends = entries is not None and options.clamp
-    # `_balanced` needs whole rows. Under a causal mask the short first rows outweigh its gain.
-    balance = ends and all(x is None for x in (options.first_key, options.right, options.score_mod))
+    adds_up = options.first_key is None and options.score_mod is None
+    # Under a causal mask the short first rows outweigh the gain of `_balanced`.
+    balance, refine = ends and adds_up and options.right is None, refine and adds_up and bool(dq)
     start = {"dq": lw.Register[B, H, M, D](0)} if dq else {}
+    if refine:
+        start |= {"mean_key": start["dq"], "all": lw.Register[B, H, M](0)}
     names = ["low", "high"] if ends else ["slope"] if dslopes else []
     for name in [*names, "all", "low_weight", "not_high_weight"] if balance else names:
         start[name] = lw.Register[B, H, M](0)
@@ -135,7 +140,10 @@ def attention_dq(
         if balance:  # First, so that the weights' registers are free for what follows.
             sums["low_weight"] += lw.sum(lw.select(entry <= 0, weight, 0), N)
             sums["not_high_weight"] += lw.sum(lw.select(_is_high(entry), 0, weight), N)
+        if balance or refine:
             sums["all"] += lw.sum(dscore, N)
+        if refine:
+            sums["mean_key"] = lw.mma(weight, key, sums["mean_key"])
         if dq:
             sums["dq"] = lw.mma(lw.cast(dscore, k.dtype), key, sums["dq"])
         if entries:
@@ -152,6 +160,8 @@ def attention_dq(
         return sums
 
     sums = _accumulate(N, start, step, where=scores.window)
+    if refine:
+        sums["dq"] -= (sums["all"] - for_lse) * sums["mean_key"]
     if dq:
         lw.write(sums["dq"] * scores.scale, dq)
     if entries and ends:

@@ -27,6 +27,10 @@ from lorawave.ops.arguments import check_tensor, invalid, with_unit_stride
 from lorawave.ops.bias import Buckets, t5_buckets
 from lorawave.runtime.launch import target_of
 
+# Up to this size, float32 scores are so nearly exact that the rounding of the output, which `delta`
+# passes on, would be most of dq's error. In a wider head the scores' own rounding outweighs it.
+_NARROW_HEAD = 8
+
 
 class Shard(NamedTuple):
     """Where q, k and v lie in a larger problem, as under context parallelism.
@@ -228,7 +232,8 @@ def backward(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) 
     delta = x.q.new_empty(x.q.shape[:3], dtype=torch.float32)
     rows = Rows._make([saved.shift, saved.rest, delta, ordinary, dlse is None])
     sums = _zeroed_sums(x.q, options) if "bias" in wanted else (None, None, None)
-    attention_dq(x.q, k, v, saved.out, dout, dlse, rows, found["q"], *sums, options)
+    refine = x.q.dtype == torch.float32 and bool(x.q.shape[3] <= _NARROW_HEAD)
+    attention_dq(x.q, k, v, saved.out, dout, dlse, rows, found["q"], *sums, refine, options)
     shared = x.q, k, v, dout, rows
     if wanted & {"k", "v"}:
         attention_dkv(*shared, found["k"], found["v"], options)

@@ -22,11 +22,10 @@ from lorawave.codegen.gpu import ops as gpu
 from lorawave.codegen.gpu.analysis.products import sources
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
-from lorawave.dsl.types import f32, union
+from lorawave.dsl.types import LARGE_EXPONENT, f32, union
 from lorawave.passes.hoist import hoist
 from lorawave.passes.rewrite import Rewriter
 
-_LARGE = 256.0  # Below it, a weight is off by less than 2^-14.
 _TINY = 2.0**-64
 
 
@@ -103,7 +102,7 @@ class _FastPaths(Rewriter):
         b, base = self.b, math.log2(math.e) if node.target is ops.exp else 1.0
         # A scale that is too near 0 to divide by takes the exact steps, too.
         tiny = b.apply(ops.lt, b.emit(ops.abs_, scale), _TINY)
-        limit = b.apply(ops.select, tiny, 0.0, b.constant(_LARGE, f32))
+        limit = b.apply(ops.select, tiny, 0.0, b.constant(LARGE_EXPONENT, f32))
         scale, shift = b.apply(ops.select, tiny, 1.0, scale), b.constant(0.0, f32)
         for op, term in form.shifts:
             shift = b.emit(op, shift, self.new[term])
