@@ -21,6 +21,7 @@ from lorawave.kernels.scores import (
     M,
     N,
     Options,
+    P,
     R,
     Rows,
     Scores,
@@ -177,7 +178,7 @@ def attention_dq(
 @lw.kernel(
     [
         lw.WorkgroupConstraint(N),
-        lw.WorkgroupConstraint(G, 1),
+        lw.WorkgroupConstraint(P, 1),
         lw.WorkgroupConstraint(B, 1),
         lw.TilingConstraint(H, 1),
         lw.TilingConstraint(M),
@@ -189,16 +190,19 @@ def attention_dkv(
     v: lw.Memory[B, G, N, E],
     dout: lw.Memory[B, H, M, E],
     rows: Rows,
-    dk: lw.Memory[B, G, N, D] | None,
-    dv: lw.Memory[B, G, N, E] | None,
+    dk: lw.Memory[B, P, N, D] | None,
+    dv: lw.Memory[B, P, N, E] | None,
+    part_heads: int | None,
     options: Options,
 ) -> None:
     """A tile of keys stays in place while the queries of all heads that share it pass by.
 
+    With `part_heads`, only so many do, and `add_parts` follows. Otherwise a part is a key head.
     No key's gradient touches another's, so padding is hidden once, at the end.
     """
     real, scores = options.key_mask, Scores(options._replace(key_mask=None))
-    group = {G: scalar_index(G)}
+    part, parts = scalar_index(P), 1 if part_heads is None else P // G
+    own, group = {P: part}, {G: part // parts}
     key, value = lw.read(k, group), lw.read(v, group)
     start = {"dk": lw.Register[B, N, D](0)} if dk else {}
     start |= {"dv": lw.Register[B, N, E](0)} if dv else {}
@@ -216,13 +220,42 @@ def attention_dkv(
         return _accumulate(M, sums, step, where=scores.window)
 
     first = group[G] * (H // G)
-    sums = _accumulate(H, start, one_head, start=first, stop=first + H // G)
+    stop = first + H // G
+    if part_heads is not None:
+        first += part % parts * part_heads
+        stop = lw.minimum(first + part_heads, stop)
+    sums = _accumulate(H, start, one_head, start=first, stop=stop)
     if real is not None:
         sums = {name: lw.select(lw.read(real), total, 0) for name, total in sums.items()}
     if dk:
-        lw.write(sums["dk"] * scores.scale, dk, group)
+        lw.write(sums["dk"] * scores.scale, dk, own)
     if dv:
-        lw.write(scores.rescaled(sums["dv"]), dv, group)
+        lw.write(scores.rescaled(sums["dv"]), dv, own)
+
+
+@lw.kernel(
+    [
+        lw.WorkgroupConstraint(N, 32),
+        lw.WorkgroupConstraint(G, 1),
+        lw.WorkgroupConstraint(B, 1),
+        lw.TilingConstraint(P, 4),
+    ]
+)
+def add_parts(
+    k_parts: lw.Memory[B, G, P, N, D] | None,
+    v_parts: lw.Memory[B, G, P, N, E] | None,
+    dk: lw.Memory[B, G, N, D] | None,
+    dv: lw.Memory[B, G, N, E] | None,
+) -> None:
+    given = {"dk": (k_parts, dk), "dv": (v_parts, dv)}
+    pairs: dict[str, Any] = {name: pair for name, pair in given.items() if pair[0]}
+
+    def step(sums: Sums) -> Sums:
+        return {x: sums[x] + lw.sum(lw.cast(lw.read(pairs[x][0]), lw.f32), P) for x in sums}
+
+    start = {name: lw.Register[whole.axes](0) for name, (_, whole) in pairs.items()}
+    for name, total in _accumulate(P, start, step).items():
+        lw.write(total, pairs[name][1])
 
 
 @functools.cache

@@ -20,6 +20,7 @@ B, H, G = lw.symbols("B H G")  # batch, query heads, key and value heads
 M, N = lw.symbols("M N")  # queries, keys
 D, E = lw.symbols("D E")  # features of a key, and of a value
 R = lw.symbols("R")  # entries of a bias table
+P = lw.symbols("P")  # parts of a long loop, which each have their own workgroups
 
 LONE = 2.0**-100  # In 16 bits, the `rest` of a row in which at most one key has any weight.
 SLACK = 2.0**-13  # In 16 bits, such a key's weight may be this far from 1.
@@ -113,6 +114,11 @@ class Scores:
         self.entry: Any = None if o.min_distance is None else self._beyond(o.min_distance, R)
         self._limits = [] if o.left is None else [self._beyond(o.left) <= 0]
         self._limits += [] if o.right is None else [self._beyond(-o.right) >= 0]
+        self.window = _every(self._limits)
+
+    def confine(self, first: Value, last: Value) -> None:
+        """Also hides the keys outside [first, last)."""
+        self._limits += [lw.self_index(N) >= first, lw.self_index(N) < last]
         self.window = _every(self._limits)
 
     def _beyond(self, distance: Value, entries: Any = 0) -> Value:

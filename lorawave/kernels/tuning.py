@@ -17,6 +17,11 @@ ATOMIC_RANK = 32  # Beyond it, atomic adds to B's gradient cost more than a pass
 # tile of queries may be smaller, or two workgroups would share a sum.
 SLAB_QUERIES = 16
 
+# With fewer workgroups than `SLAB_WORKGROUPS`, attention cuts a loop of this many rows into parts.
+LONG_LOOP = 4096
+PART_KEYS = 512  # A part of the keys is a multiple of this.
+FEW_QUERIES, KEY_TILE = 64, 128  # What one workgroup is assumed to cover.
+
 LONG_SEQUENCE = 64  # Heads are stored as rectangles if the length is a multiple of this.
 
 # The quantisers.
@@ -37,6 +42,20 @@ def slabs(tokens: int, features: int, rank: int) -> tuple[int, int]:
     wanted = max(1, SLAB_WORKGROUPS * covered // max(features, covered))
     size = max(1, -(-tokens // (wanted * SLAB_TOKENS))) * SLAB_TOKENS
     return max(1, -(-tokens // size)), size
+
+
+def key_parts(heads: int, queries: int, keys: int) -> int:
+    """Into how many parts attention's forward pass cuts the keys. `heads` counts all batches."""
+    if queries > FEW_QUERIES or keys < LONG_LOOP:
+        return 1
+    return max(1, min(SLAB_WORKGROUPS // max(heads, 1), keys // PART_KEYS))
+
+
+def head_parts(key_heads: int, group: int, queries: int, keys: int, causal: bool) -> int:
+    """Into how many its backward pass cuts a group of heads. Causal tiles balance in pairs."""
+    tiles = max(1, key_heads * -(-keys // KEY_TILE))
+    wanted = SLAB_WORKGROUPS * (1 + causal) // tiles
+    return max(1, min(wanted, group)) if group * queries >= LONG_LOOP else 1
 
 
 def groups_per_share(groups: int) -> int:

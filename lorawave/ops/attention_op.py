@@ -10,8 +10,9 @@ from torch import Tensor
 
 from lorawave.compiled import emulation
 from lorawave.dispatch import operator
-from lorawave.kernels.attention import attention
+from lorawave.kernels.attention import Outputs, Parts, attention, attention_part, merge_parts
 from lorawave.kernels.attention_backward import (
+    add_parts,
     attention_dbias,
     attention_dkv,
     attention_dq,
@@ -20,7 +21,7 @@ from lorawave.kernels.attention_backward import (
 from lorawave.kernels.buckets import expand_buckets, fold_buckets
 from lorawave.kernels.dropout import MOST_DROPPED
 from lorawave.kernels.scores import Options, Rows
-from lorawave.kernels.tuning import SLAB_QUERIES
+from lorawave.kernels.tuning import SLAB_QUERIES, head_parts, key_parts
 from lorawave.kernels.unseen import tame_unseen, zero_padding
 from lorawave.ops import dropout
 from lorawave.ops.arguments import check_tensor, invalid, with_unit_stride
@@ -191,9 +192,24 @@ def attend(x: Inputs) -> Results:
     by_head = options.dense is not None and options.dense.stride(1) != 0
     if decoding and x.score_mod is None and options.slopes is None and not by_head:
         rows, options = _heads_as_rows(rows, options, x.k.shape[1])
-    keys = tamed or (x.k, x.v)
-    attention(rows[0], *keys, *rows[1:], x.hides_keys and alone, options)
+    k, v = tamed or (x.k, x.v)
+    _forward(rows[0], k, v, Outputs(*rows[1:]), x.hides_keys and alone, options)
     return Results(out, lse, shift, rest, *tamed)
+
+
+def _parts(choose: Callable[..., int], *sizes: Any) -> int:
+    """A size that stays symbolic is not worth fixing."""
+    return choose(*sizes) if all(isinstance(n, int) for n in sizes) else 1
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, outputs: Any, hide_unseen: bool, o: Any) -> None:
+    batch, heads, queries, _ = q.shape
+    if (count := _parts(key_parts, batch * heads, queries, k.shape[2])) == 1:
+        return attention(q, k, v, outputs, hide_unseen, o)
+    like = outputs.shift, outputs.shift, outputs.out
+    parts = Parts(*(outputs.shift.new_empty((count, *x.shape)) for x in like))
+    attention_part(q, k, v, parts, hide_unseen, o)
+    merge_parts(parts, outputs, o.keep_scale)
 
 
 def _heads_as_rows(rows: list[Any], options: Any, groups: int) -> tuple[list[Any], Any]:
@@ -236,7 +252,7 @@ def backward(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) 
     attention_dq(x.q, k, v, saved.out, dout, dlse, rows, found["q"], *sums, refine, options)
     shared = x.q, k, v, dout, rows
     if wanted & {"k", "v"}:
-        attention_dkv(*shared, found["k"], found["v"], options)
+        _key_gradients(shared, [found["k"], found["v"]], options)
     if "bias" in wanted and x.bias_shifts_rows:
         by_row = (
             torch.zeros_like(delta) if dlse is None else dlse.masked_fill(saved.lse.isneginf(), 0)
@@ -249,6 +265,20 @@ def backward(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) 
     elif "bias" in wanted:
         found["bias"] = _folded(x, next(partial for partial in sums if partial is not None))
     return found
+
+
+def _key_gradients(shared: tuple[Any, ...], gradients: list[Any], options: Any) -> None:
+    """Parts are rounded to the gradients' dtype, as each head's share is in plain torch."""
+    (batch, heads, queries, _), (_, groups, keys, _) = shared[0].shape, shared[1].shape
+    causal = options.left is None and options.right is not None
+    count = _parts(head_parts, batch * groups, heads // groups, queries, keys, causal)
+    if count == 1:
+        return attention_dkv(*shared, *gradients, None, options)
+    each = -(-heads // (groups * count))
+    count = -(-heads // (groups * each))
+    parts = [x if x is None else x.new_empty(batch, groups, count, *x.shape[2:]) for x in gradients]
+    attention_dkv(*shared, *(x if x is None else x.flatten(1, 2) for x in parts), each, options)
+    add_parts(*parts, *gradients)
 
 
 def _ordinary(saved: Results, groups: int) -> Tensor:

@@ -1,0 +1,104 @@
+"""Where tiles are few, attention cuts its long loop into parts: the keys, or a group's heads."""
+
+import math
+
+import pytest
+import torch
+from operator_cases import (
+    BF16,
+    F32,
+    assert_matches,
+    broadly,
+    full,
+    gradients,
+    heads,
+    leaves,
+    soft_cap,
+)
+
+import lorawave as lw
+from lorawave import ops
+from lorawave.kernels import tuning
+
+
+@pytest.fixture
+def short_loops(monkeypatch):
+    monkeypatch.setattr(tuning, "LONG_LOOP", 0)
+
+
+def kernels_for(batch, count, kv_heads, queries, keys):
+    inputs = leaves(heads(batch, count, queries, keys, 1, kv_heads=kv_heads), "cpu")
+    names = set()
+    with lw.jit.intercepted(lambda kernel, _: names.add(kernel.__name__)):
+        ops.attention(**inputs, causal=True, query_offset=keys - queries).sum().backward()
+    return names
+
+
+def test_only_few_long_loops_are_cut():
+    assert "merge_parts" in kernels_for(1, 32, 8, 1, 32768)
+    assert "add_parts" in kernels_for(4, 14, 2, 1024, 1024)
+    for sizes in [(1, 32, 8, 1, 500), (32, 32, 8, 1, 8192), (1, 14, 2, 128, 128)]:
+        assert not kernels_for(*sizes) & {"merge_parts", "add_parts"}
+    assert "add_parts" not in kernels_for(4, 32, 8, 2048, 2048)
+
+
+@pytest.mark.parametrize("keys", [full(4096), 9001])
+def test_decoding_with_a_long_cache(place, keys):
+    def call(library, **x):
+        return library.attention(**x, causal=True, query_offset=keys - 1, return_lse=True)
+
+    assert_matches(call, heads(1, 6, 1, keys, 64, BF16, kv_heads=2), place, frozen=("q", "k", "v"))
+
+
+OPTIONS = {
+    "table": lambda x: {"bias": ops.T5Bias(x), "causal": True},
+    "parts without a visible key": lambda _: {"window": (300, 0)},
+    "no visible key": lambda x: {"key_mask": x.new_zeros(2, 1100, dtype=torch.bool)},
+    "dropout": lambda _: {"dropout_p": 0.3, "seed": 1, "score_mod": soft_cap},
+}
+
+
+@broadly
+@pytest.mark.parametrize("queries", [1, full(5)])
+@pytest.mark.parametrize("name", OPTIONS)
+def test_parts_of_the_keys_take_every_option(place, short_loops, name, queries):
+    def call(library, table, **x):
+        return library.attention(**x, **OPTIONS[name](table), query_offset=1090, return_lse=True)
+
+    inputs = heads(2, 2, queries, 1100, 16, kv_heads=1) | {"table": torch.randn(32, 2)}
+    assert_matches(call, inputs, place, frozen=() if name == "table" else ("table",))
+
+
+@broadly
+def test_a_part_of_a_cache_may_hold_nan(place, short_loops):
+    q, k, v = (x.to(place.device) for x in heads(1, 2, 1, 1600, 16, kv_heads=1).values())
+    expected = ops.attention(q, k[:, :, :700], v[:, :, :700])
+    k[:, :, 700:] = v[:, :, 700:] = math.nan
+    offset = torch.tensor(699, device=place.device)
+    torch.testing.assert_close(ops.attention(q, k, v, causal=True, query_offset=offset), expected)
+
+
+@pytest.mark.parametrize("workgroups", [12, full(128)], ids=["uneven", "all"])
+def test_parts_of_a_group(place, short_loops, monkeypatch, workgroups):
+    def call(library, **x):
+        return library.attention(**x, causal=True)
+
+    monkeypatch.setattr(tuning, "SLAB_WORKGROUPS", workgroups)
+    length = 150 + (workgroups == 12)  # A plan is kept for each signature.
+    assert_matches(call, heads(2, 14, length, length, 64, BF16, kv_heads=2), place)
+
+
+@broadly
+@pytest.mark.parametrize("trained", ["k", "v"])
+def test_one_gradient_in_parts(place, short_loops, trained):
+    def call(library, **x):
+        return library.attention(**x, dropout_p=0.2, seed=3)
+
+    inputs = heads(1, 3, 41, 53, 16, F32, kv_heads=1, value_size=24)
+    assert_matches(call, inputs, place, frozen=tuple(set(inputs) - {trained}))
+
+
+def test_parts_repeat_exactly(place, short_loops):
+    inputs = leaves(heads(2, 14, 150, 150, 64, BF16, kv_heads=2), place.device)
+    first, second = (gradients(ops.attention(**inputs, causal=True), inputs) for _ in range(2))
+    assert all(map(torch.equal, first, second))
