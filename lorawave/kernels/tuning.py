@@ -30,6 +30,14 @@ ROW_PIECE = 128  # A row with one grid is cut into groups of at most this many c
 SHORTEST_PIECE = 64  # Rather than into shorter groups, it is not cut.
 HELD_RANK_BYTES = 512  # So much of a row of B stays in the workgroup.
 
+# The loss. Its chunk of exponentials has about this many bytes, on a GPU and elsewhere.
+CHUNK_BYTES = {True: 512 << 20, False: 128 << 20}
+GROUP_TOKENS = {True: 128, False: 256}  # Tokens are skipped in groups of a product's tile.
+LOSS_DEPTH = {True: 64, False: 256}  # Of a step of a backward product.
+LOSS_FEATURES = 256  # The features that one workgroup is assumed to cover.
+LOSS_WAVES = range(2, 9)  # With just one, a chunk that is not full would take as long.
+FULL_ENOUGH = 0.95
+
 
 def shipped(kernel: lw.Kernel) -> lw.Kernel:
     """Decorates a library kernel with its entries in `tuning.json`."""
@@ -65,3 +73,26 @@ def groups_per_share(groups: int) -> int:
 def row_piece(columns: int) -> int:
     piece = math.gcd(columns, ROW_PIECE)
     return piece if piece >= SHORTEST_PIECE else columns
+
+
+def loss_groups(tokens: int, row_bytes: int, summed_bytes: int, on_gpu: bool) -> tuple[int, int]:
+    """The groups in one of the loss's equal chunks, and the tokens in a group.
+
+    Each chunk passes over `summed_bytes` of the head's gradient, so it may be as large as those.
+    """
+    rows = min(GROUP_TOKENS[on_gpu], max(1, -(-tokens // 64)) * 64)
+    groups = max(1, -(-tokens // rows))
+    most = max(1, max(CHUNK_BYTES[on_gpu], summed_bytes) // (rows * row_bytes))
+    return -(-groups // -(-groups // most)), rows
+
+
+def loss_slabs(groups: int, blocks: int, features: int, processors: int) -> int:
+    """The fewest slabs, over all groups together, whose workgroups nearly fill their waves."""
+    across = max(1, -(-features // LOSS_FEATURES))
+
+    def filled(slabs: int) -> float:
+        waves = -(-slabs * across // processors)
+        return min(slabs // groups * groups * across / (waves * processors), FULL_ENOUGH)
+
+    counts = (waves * processors // across for waves in LOSS_WAVES)
+    return max((min(max(n, groups), groups * blocks) for n in counts), key=filled)

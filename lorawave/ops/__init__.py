@@ -5,6 +5,7 @@ from lorawave.ops.attend import attention
 from lorawave.ops.bias import Alibi, RelativeBias, T5Bias
 from lorawave.ops.dropout import dropout_mask
 from lorawave.ops.lora import lora_linear
+from lorawave.ops.loss import linear_cross_entropy
 from lorawave.ops.output import fused_output_projection_residual
 from lorawave.ops.qkv import fused_qkv_projection
 from lorawave.ops.quantize import asymmetric_quantize_lora, symmetric_quantize_lora
@@ -19,6 +20,7 @@ __all__ = [
     "dropout_mask",
     "fused_output_projection_residual",
     "fused_qkv_projection",
+    "linear_cross_entropy",
     "lora_linear",
     "symmetric_quantize_lora",
 ]

@@ -3,6 +3,7 @@
 from lorawave.reference.attend import attention
 from lorawave.reference.dropout import dropout_mask
 from lorawave.reference.lora import lora_linear
+from lorawave.reference.loss import linear_cross_entropy
 from lorawave.reference.projections import fused_output_projection_residual, fused_qkv_projection
 from lorawave.reference.quantize import asymmetric_quantize_lora, symmetric_quantize_lora
 
@@ -12,6 +13,7 @@ __all__ = [
     "dropout_mask",
     "fused_output_projection_residual",
     "fused_qkv_projection",
+    "linear_cross_entropy",
     "lora_linear",
     "symmetric_quantize_lora",
 ]
