@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,7 +30,14 @@ from lorawave.runtime import overlap
 from lorawave.runtime.binding import Call, Interface, check_tensor, specialize
 from lorawave.runtime.launch import Launch, target_of
 from lorawave.runtime.private import increment_versions
-from lorawave.runtime.signatures import BySignature, Fingerprint, fingerprint, picker, remember
+from lorawave.runtime.signatures import (
+    BySignature,
+    Fingerprint,
+    addresses,
+    fingerprint,
+    picker,
+    remember,
+)
 from lorawave.runtime.tuning import Tuning, applied, processors, stored_for
 
 interceptor: ContextVar[Callable[[Kernel, Sequence[Any]], None] | None] = ContextVar(
@@ -62,11 +70,17 @@ class Selection(NamedTuple):
         else:
             launch = launcher.prepare(call)
 
-        def listed(tensors: Sequence[Tensor], scalars: Sequence[Any]) -> None:
-            launch(tensors, scalars)
+        def listed(*arguments: Any) -> None:
+            launch(*arguments)
             emulation.launched.append(compiled)
 
         return listed if self.emulated else launch
+
+
+class _Prepared(NamedTuple):
+    launch: Launch
+    scalars_of: Callable[[Sequence[Any]], Any]
+    written_of: Callable[[Sequence[Any]], Any]
 
 
 class Kernel:
@@ -79,9 +93,9 @@ class Kernel:
         self._origin: tuple[Kernel, tuple[Any, ...]] | None = None  # What `split` was called with.
         self._fingerprints: dict[Hashable, Fingerprint] = {}
         self._programs: dict[Any, tuple[Program, Interface]] = {}
-        self._choosers: dict[Hashable, Chooser] = {}
+        self._choosers: dict[Hashable, tuple[Program, Chooser]] = {}
         self._variants: dict[Hashable, CompiledKernel] = {}
-        self._prepared: BySignature[Callable[[Sequence[Any]], None]] = BySignature()
+        self._prepared: BySignature[_Prepared] = BySignature()
         self._captures: Captures | None = None
 
     def __repr__(self) -> str:
@@ -156,43 +170,36 @@ class Kernel:
     def _run(
         self, args: Sequence[Any], kwargs: dict[str, Any], pinned: CompiledKernel | None
     ) -> None:
-        kinds, values = self._definition.kinds, self._definition.flatten(args, kwargs)
+        values = args  # If their types are known, they are flat already.
+        if kwargs or (identify := self._fingerprints.get(tuple(map(type, args)))) is None:
+            values = self._definition.flatten(args, kwargs)
+            types, kinds = tuple(map(type, values)), self._definition.kinds.values()
+            identify = remember(self._fingerprints, types, lambda: fingerprint(kinds, types))
         if (intercept := interceptor.get()) is not None:
             return intercept(self, values)
-        types = tuple(map(type, values))
-        if (identify := self._fingerprints.get(types)) is None:
-            identify = remember(
-                self._fingerprints, types, functools.partial(fingerprint, kinds.values(), types)
-            )
         if self._captures is not None:
             self._follow_captures()
-        facts, tensors = identify(values)
-        facts += emulation.target, pinned
-        run = self._prepared.get(facts, tensors) or self._prepared.find(
-            facts, tensors, functools.partial(self._prepare, values, pinned)
+        own, tensors = identify(values)
+        facts, at = (own, emulation.target, pinned), addresses(tensors)
+        launch, scalars_of, written_of = self._prepared.get(facts, tensors, at) or (
+            self._prepared.find(facts, tensors, functools.partial(self._prepare, values, pinned))
         )
-        run(values)
+        launch(tensors, at or (), scalars_of(values))
+        increment_versions(written_of(values))
 
     def _follow_captures(self) -> None:
         if self._captures is not None and self._captures.changed():
             self._programs, self._prepared, self._captures = {}, BySignature(), None
 
-    def _prepare(
-        self, values: Sequence[Any], pinned: CompiledKernel | None
-    ) -> Callable[[Sequence[Any]], None]:
+    def _prepare(self, values: Sequence[Any], pinned: CompiledKernel | None) -> _Prepared:
         if (selection := self._select(values, pinned)) is None:
-            return lambda values: None
-        launch, call, names = selection.launch(True), selection.call, list(self._definition.kinds)
-        tensors_of, scalars_of, written_of = (
-            picker([names.index(x) for x in group])
-            for group in (call.tensors, call.scalars, call.written)
+            return _Prepared(lambda *_: None, picker([]), picker([]))
+        names, groups = (
+            list(self._definition.kinds),
+            (selection.call.scalars, selection.call.written),
         )
-
-        def run(values: Sequence[Any]) -> None:
-            launch(tensors_of(values), scalars_of(values))
-            increment_versions(written_of(values))
-
-        return run
+        pickers = [picker([names.index(x) for x in group]) for group in groups]
+        return _Prepared(selection.launch(True), *pickers)
 
     def _select(self, values: Sequence[Any], pinned: CompiledKernel | None) -> Selection | None:
         """None if the call has nothing to write."""
@@ -222,7 +229,8 @@ class Kernel:
             if value is None or kind in (bool, Const):
                 constants[name] = _constant(definition.name, name, value, kind)
             elif isinstance(kind, MemoryType):
-                check_tensor(definition.name, name, value, kind)
+                if not (isinstance(value, Tensor) and value.dtype in kind.dtypes):
+                    check_tensor(definition.name, name, value, kind)
                 dtypes[name] = value.dtype
         key = tuple(dtypes.items()), tuple((k, v, repr(v)) for k, v in constants.items())
 
@@ -239,22 +247,31 @@ class Kernel:
         self, program: Program, constants: dict[str, Any], call: Call, target: str
     ) -> CompiledKernel:
         spec = specialize(call, program.held, alignment_matters=target in targets.GPUS)
-        tuned = self._with_tunings(program, target, call.sizes)
-        spec = self._chooser(tuned, spec, target).choose(
-            call.sizes, processors(call.device, target)
-        )
-        return remember(
-            self._variants,
-            (program.graph, repr(spec), repr(tuned.division), target),
-            lambda: CompiledKernel(self, tuned, constants, spec, target),
-        )
+        tuned, chooser = self._tuned(program, spec, target, call.sizes)
+        tiles = chooser.tiles(call.sizes, processors(call.device, target))
 
-    def _chooser(self, tuned: Program, spec: Specialization, target: str) -> Chooser:
-        key = tuned.graph, repr(spec), repr(tuned.division), target
-        return remember(self._choosers, key, lambda: Chooser(tuned, spec, target))
+        def compiled() -> CompiledKernel:
+            return CompiledKernel(self, tuned, constants, replace(spec, tiles=tiles), target)
+
+        return remember(self._variants, (chooser, *tiles.values()), compiled)
+
+    def _tuned(
+        self, program: Program, spec: Specialization, target: str, sizes: Mapping[str, int]
+    ) -> tuple[Program, Chooser]:
+        """With the tunings for these sizes, and with what chooses the remaining tiles."""
+        fitting = self._fitting(program, target, sizes)
+
+        def make() -> tuple[Program, Chooser]:
+            return (tuned := applied(program, fitting)), Chooser(tuned, spec, target)
+
+        assumed = *spec.sizes.values(), *spec.storage.values(), spec.wide, spec.contiguous
+        return remember(self._choosers, (program.graph, target, assumed, *map(id, fitting)), make)
+
+    def _fitting(self, program: Program, target: str, sizes: Mapping[str, int]) -> list[Tuning]:
+        return [x for x in self._tunings if x.fits(program, target, sizes)]
 
     def _with_tunings(self, program: Program, target: str, sizes: Mapping[str, int]) -> Program:
-        return applied(program, (x for x in self._tunings if x.fits(program, target, sizes)))
+        return applied(program, self._fitting(program, target, sizes))
 
 
 def _constant(kernel: str, name: str, value: Any, kind: Any) -> Any:

@@ -16,6 +16,7 @@ from lorawave.dsl.errors import ArgumentError, ArtifactError
 from lorawave.runtime import overlap
 from lorawave.runtime.artifact import Artifact
 from lorawave.runtime.binding import Call, satisfies, specialize
+from lorawave.runtime.launch import run
 from lorawave.runtime.nki import NkiModule
 
 
@@ -75,7 +76,7 @@ class LoadedKernel:
             if satisfies(found, entry.specialization)
         )
         store = overlap.copy_back({k: given.tensors[k].detach() for k in interface.written})
-        overlap.prepare(launcher, call)(list(call.tensors.values()), list(call.scalars.values()))
+        run(overlap.prepare(launcher, call), call.tensors.values(), call.scalars.values())
         for name in interface.written:
             original = given.tensors[name].detach()
             if original.data_ptr() != call.tensors[name].data_ptr():
@@ -86,7 +87,7 @@ class LoadedKernel:
         if not (call.device.type == "cpu" and emulation.target == self.target):
             check_device(self.name, self.target, call.device)
         if not call.writes_nothing:
-            module.prepare(call)(list(call.tensors.values()), list(call.scalars.values()))
+            run(module.prepare(call), call.tensors.values(), call.scalars.values())
 
     def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         extra = self._artifact.extra

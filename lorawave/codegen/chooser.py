@@ -46,9 +46,12 @@ class Chooser:
         self._cheapest = functools.lru_cache(1024)(self._compare)
 
     def choose(self, sizes: Mapping[str, int], processors: int | None = None) -> Specialization:
+        return dataclasses.replace(self._spec, tiles=self.tiles(sizes, processors))
+
+    def tiles(self, sizes: Mapping[str, int], processors: int | None = None) -> dict[str, int]:
         """`sizes` lacks those that are not known. `processors` defaults to the target's."""
         if not self._free or self._target not in targets.NAMES:
-            return self._spec
+            return {}
         classes = tuple((axis, width_class(sizes[axis])) for axis in self._widths if axis in sizes)
         gpu = targets.GPUS.get(self._target)
         if gpu and all(axis in sizes for axis in (*self._widths, *self._lengths)):
@@ -56,7 +59,7 @@ class Chooser:
             tiles = self._cheapest(classes, ends, processors or gpu.processors)
         else:
             tiles = self._proposals(_narrow(classes))[0].tiles
-        return dataclasses.replace(self._spec, tiles={axis: tiles[axis] for axis in self._free})
+        return {axis: tiles[axis] for axis in self._free}
 
     def _ends(self, axis: str, size: int) -> tuple[int, int]:
         return (1, SHORT) if size <= SHORT and axis in self._free else length_class(size)

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from lorawave.dispatch.plan import Plan, Results
-from lorawave.dispatch.routes import Routine
+from lorawave.dispatch.routes import Routine, autograd_function
+from lorawave.dispatch.schema import TENSORS
 from lorawave.dsl.errors import ResourceError
 from lorawave.dsl.structure import Structure
 from lorawave.runtime import private
@@ -20,26 +21,18 @@ from lorawave.runtime.signatures import picker
 In = TypeVar("In", bound=tuple[Any, ...])
 Out = TypeVar("Out", bound=tuple[Any, ...])
 
+Body = Callable[[In], Out] | Callable[[In, frozenset[str]], Out]
 Gradients = Mapping[str, Tensor | None]
 Fits = Callable[[Any], bool]
 
 _FLOATS = torch.float32, torch.float16, torch.bfloat16
-_SCHEMA: dict[Any, str] = {
-    Tensor: "Tensor",
-    int: "SymInt",
-    float: "float",
-    bool: "bool",
-    str: "str",
-    tuple[int, ...]: "SymInt[]",
-}
-_SCHEMA |= {kind | None: f"{name}?" for kind, name in _SCHEMA.items()}
-_SCHEMA[Any] = "Tensor?"
 
 
-def operator(name: str, **options: Any) -> Callable[[Callable[[In], Out]], Operator[In, Out]]:
+def operator(name: str, **options: Any) -> Callable[[Body[In, Out]], Operator[In, Out]]:
     """Decorates a function from one named tuple to another, of tensors that it allocated.
 
     It may look at shapes, strides and dtypes, but not at values. Its annotations name both tuples.
+    A second parameter gets the names of the inputs that will want a gradient.
     """
     return lambda forward: Operator(name, forward, **options)
 
@@ -60,7 +53,7 @@ class Operator(Generic[In, Out]):
     def __init__(
         self,
         name: str,
-        forward: Callable[[In], Out],
+        forward: Body[In, Out],
         outputs: Sequence[str] = (),
         unsaved: Sequence[str] = (),
         adds: Mapping[str, str] | None = None,
@@ -68,13 +61,13 @@ class Operator(Generic[In, Out]):
         check: Callable[[In], None] = lambda _: None,
         refusal: Callable[[In, Fits], str] | None = None,
     ) -> None:
-        inputs, self.result_type = typing.get_type_hints(forward).values()
+        inputs, *wanted, self.result_type = typing.get_type_hints(forward).values()
         self.inputs = typing.cast(Structure, Structure.of(inputs, {}))
-        self.forward, self.check, self.refusal = forward, check, refusal
+        self.forward: Any = forward
+        self.takes_wanted, self.check, self.refusal = bool(wanted), check, refusal
         self.outputs, self.unsaved, self.adds = outputs, unsaved, dict(adds or {})
-        self.schema = {key: _SCHEMA[kind] for key, kind in self.inputs.leaves.items()}
-        self.names = list(self.schema)
-        self.tensors = [key for key, kind in self.schema.items() if "Tensor" in kind]
+        self.names = list(self.inputs.leaves)
+        self.tensors = [key for key, kind in self.inputs.leaves.items() if kind in TENSORS]
         self._tensor_places = [self.names.index(key) for key in self.tensors]
         self._cast = [self.names.index(key) for key in autocast]
         self._forward = _Forward(name, self)
@@ -91,9 +84,13 @@ class Operator(Generic[In, Out]):
         values, wanted = self._flat(inputs), 0
         if torch.is_grad_enabled():
             for bit, place in enumerate(self._tensor_places):
-                if isinstance(x := values[place], Tensor) and x.requires_grad:
+                if (x := values[place]) is not None and getattr(x, "requires_grad", False):
                     wanted += 1 << bit
-        return self.result_type(*self._forward([*values, wanted], wanted != 0))
+        values.append(wanted)
+        return self.result_type(*self._forward(values, wanted != 0))
+
+    def named(self, wanted: int) -> frozenset[str]:
+        return frozenset(name for bit, name in enumerate(self.tensors) if wanted >> bit & 1)
 
     def checked(self, inputs: In) -> In:
         """The inputs as the body would get them."""
@@ -103,13 +100,12 @@ class Operator(Generic[In, Out]):
     def gradients(self, inputs: In, results: Out, grads: Out, wanted: Sequence[str]) -> Gradients:
         """The backward pass alone, for an autograd function that is made of several calls."""
         bits = sum(1 << self.tensors.index(name) for name in wanted)
-        values = [*self.inputs.flatten(inputs), *results, *grads, bits]
+        values = [*self.inputs.flatten(inputs), *results, *self._forward.outputs_of(grads), bits]
         return dict(zip(self.tensors, self._forward.backward(values, False)))
 
-    def _flat(self, inputs: In) -> Sequence[Any]:
+    def _flat(self, inputs: In) -> list[Any]:
         values = self.inputs.flatten(inputs)
         if torch.compiler.is_compiling() or private.any_autocast():
-            values = list(values)
             for place in self._cast:
                 values[place] = _autocast(values[place])
         return values
@@ -117,9 +113,9 @@ class Operator(Generic[In, Out]):
 
 def _autocast(x: Any) -> Any:
     if isinstance(x, Tensor) and x.dtype in _FLOATS:
-        kind = x.device.type
+        kind = "cuda" if x.is_cuda else x.device.type
         if kind != "meta" and torch.is_autocast_enabled(kind):
-            return x.to(torch.get_autocast_dtype(kind))
+            return x if x.dtype == (dtype := torch.get_autocast_dtype(kind)) else x.to(dtype)
     return x
 
 
@@ -130,26 +126,21 @@ class _Forward(Routine):
 
     def __init__(self, name: str, operator: Operator[Any, Any]) -> None:
         self.operator, fields = operator, operator.result_type._fields
-        super().__init__(name, operator.schema | {"wanted": "int"}, len(fields))
-        self._inner = [n for n, key in enumerate(fields) if key not in operator.outputs]
-        self._passed = {
-            operator.names.index(key): fields.index(output) for key, output in operator.adds.items()
-        }
-        self._derived = ~sum(1 << operator.tensors.index(key) for key in operator.adds)
-        everything, count = [*operator.names, *fields], len(operator.names)
-        self._replaced = [
-            (operator.names.index(key), count + n)
-            for n, key in enumerate(fields)
-            if key in operator.names
+        super().__init__(name, operator.inputs.leaves | {"wanted": int}, len(fields))
+        self.outputs = [n for n, key in enumerate(fields) if key in operator.outputs]
+        self.outputs_of = picker(self.outputs)
+        self._passed = [
+            (operator.names.index(key), self.outputs.index(fields.index(output)))
+            for key, output in operator.adds.items()
         ]
-        tensors = [n for n, key in enumerate(everything) if key in (*operator.tensors, *fields)]
-        self._saved = [
-            n for n in tensors if everything[n] not in (*operator.unsaved, *operator.adds)
-        ]
-        self._tensors, self._saved_of = tensors, picker(self._saved)
+        methods = {"forward": self._quick_forward, "backward": self._quick_backward}
+        node: Any = super(torch.autograd.Function, autograd_function(name, methods))
+        self._quick = node.apply  # Without its care for torch.func.
 
     def body(self, values: Sequence[Any]) -> Results:
-        return self.operator.forward(self.operator.inputs.build(values[:-1]))
+        operator = self.operator
+        wanted = [operator.named(values[-1])] * operator.takes_wanted
+        return operator.forward(operator.inputs.build(values[:-1]), *wanted)
 
     def check(self, values: Sequence[Any]) -> None:
         self.operator.check(self.operator.inputs.build(values[:-1]))
@@ -169,11 +160,12 @@ class _Forward(Routine):
     def _fitting(self, values: Sequence[Any]) -> Plan:
         """The backward pass is planned too: it compiles meanwhile, and is refused now if ever."""
 
-        def look_ahead(results: Results) -> None:
-            if (given := self._for_backward(values, results))[-1]:
-                ahead = self.backward.planned(given)
+        def look_ahead(results: Results) -> _Handover:
+            if (handover := _Handover(self.operator, values, results)).wanted:
+                ahead = self.backward.planned(self._rehearsed(handover, values, results))
                 assert ahead is not None
                 ahead.check()
+            return handover
 
         plan = Plan(self.body, values, look_ahead if values[-1] else None)
         plan.check()
@@ -181,14 +173,13 @@ class _Forward(Routine):
 
     def with_backward(self, values: Sequence[Any]) -> Results:
         results = self.body(values)
-        if (given := self._for_backward(values, results))[-1]:
-            self.backward.body(given)
+        if (handover := _Handover(self.operator, values, results)).wanted:
+            self.backward.body(self._rehearsed(handover, values, results))
         return results
 
-    def _for_backward(self, values: Sequence[Any], results: Results) -> list[Any]:
-        """The outputs stand in for their gradients."""
-        grads = [None if n in self._inner else x for n, x in enumerate(results)]
-        return self._joined(*self._split(values, results), grads)
+    def _rehearsed(self, handover: _Handover, values: Sequence[Any], results: Results) -> list[Any]:
+        """The backward pass's arguments, with the outputs standing in for their gradients."""
+        return handover.joined(handover.saved(values, results), self.outputs_of(results))
 
     def _fits(self, wanted: int, inputs: Any) -> bool:
         try:
@@ -197,59 +188,100 @@ class _Forward(Routine):
             return False
         return True
 
-    def _split(self, values: Sequence[Any], results: Results) -> tuple[Results, list[Any]]:
-        """The tensors to save, and all else that the backward pass takes but the gradients."""
-        rest = [*values[:-1], *results, values[-1] & self._derived]
-        for old, new in self._replaced:
-            if rest[new] is not None:
-                rest[old] = None
-        saved = self._saved_of(rest)
-        for place in self._tensors:
-            rest[place] = None
-        return saved, rest
+    def recorded(self, plan: Plan, values: Sequence[Any]) -> Results:
+        """Autograd pays for each tensor, so it sees only those that have to do with gradients."""
+        results: list[Any] = []
+        outputs = self._quick((plan, values, results), *plan.sequel.sources_of(values))
+        for place, x in zip(self.outputs, outputs):
+            results[place] = x
+        return results
 
-    def _joined(self, saved: Results, rest: Sequence[Any], grads: Results) -> list[Any]:
-        values = [*rest[:-1], *grads, rest[-1]]
-        for place, x in zip(self._saved, saved):
-            values[place] = x
-        return values
+    def _quick_forward(self, ctx: Any, call: Any, *_: Tensor) -> tuple[Any, ...]:
+        plan, values, results = call
+        results += plan.run(values)
+        ctx.handover = plan.sequel
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*plan.sequel.saved(values, results))
+        return tuple(self.outputs_of(results))
+
+    def _quick_backward(self, ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        return None, *ctx.handover.sources_of(self._gradients(ctx, grads))
 
     def save(self, ctx: Any, values: Sequence[Any], results: Results) -> None:
-        saved, ctx.rest = self._split(values, results)
-        ctx.save_for_backward(*saved)
-        ctx.mark_non_differentiable(*[x for n in self._inner if (x := results[n]) is not None])
+        ctx.handover = _Handover(self.operator, values, results)
+        ctx.save_for_backward(*ctx.handover.saved(values, results))
+        inner = [x for n, x in enumerate(results) if n not in self.outputs and x is not None]
+        ctx.mark_non_differentiable(*inner)
 
     def differentiate(self, ctx: Any, grads: Results) -> list[Tensor | None]:
+        return self._gradients(ctx, self.outputs_of(grads))
+
+    def _gradients(self, ctx: Any, grads: Results) -> list[Tensor | None]:
+        """From the outputs' to the arguments'."""
         found: list[Tensor | None] = [None] * (len(self.operator.names) + 1)
-        grads = [None if n in self._inner else x for n, x in enumerate(grads)]
-        if ctx.rest[-1] and any([x is not None for x in grads]):
-            values = self._joined(ctx.saved_tensors, ctx.rest, grads)
+        if ctx.handover.wanted and any([x is not None for x in grads]):
+            values = ctx.handover.joined(ctx.saved_tensors, grads)
             results = self.backward(values, torch.is_grad_enabled())
             for place, x in zip(self.operator._tensor_places, results):
                 found[place] = x
-        for place, output in self._passed.items():
+        for place, output in self._passed:
             found[place] = grads[output]
         return found
 
 
+class _Handover:
+    """What the backward pass takes from forward calls of one signature. It holds no tensor."""
+
+    def __init__(
+        self, operator: Operator[Any, Any], values: Sequence[Any], results: Results
+    ) -> None:
+        fields, count = operator.result_type._fields, len(operator.names)
+        wanted = operator.named(values[-1])
+        self.wanted = values[-1] & ~sum(1 << operator.tensors.index(key) for key in operator.adds)
+        self.sources_of = picker([n for n, key in enumerate(operator.names) if key in wanted])
+        given = [*values[:-1], *results]
+        left = {*operator.unsaved, *operator.adds}
+        replaced = {key for key, x in zip(fields, results) if x is not None}
+        self._places = [
+            n
+            for n, (key, x) in enumerate(zip([*operator.names, *fields], given))
+            if isinstance(x, Tensor) and key not in left and (n >= count or key not in replaced)
+        ]
+        self._saved_of = picker(self._places)
+        self._rest = [None if isinstance(x, Tensor) else x for x in given]
+
+    def saved(self, values: Sequence[Any], results: Results) -> Results:
+        return self._saved_of([*values[:-1], *results])
+
+    def joined(self, saved: Results, grads: Results) -> list[Any]:
+        values = [*self._rest, *grads, self.wanted]
+        for place, x in zip(self._places, saved):
+            values[place] = x
+        return values
+
+
 class _Backward(Routine):
-    """Takes the inputs, the results, their gradients and the bits. It gives one for each tensor."""
+    """Takes the inputs, the results, the outputs' gradients and the bits.
+
+    It gives a gradient for each tensor.
+    """
 
     def __init__(self, name: str, operator: Operator[Any, Any], rule: Any) -> None:
-        self.operator, self.rule = operator, rule
-        schema = {k: "Tensor?" if "Tensor" in x else x for k, x in operator.schema.items()}
-        for part in ("result", "grad"):
-            schema |= {f"{part}.{key}": "Tensor?" for key in operator.result_type._fields}
-        super().__init__(name, schema | {"wanted": "int"}, len(operator.tensors))
+        self.operator, self.rule, fields = operator, rule, operator.result_type._fields
+        self._outputs = [key for key in fields if key in operator.outputs]
+        schema = {k: Any if x in TENSORS else x for k, x in operator.inputs.leaves.items()}
+        schema |= {f"result.{key}": Any for key in fields}
+        schema |= {f"grad.{key}": Any for key in self._outputs}
+        super().__init__(name, schema | {"wanted": int}, len(operator.tensors))
 
     def body(self, values: Sequence[Any]) -> Results:
-        operator = self.operator
-        count, results = len(operator.names), len(operator.result_type._fields)
-        wanted = frozenset(x for bit, x in enumerate(operator.tensors) if values[-1] >> bit & 1)
+        operator, wanted = self.operator, self.operator.named(values[-1])
+        count, fields = len(operator.names), operator.result_type._fields
+        grads = dict(zip(self._outputs, values[count + len(fields) :]))
         found = self.rule(
             operator.inputs.build(values[:count]),
-            operator.result_type(*values[count : count + results]),
-            operator.result_type(*values[count + results : -1]),
+            operator.result_type(*values[count : count + len(fields)]),
+            operator.result_type(*map(grads.get, fields)),
             wanted,
         )
         return [found[name] if name in wanted else None for name in operator.tensors]

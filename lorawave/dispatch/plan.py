@@ -8,11 +8,10 @@ is needed, which lets them compile together.
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +21,7 @@ from lorawave import jit
 from lorawave.compiled import emulation
 from lorawave.dsl.errors import TraceError
 from lorawave.runtime import private
+from lorawave.runtime.launch import run
 from lorawave.runtime.signatures import picker
 
 Results = Sequence[Tensor | None]
@@ -30,7 +30,9 @@ Getter = Callable[[list[Any]], Any]
 """Takes a run's slots: its arguments, then its tensors in the order of their making."""
 
 _EMPTY = {torch.empty, torch.empty_like, torch.empty_permuted, Tensor.new_empty}
+_ZEROS = {torch.zeros, torch.zeros_like, Tensor.new_zeros}
 _READS = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__"}
+_MARK = "_lorawave_base"
 _poison = False
 
 
@@ -66,150 +68,231 @@ class Rehearsal:
 
     def __call__(self, kernel: jit.Kernel, values: Sequence[Any]) -> None:
         if (selection := kernel._select(values, None)) is not None:
-            self.compiles |= _Launch(selection, tuple).selection.compiled._pending
+            selection.compiled.preload(_without_memory(selection).call)
+            self.compiles |= selection.compiled._pending
 
 
 class Plan:
-    """`then` sees the body's results, which hold nothing, once its kernels are compiling."""
+    """`then` sees the body's results, which hold nothing, and what it gives is kept as `sequel`.
+
+    A run allocates each tensor just before its first use, and drops it after its last.
+    """
 
     def __init__(
-        self, body: Body, arguments: Sequence[Any], then: Callable[[Results], None] | None = None
+        self, body: Body, arguments: Sequence[Any], then: Callable[[Results], Any] | None = None
     ) -> None:
-        with torch.no_grad():
-            # Each gets a view of its own, in case two are the same tensor.
-            arguments = [x.detach() if isinstance(x, Tensor) else x for x in arguments]
-            recorder = _Recorder(arguments)
-            with jit.intercepted(recorder.hold), recorder:
-                results = body(arguments)
-        self._allocations = recorder.allocations
-        steps, recorder.steps = recorder.steps, []  # A cycle would keep the tensors alive.
-        self._pending = [make() for make in steps]
-        self._results = list(map(recorder.getter, results))
+        recorder = _Recorder(arguments)
+        with torch.no_grad(), jit.intercepted(recorder.hold), recorder:
+            results = body(recorder.arguments)
+        self._results = recorder.gather(results)
+        self._steps: list[Any] = recorder.scheduled()
+        self._blank = [None] * (recorder.count - len(arguments))
+        self._launches = [x for _, x, _ in self._steps if isinstance(x, _Launch)]
         device = next(x.device for x in arguments if isinstance(x, Tensor))
         self.run: Body = private.on_device(device, self._run)
-        self._steps: list[Getter] | None = None
-        if then is not None:
-            then(results)
+        self.sequel: Any = then and then(results)
 
     def check(self) -> None:
         """Raises unless every kernel fits its target."""
-        for step in self._pending:
-            if isinstance(step, _Launch):
-                step.selection.compiled.check()
+        for launch in self._launches:
+            launch.selection.compiled.check()
 
     def _run(self, arguments: Sequence[Any]) -> Results:
-        if (steps := self._steps) is None:
-            ready = [x.step() if isinstance(x, _Launch) else x for x in self._pending if x]
-            steps = self._steps = ready
-        slots = [*arguments, *[allocate() for allocate in self._allocations]]
-        for step in steps:
+        if self._launches:
+            self._steps = [
+                (fresh, step.ready() if isinstance(step, _Launch) else step, dead)
+                for fresh, step, dead in self._steps
+            ]
+            self._launches = []
+        slots = [*arguments, *self._blank]
+        for fresh, step, dead in self._steps:
+            for slot, allocate in fresh:
+                slots[slot] = allocate()
             step(slots)
-        return [result(slots) for result in self._results]
+            for slot in dead:
+                slots[slot] = None
+        return self._results(slots)
 
 
-class _Launch:
-    """It keeps none of the tensors that it was recorded with."""
+class _Launch(NamedTuple):
+    """With `shifts`, `tensors` gives those that the arguments are views of, so many bytes in."""
 
-    def __init__(self, selection: jit.Selection, tensors: Getter) -> None:
-        shapes = {
-            name: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
-            for name, x in selection.call.tensors.items()
-        }
-        self.selection = selection._replace(call=selection.call._replace(tensors=shapes))
-        self._tensors = tensors
-        selection.compiled.preload(self.selection.call)
+    selection: jit.Selection
+    tensors: Getter
+    shifts: list[int] | None
 
-    def step(self) -> Getter:
-        launch, tensors = self.selection.launch(may_overlap=False), self._tensors
-        scalars = list(self.selection.call.scalars.values())
-        return lambda slots: launch(tensors(slots), scalars)
+    def ready(self) -> Getter:
+        launch, tensors, shifts = self.selection.launch(False), self.tensors, self.shifts
+        scalars, address = list(self.selection.call.scalars.values()), Tensor.data_ptr
+        if shifts is None:
+            return lambda slots: run(launch, tensors(slots), scalars)
+        return lambda slots: launch(
+            (), [*map(operator.add, map(address, tensors(slots)), shifts)], scalars
+        )
+
+
+class _Base(NamedTuple):
+    """The tensor in a slot, as it was when the body ran."""
+
+    slot: int
+    layout: tuple[torch.Size, tuple[int, ...]]
+    offset: int
+    dtype: torch.dtype
 
 
 class _Recorder(TorchFunctionMode):
-    """Gives each new tensor a slot, and follows each view back to one."""
+    """Gives each new tensor a slot, and marks it and its views with that. It keeps none alive."""
 
     def __init__(self, arguments: Sequence[Any]) -> None:
         super().__init__()
-        self.allocations: list[Callable[[], Tensor | None]] = []
-        self.steps: list[Callable[[], Getter | _Launch | None]] = []  # To call outside the mode.
-        self._slots = list(arguments)
-        self._origins = {id(x): (n, x) for n, x in enumerate(arguments)}  # x keeps its id taken.
-
-    def hold(self, kernel: jit.Kernel, values: Sequence[Any]) -> None:
-        self.steps.append(functools.partial(self._launch, kernel, values))
+        self.count, self._recording = len(arguments), True
+        # Each gets a view of its own, in case two are the same tensor.
+        self.arguments = [
+            self._marked(x.detach(), n) if isinstance(x, Tensor) else x
+            for n, x in enumerate(arguments)
+        ]
+        self._allocators: dict[int, Callable[[], Tensor]] = {}
+        self._steps: list[tuple[Getter | _Launch, Collection[int]]] = []
+        self._used: set[int] = set()  # By the step that is being made.
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.__name__, kwargs or {}
+        if not self._recording:
+            return func(*args, **kwargs)
         if name in _READS:
             raise TraceError(
                 "An operator's Python runs once for many calls: it cannot read values."
             )
         result = func(*args, **kwargs)
         parts = result if isinstance(result, tuple | list) and result else [result]
-        if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
-            self.steps.append(functools.partial(self._torch_step, func, args, kwargs, None))
+        if name == "__setitem__" or "out" in kwargs or (name.endswith("_") and name[-2] != "_"):
+            self._torch_step(func, args, kwargs, None)
         elif not isinstance(parts[0], Tensor):
             pass
         elif args and isinstance(args[0], Tensor) and _shares_memory(parts[0], args[0]):
-            self._origins |= {id(x): (self._origin(args[0]), x) for x in parts}
+            for view in parts:
+                setattr(view, _MARK, _base(args[0]))
         else:
-            self._origins[id(result)] = (slot := len(self._slots)), result
-            self._slots.append(result)
-            self.allocations.append(_allocator(result) if func in _EMPTY else type(None))
-            if func not in _EMPTY:
-                self.steps.append(functools.partial(self._torch_step, func, args, kwargs, slot))
+            self._marked(result, slot := self._new_slot())
+            if func in _EMPTY or func in _ZEROS:
+                self._allocators[slot] = _allocator(result, func in _ZEROS)
+            else:
+                self._torch_step(func, args, kwargs, slot)
         return result
 
-    def _origin(self, tensor: Tensor) -> int:
-        if id(tensor) not in self._origins:
-            raise TraceError("An operator's Python uses a tensor that is not among its inputs.")
-        return self._origins[id(tensor)][0]
+    def hold(self, kernel: jit.Kernel, values: Sequence[Any]) -> None:
+        self._recording = False
+        try:
+            with private.without_function_modes():
+                if (selection := kernel._select(values, None)) is not None:
+                    self._add(self._launch(selection))
+        finally:
+            self._recording = True
 
-    def getter(self, value: Any) -> Getter:
+    def gather(self, results: Results) -> Getter:
+        """Ends the recording."""
+        absent = self._new_slot()
+        slots = [absent if x is None else _base(x).slot for x in results]
+        for n, x in enumerate(results):
+            if x is not None and not _is_whole(x):
+                slots[n] = self._new_slot()
+                self._torch_step(lambda view: view, (x,), {}, slots[n])
+        self._steps.append((len, slots))  # It does nothing, but counts as a use.
+        return picker(slots)
+
+    def scheduled(self) -> list[tuple[Any, Getter | _Launch, list[int]]]:
+        """Each step, between the tensors that it is the first and the last to use."""
+        last = {slot: n for n, (_, used) in enumerate(self._steps) for slot in used}
+        waiting, final = dict(self._allocators), len(self._steps) - 1
+        return [
+            (
+                [(slot, waiting.pop(slot)) for slot in used if slot in waiting],
+                step,
+                [slot for slot in used if slot >= len(self.arguments) and last[slot] == n < final],
+            )
+            for n, (step, used) in enumerate(self._steps)
+        ]
+
+    def _new_slot(self) -> int:
+        self.count += 1
+        return self.count - 1
+
+    def _marked(self, x: Tensor, slot: int) -> Tensor:
+        setattr(x, _MARK, _Base(slot, (x.shape, x.stride()), int(x.storage_offset()), x.dtype))
+        return x
+
+    def _slot(self, x: Tensor) -> int:
+        self._used.add(slot := _base(x).slot)
+        return slot
+
+    def _add(self, step: Getter | _Launch) -> None:
+        self._steps.append((step, self._used))
+        self._used = set()
+
+    def _getter(self, value: Any) -> Getter:
         if type(value) in (tuple, list):
-            kind, parts = type(value), list(map(self.getter, value))
+            kind, parts = type(value), list(map(self._getter, value))
             return lambda slots: kind([part(slots) for part in parts])
         if not isinstance(value, Tensor):
             return lambda _: value
-        base = self._slots[slot := self._origin(value)]
-        layout, shift = (
-            (value.shape, value.stride()),
-            value.storage_offset() - base.storage_offset(),
-        )
-        if (layout, shift) == ((base.shape, base.stride()), 0):
+        slot, layout, shift = self._slot(value), (value.shape, value.stride()), _shift(value)
+        if _is_whole(value):
             return operator.itemgetter(slot)
         return lambda slots: slots[slot].as_strided(*layout, slots[slot].storage_offset() + shift)
 
-    def _torch_step(self, func: Any, args: Any, kwargs: dict[str, Any], slot: int | None) -> Getter:
-        positional, named = self.getter(args), {k: self.getter(x) for k, x in kwargs.items()}
+    def _torch_step(self, func: Any, args: Any, kwargs: dict[str, Any], slot: int | None) -> None:
+        positional, named = self._getter(args), {k: self._getter(x) for k, x in kwargs.items()}
 
         def step(slots: list[Any]) -> None:
             result = func(*positional(slots), **{k: get(slots) for k, get in named.items()})
             if slot is not None:
                 slots[slot] = result
 
-        return step
+        self._used.update(() if slot is None else [slot])
+        self._add(step)
 
-    def _launch(self, kernel: jit.Kernel, values: Sequence[Any]) -> _Launch | None:
-        if (selection := kernel._select(values, None)) is None:
-            return None
-        tensors = list(selection.call.tensors.values())
-        slots = list(map(self._origin, tensors))
-        # Native code takes only a tensor's address, so a view that starts there need not be made.
-        native = not selection.emulated and selection.call.device.type in ("cpu", "cuda")
-        if native and all(
-            x.data_ptr() == self._slots[n].data_ptr() for x, n in zip(tensors, slots)
-        ):
-            return _Launch(selection, picker(slots))
-        return _Launch(selection, self.getter(tensors))
+    def _launch(self, selection: jit.Selection) -> _Launch:
+        tensors, held = list(selection.call.tensors.values()), _without_memory(selection)
+        selection.compiled.preload(held.call)
+        if selection.emulated or selection.call.device.type not in ("cpu", "cuda"):
+            return _Launch(held, self._getter(tensors), None)
+        # Native code takes only addresses, so no view need be made.
+        slots = list(map(self._slot, tensors))
+        return _Launch(held, picker(slots), [_shift(x) * x.itemsize for x in tensors])
+
+
+def _base(x: Tensor) -> _Base:
+    if (base := getattr(x, _MARK, None)) is None:
+        raise TraceError("An operator's Python uses a tensor that is not among its inputs.")
+    return base
+
+
+def _shift(view: Tensor) -> int:
+    if view.dtype != (base := _base(view)).dtype:
+        raise TraceError("An operator's Python cannot view a tensor as another dtype.")
+    return int(view.storage_offset()) - base.offset
+
+
+def _is_whole(x: Tensor) -> bool:
+    return not _shift(x) and (x.shape, x.stride()) == _base(x).layout
+
+
+def _without_memory(selection: jit.Selection) -> jit.Selection:
+    shapes = {
+        name: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+        for name, x in selection.call.tensors.items()
+    }
+    return selection._replace(call=selection.call._replace(tensors=shapes))
 
 
 def _shares_memory(a: Tensor, b: Tensor) -> bool:
     return a.untyped_storage() is b.untyped_storage()
 
 
-def _allocator(like: Tensor) -> Callable[[], Tensor]:
+def _allocator(like: Tensor, zeros: bool) -> Callable[[], Tensor]:
     allocate = private.allocator(like)
+    if zeros:
+        return lambda: allocate().zero_()
     if like.is_floating_point() and (_poison or torch.are_deterministic_algorithms_enabled()):
         return lambda: allocate().fill_(math.nan)
     return allocate

@@ -7,7 +7,7 @@ it. A mode, a tracer or a tensor subclass gets a custom operator, which ends in 
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,11 +15,12 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from lorawave import jit
-from lorawave.dispatch.plan import Body, Plan, Rehearsal, Results, settings
+from lorawave.dispatch.plan import Plan, Rehearsal, Results, settings
+from lorawave.dispatch.schema import Schema
 from lorawave.dsl.errors import DerivativeError
 from lorawave.runtime import private
 from lorawave.runtime.binding import unreadable
-from lorawave.runtime.signatures import BySignature, picker
+from lorawave.runtime.signatures import BySignature, addresses, picker
 
 _PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
 _ABSENT = torch.float64  # No kernel has it, so an empty result of this dtype can stand for None.
@@ -28,26 +29,22 @@ _ABSENT = torch.float64  # No kernel has it, so an empty result of this dtype ca
 class Routine(abc.ABC):
     """One direction of an operator, as a function of flat arguments with a fixed number of results.
 
-    `schema` has each argument's type in torch's words.
+    `schema` has each argument's annotation.
     """
 
-    def __init__(self, name: str, schema: Mapping[str, str], results: int) -> None:
-        self.name, kinds = name, list(schema.values())
-        self._tensors_of = picker([n for n, x in enumerate(kinds) if "Tensor" in x])
-        self._others_of = picker([n for n, x in enumerate(kinds) if "Tensor" not in x])
+    def __init__(self, name: str, schema: Mapping[str, Any], results: int) -> None:
+        self.name, self._schema = name, Schema(schema)
+        self._tensors_of, self._others_of = map(picker, self._schema.places)
         self._plans: BySignature[Plan] = BySignature()
-        listed = ", ".join(f"{kind} {key.replace('.', '_')}" for key, kind in schema.items())
         self._op = torch.library.custom_op(
             f"lorawave::{name}",
             self._implementation,
             mutates_args=(),
-            schema=f"({listed}) -> ({', '.join(['Tensor'] * results)})",
+            schema=f"({self._schema}) -> ({', '.join(['Tensor'] * results)})",
         )
         self._op.register_fake(self._fake)
         self._op.register_autograd(self._backward_of_op, setup_context=self._setup_of_op)
         self._node = _node(self)
-        base: Any = super(torch.autograd.Function, self._node)  # Without its care for torch.func.
-        self._record = base.apply
 
     @abc.abstractmethod
     def body(self, values: Sequence[Any]) -> Results:
@@ -79,20 +76,21 @@ class Routine(abc.ABC):
             if isinstance(intercept, Rehearsal):
                 with torch.no_grad():
                     return self.with_backward(values)
-            run: Body = self.body
-        elif private.watched() or (plan := self.planned(values, True)) is None:
+            return self._node.apply(*values, self.body) if recorded else self.body(values)
+        if private.watched() or (plan := self.planned(values, True)) is None:
             return self._dispatched(values)
-        else:
-            run = plan.run
-        return self._record(*values, run) if recorded else run(values)
+        return self.recorded(plan, values) if recorded else plan.run(values)
+
+    def recorded(self, plan: Plan, values: Sequence[Any]) -> Results:
+        return self._node.apply(*values, plan.run)
 
     def planned(self, values: Sequence[Any], plain_only: bool = False) -> Plan | None:
         given = self._tensors_of(values)
         if not _PLAIN.issuperset(types := tuple(map(type, given))) and plain_only:
             return None
         tensors = [x for x in given if x is not None]
-        facts: list[Hashable] = [types, settings(), *self._others_of(values)]
-        if (plan := self._plans.get(facts, tensors)) is not None:
+        facts = types, settings(), tuple(self._others_of(values))
+        if (plan := self._plans.get(facts, tensors, addresses(tensors))) is not None:
             return plan
         if plain_only and any(x.is_meta or unreadable(x) for x in tensors):
             return None
@@ -114,24 +112,26 @@ class Routine(abc.ABC):
         return _present(self._through_op(values))
 
     def _through_op(self, values: Sequence[Any]) -> Any:
-        results = self._op(*values)
+        results = self._op(*self._schema.packed(values))
         return (results,) if isinstance(results, Tensor) else results
 
     def _implementation(self, *given: Any) -> Any:
-        values = [tuple(x) if isinstance(x, list) else x for x in given]
+        values = self._schema.unpacked(given)
         plan = None if jit.interceptor.get() else self.planned(values)
         return _padded(plan.run(values) if plan else self.body(values), values)
 
-    def _fake(self, *values: Any) -> Any:
+    def _fake(self, *given: Any) -> Any:
         """Whichever way the body branches on a size, its results have the same shapes."""
+        values = self._schema.unpacked(given)
         with jit.intercepted(lambda *_: None), private.without_guards(values):
             return _padded(self.body(values), values)
 
     def _setup_of_op(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        self.setup(ctx, inputs, [output] if isinstance(output, Tensor) else output)
+        results = [output] if isinstance(output, Tensor) else output
+        self.setup(ctx, self._schema.unpacked(inputs), results)
 
     def _backward_of_op(self, ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        return tuple(self.differentiate(ctx, _present(grads)))
+        return *self._tensors_of(self.differentiate(ctx, _present(grads))), None, None, None
 
     def setup(self, ctx: Any, values: Sequence[Any], results: Results) -> None:
         ctx.set_materialize_grads(False)
@@ -150,9 +150,12 @@ def _node(routine: Routine) -> Any:
         "backward": lambda ctx, *grads: (*routine.differentiate(ctx, grads), None),
         "jvp": jvp,
     }
-    members = {name: staticmethod(x) for name, x in methods.items()}
-    name = routine.name.title().replace("_", "")
-    return type(name, (torch.autograd.Function,), {**members, "generate_vmap_rule": True})
+    return autograd_function(routine.name, methods)
+
+
+def autograd_function(name: str, methods: Mapping[str, Callable[..., Any]]) -> Any:
+    members = {key: staticmethod(x) for key, x in methods.items()} | {"generate_vmap_rule": True}
+    return type(name.title().replace("_", ""), (torch.autograd.Function,), members)
 
 
 def _no_tangent(name: str) -> DerivativeError:

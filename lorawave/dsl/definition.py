@@ -44,6 +44,12 @@ class Definition:
         self.location = Location(function.__code__.co_filename, function.__code__.co_firstlineno)
         self.signature = inspect.signature(function)
         parameters = self.signature.parameters
+        plain = [x.default for x in parameters.values() if x.kind != x.KEYWORD_ONLY]
+        self._left_out = {  # The defaults that follow so many arguments.
+            n: plain[n:]
+            for n, x in enumerate(plain)
+            if x is not inspect.Parameter.empty and len(plain) == len(parameters)
+        }
         try:
             for name, x in parameters.items():
                 if x.kind in (x.VAR_POSITIONAL, x.VAR_KEYWORD):
@@ -73,7 +79,9 @@ class Definition:
             return args
         if not args and any("." in name for name in kwargs):
             return self._by_leaf(kwargs)
-        if kwargs or len(args) != len(self.signature.parameters):
+        if not kwargs and len(args) in self._left_out:
+            args = *args, *self._left_out[len(args)]
+        elif kwargs or len(args) != len(self.signature.parameters):
             try:
                 bound = self.signature.bind(*args, **kwargs)
             except TypeError as error:

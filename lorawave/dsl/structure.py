@@ -32,13 +32,17 @@ class Structure:
         self.kind, self.path, self.optional = kind, path, optional
         self.fields: dict[str, Structure | None] = {}
         self.leaves: dict[str, Any] = {}
+        self._records: list[tuple[int, Structure]] = []  # At any depth, each with its first leaf.
         for name, annotation in annotations.items():
             dotted = f"{path}.{name}" if path else name
             annotation = _evaluated(annotation, scope, dotted)
             inner = self.fields[name] = Structure.of(annotation, scope, dotted)
+            if inner is not None:
+                below = (0, inner), *inner._records
+                self._records += [(len(self.leaves) + n, record) for n, record in below]
             self.leaves |= inner.leaves if inner else {dotted: annotation}
-        self.nested = any(self.fields.values())
-        self._records = [(n, x.kind) for n, x in enumerate(self.fields.values()) if x and x.kind]
+        self.nested = bool(self._records)
+        self._tuple = kind if kind and issubclass(kind, tuple) else None
 
     @classmethod
     def of(cls, annotation: Any, scope: Mapping[str, Any], path: str = "") -> Structure | None:
@@ -61,14 +65,15 @@ class Structure:
 
     def is_built(self, values: Sequence[Any]) -> bool:
         """Whether as many values as there are leaves hold records instead."""
-        return self.nested and any([isinstance(values[n], kind) for n, kind in self._records])
+        kinds = [inner.kind if inner else None for inner in self.fields.values()]
+        return any(isinstance(value, kind) for value, kind in zip(values, kinds) if kind)
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """By leaf, from these defaults of the fields and else from those of their own fields."""
         found: dict[str, Any] = {}
         for name, inner in self.fields.items():
             if inner is not None and name in given:
-                found |= dict(zip(inner.leaves, inner._leaves_of(given[name])))
+                found |= dict(zip(inner.leaves, inner.flatten(inner._fields_of(given[name]))))
             elif inner is not None:
                 own = inspect.signature(inner.kind or tuple).parameters.values()
                 found |= inner.defaults(
@@ -78,24 +83,23 @@ class Structure:
                 found[f"{self.path}.{name}" if self.path else name] = given[name]
         return found
 
-    def flatten(self, values: Sequence[Any]) -> Sequence[Any]:
+    def flatten(self, values: Sequence[Any]) -> list[Any]:
         """The leaves, from the fields' values in order. A record of None has None in each."""
-        if not self.nested:
-            return values
-        found: list[Any] = []
-        for inner, value in zip(self.fields.values(), values):
-            found += [value] if inner is None else inner._leaves_of(value)
+        found = list(values)
+        for n, inner in self._records:
+            record = found[n]
+            found[n : n + 1] = record if type(record) is inner._tuple else inner._fields_of(record)
         return found
 
-    def _leaves_of(self, record: Any) -> Sequence[Any]:
+    def _fields_of(self, record: Any) -> list[Any]:
         if record is None:
-            return [None] * len(self.leaves)
+            return [None] * len(self.fields)
         if self.kind is not None and not isinstance(record, self.kind):
             raise ArgumentError(
                 f"The argument '{self.path}' must be a {self.kind.__name__}, "
                 f"not {type(record).__name__}."
             )
-        return self.flatten([getattr(record, name) for name in self.fields])
+        return [getattr(record, name) for name in self.fields]
 
     def build(self, leaves: Sequence[Any]) -> Any:
         """The inverse of `flatten`. An optional record is None if all its leaves are."""
@@ -104,8 +108,8 @@ class Structure:
         values = list(self._values(leaves)) if self.nested else leaves
         if self.kind is None:
             return values
-        if issubclass(self.kind, tuple):
-            return tuple.__new__(self.kind, values)
+        if self._tuple:
+            return tuple.__new__(self._tuple, values)
         record: Any = object.__new__(self.kind)  # Its own checks would not take stand-ins.
         for name, value in zip(self.fields, values):
             object.__setattr__(record, name, value)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,6 +78,11 @@ class MemoryType:
 
     axes: Axes
     dtype: torch.dtype | None
+
+    @property
+    def dtypes(self) -> Collection[torch.dtype]:
+        """That an argument may have."""
+        return [self.dtype] if self.dtype else DTYPE_NAMES
 
     def __or__(self, other: None) -> MemoryType:
         return self  # `Memory[M] | None` only informs the reader: any argument may be None.

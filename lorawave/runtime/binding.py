@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import numbers
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -49,24 +52,28 @@ class Interface:
         scalars = {name: DTYPE_NAMES[dtype] for name, dtype in program.scalars.items()}
         return cls(program.name, memories, scalars, sorted(program.written), program.blocks)
 
+    @functools.cached_property
+    def _types(self) -> dict[str, MemoryType]:
+        return {k: MemoryType(tuple(axes), DTYPES[x]) for k, (axes, x) in self.memories.items()}
+
     def bind(self, values: Mapping[str, Any], held: Mapping[str, int]) -> Call:
         """Checks everything about a call. `held` are sizes that are already compiled in."""
-        sizes, origins = dict(held), dict.fromkeys(held, "the compiled kernel")
-        tensors = {name: values[name] for name in self.memories}
-        for name, (axes, dtype) in self.memories.items():
-            tensor = tensors[name]
-            check_tensor(self.name, name, tensor, MemoryType(tuple(axes), DTYPES[dtype]))
-            for axis, size in zip(axes, tensor.shape):
+        sizes, tensors = dict(held), {name: values[name] for name in self.memories}
+        for name, kind in self._types.items():
+            check_tensor(self.name, name, tensor := tensors[name], kind)
+            for axis, size in zip(kind.axes, tensor.shape):
                 if sizes.setdefault(axis, size) != size:
+                    first = next(f"'{k}'" for k, x in self._types.items() if axis in x.axes)
+                    origin = "the compiled kernel" if axis in held else first
                     raise _error(
                         self.name,
                         name,
-                        f"has shape {list(tensor.shape)} for axes {show_axes(axes)}, "
-                        f"but {axis} is {sizes[axis]} in {origins[axis]}",
+                        f"has shape {list(tensor.shape)} for axes {show_axes(kind.axes)}, "
+                        f"but {axis} is {sizes[axis]} in {origin}",
                     )
-                origins.setdefault(axis, f"'{name}'")
-            repeats = any(n > 1 and step == 0 for n, step in zip(tensor.shape, tensor.stride()))
-            if name in self.written and repeats and tensor.numel():
+        for name in self.written:
+            layout = zip(tensors[name].shape, tensors[name].stride())
+            if any(n > 1 and step == 0 for n, step in layout) and tensors[name].numel():
                 raise _error(self.name, name, "is written, but it is a broadcast view. Clone it")
         for axis, outer, block, numbered in self.blocks:
             name = next((k for k, (axes, _) in self.memories.items() if axis in axes), "")
@@ -113,8 +120,7 @@ def check_tensor(kernel: str, name: str, tensor: Any, kind: MemoryType) -> None:
     if tensor.dim() != len(kind.axes):
         expected = f"{len(kind.axes)} dimensions {show_axes(kind.axes)}"
         raise _error(kernel, name, f"must have {expected}, but its shape is {list(tensor.shape)}")
-    allowed = [kind.dtype] if kind.dtype else list(DTYPE_NAMES)
-    if tensor.dtype not in allowed:
+    if tensor.dtype not in (allowed := kind.dtypes):
         raise _error(
             kernel, name, f"has dtype {tensor.dtype}, but must be {' or '.join(map(str, allowed))}"
         )
@@ -130,15 +136,17 @@ def unreadable(tensor: Tensor) -> str | None:
         room = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
     except RuntimeError:
         return "has no memory of its own, as inside torch.func's transforms"
-    if tensor.numel() and room < span(tensor):
+    if max(room, 0) < span(tensor):
         return "has no memory: its storage was freed, as FSDP does between a module's calls"
     return None
 
 
 def span(tensor: Tensor) -> int:
     """The bytes from a tensor's first element to the end of its last."""
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
-    return (last + 1) * tensor.itemsize if tensor.numel() else 0
+    if tensor.is_contiguous():  # As every empty one is.
+        return tensor.nbytes
+    last = sum(map(operator.mul, tensor.shape, steps := tensor.stride())) - sum(steps)
+    return (last + 1) * tensor.itemsize
 
 
 def strides(tensor: Tensor) -> list[int]:
@@ -147,13 +155,15 @@ def strides(tensor: Tensor) -> list[int]:
 
 
 def storage(tensor: Tensor, alignment_matters: bool) -> Storage:
-    dims = list(reversed(range(tensor.dim())))
-    unit = [d for d in dims if tensor.stride(d) == 1] + [d for d in dims if tensor.shape[d] <= 1]
+    shape, steps = tensor.shape, tensor.stride()
+    dims = range(len(shape) - 1, -1, -1)
+    unit = [d for d in dims if steps[d] == 1] or [d for d in dims if shape[d] <= 1]
     if not unit or not alignment_matters:
         return Storage(unit[0] if unit else None)
-    steps = [n for d, n in enumerate(strides(tensor)) if d != unit[0]] + [tensor.shape[unit[0]]]
-    amounts = [tensor.data_ptr(), *(n * tensor.itemsize for n in steps)]
-    return Storage(unit[0], tensor.numel() > 0 and all(n % ALIGNMENT == 0 for n in amounts))
+    amounts = strides(tensor)
+    amounts[unit[0]] = shape[unit[0]]
+    common = math.gcd(tensor.data_ptr(), math.gcd(*amounts) * tensor.itemsize)
+    return Storage(unit[0], 0 not in shape and common % ALIGNMENT == 0)
 
 
 def specialize(call: Call, held: tuple[str, ...], alignment_matters: bool) -> Specialization:

@@ -111,8 +111,10 @@ class CpuLauncher:
     def prepare(self, call: Call) -> Launch:
         count, pack = grid(self.entry, call, _MAX_WORKGROUPS), packer(self.entry, call)
 
-        def launch(tensors: Sequence[torch.Tensor], scalars: Sequence[Any]) -> None:
-            device, slots = _device(count), pack(tensors, scalars)
+        def launch(
+            tensors: Sequence[torch.Tensor], at: Sequence[int], scalars: Sequence[Any]
+        ) -> None:
+            device, slots = _device(count), pack(at, scalars)
             with device.lock:
                 module, arguments = self._module(device, "main"), rt.VmVariantList(2)
                 arguments.push_ref(module.view)
@@ -120,7 +122,9 @@ class CpuLauncher:
                 ctypes.memmove(module.address, slots, len(slots))
                 module.context.invoke(module.function, arguments, rt.VmVariantList(1))
 
-        def launch_saved(tensors: Sequence[torch.Tensor], scalars: Sequence[Any]) -> None:
+        def launch_saved(
+            tensors: Sequence[torch.Tensor], at: Sequence[int], scalars: Sequence[Any]
+        ) -> None:
             """Calls the function that IREE's own tools would, which returns what it wrote."""
             device, interface = _device(count), self.artifact.interface
             written = [

@@ -33,7 +33,9 @@ class InterpreterLauncher:
         interface = [*call.tensors, *call.scalars]
         floats = [isinstance(value, float) for value in call.scalars.values()]
 
-        def launch(tensors: Sequence[torch.Tensor], scalars: Sequence[Any]) -> None:
+        def launch(
+            tensors: Sequence[torch.Tensor], at: Sequence[int], scalars: Sequence[Any]
+        ) -> None:
             numbers = [float(x) if f else wrap(int(x), i64) for x, f in zip(scalars, floats)]
             with torch.device("cpu"):
                 interpret(program, dict(zip(interface, [*tensors, *numbers])), sizes)
@@ -51,7 +53,9 @@ class LaneLauncher:
         count = grid(self.entry, call, self.target.max_workgroups, _PROCESSORS)
         pack = packer(self.entry, call)
 
-        def launch(tensors: Sequence[torch.Tensor], scalars: Sequence[Any]) -> None:
+        def launch(
+            tensors: Sequence[torch.Tensor], at: Sequence[int], scalars: Sequence[Any]
+        ) -> None:
             scratch = torch.empty(
                 count * self.entry.scratch_bytes + 128, dtype=torch.uint8, device="cpu"
             )
@@ -61,7 +65,7 @@ class LaneLauncher:
                 Region(name, tensor.data_ptr(), span(tensor), name in self.interface.written)
                 for name, tensor in zip(self.interface.memories, tensors)
             ]
-            slots = pack(tensors, scalars)
+            slots = pack(at, scalars)
             self.program.launch(
                 count, [scratch.data_ptr()], struct.unpack(f"<{len(slots) // 4}I", slots), regions
             )

@@ -14,7 +14,7 @@ from lorawave.codegen import targets
 from lorawave.codegen.abi import Entry
 from lorawave.runtime.artifact import Artifact
 from lorawave.runtime.binding import Call
-from lorawave.runtime.launch import Launch, driver, grid, packer
+from lorawave.runtime.launch import Launch, driver, grid, multiprocessors, packer
 from lorawave.runtime.private import current_stream, on_device
 
 _END_OF_EXTRA = {"cuda": 0, "hip": 3}
@@ -57,16 +57,17 @@ class GpuLauncher:
     def prepare(self, call: Call) -> Launch:
         entry, device, index = self.entry, call.device, call.device.index
         vendor = driver(self.target.driver)
-        processors = torch.cuda.get_device_properties(device).multi_processor_count
-        count, pack = grid(entry, call, self.target.max_workgroups, processors), packer(entry, call)
+        count = grid(entry, call, self.target.max_workgroups, multiprocessors(device))
         if index not in self._functions:
             with torch.cuda.device(index):
                 self._functions[index] = vendor.load(self.code, entry)
         start = vendor.starter(self._functions[index], entry, count)
-        extra, fill = self._extra, self._layout.pack_into
+        extra, fill, pack = self._extra, self._layout.pack_into, packer(entry, call)
         room, kept = count * entry.scratch_bytes, 0
 
-        def launch(tensors: Sequence[torch.Tensor], scalars: Sequence[Any]) -> None:
+        def launch(
+            tensors: Sequence[torch.Tensor], at: Sequence[int], scalars: Sequence[Any]
+        ) -> None:
             nonlocal kept
             stream = current_stream(index)
             if not room:
@@ -76,7 +77,7 @@ class GpuLauncher:
             else:
                 owned = torch.empty(room, dtype=torch.uint8, device=device)
                 scratch = owned.data_ptr()
-            fill(extra.parameters, 0, scratch, pack(tensors, scalars))
+            fill(extra.parameters, 0, scratch, pack(at, scalars))
             start(stream, extra.address)
 
         return on_device(device, launch)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -13,10 +13,14 @@ import torch
 from lorawave.codegen import targets
 from lorawave.codegen.abi import Entry
 from lorawave.dsl.errors import ArgumentError, ResourceError, TargetError
+from lorawave.dsl.types import i64, wrap
 from lorawave.runtime.binding import Call, strides
 
-Launch = Callable[[Sequence[torch.Tensor], Sequence[Any]], None]
-"""Runs a call again, with other tensors of the same shapes and strides, and other scalars."""
+Launch = Callable[[Sequence[torch.Tensor], Sequence[int], Sequence[Any]], None]
+"""Runs a call again, with other tensors of the same shapes and strides, and other scalars.
+
+It also takes the tensors' addresses. Code that was compiled for its device needs only those.
+"""
 
 Start = Callable[[int, int], None]
 """Has a GPU's driver start a kernel, given a stream and the address of the parameters' list."""
@@ -34,27 +38,31 @@ class Driver(Protocol):
     def starter(self, function: Any, entry: Entry, workgroups: int) -> Start: ...
 
 
-def packer(entry: Entry, call: Call) -> Callable[[Sequence[torch.Tensor], Sequence[Any]], bytes]:
-    """A function that gives the slots' bytes. Sizes and strides are packed once, here."""
+def run(launch: Launch, tensors: Iterable[torch.Tensor], scalars: Iterable[Any]) -> None:
+    launch(given := list(tensors), [x.data_ptr() for x in given], list(scalars))
+
+
+def packer(entry: Entry, call: Call) -> Callable[[Sequence[int], Sequence[Any]], bytes]:
+    """From addresses and scalars to the slots' bytes. Sizes and strides are packed once, here."""
+    steps = {name: strides(tensor) for name, tensor in call.tensors.items()}
     fixed = [
-        call.sizes[slot.name] if slot.kind == "size" else strides(call.tensors[slot.name])[slot.dim]
+        call.sizes[slot.name] if slot.kind == "size" else steps[slot.name][slot.dim]
         for slot in entry.slots
         if slot.kind in ("size", "stride")
     ]
     tail = struct.pack(f"<{len(fixed)}q", *fixed)
     floats = [isinstance(value, float) for value in call.scalars.values()]
-    head = struct.Struct(f"<{len(call.tensors)}Q" + "".join("f4x" if f else "Q" for f in floats))
-    address = torch.Tensor.data_ptr
+    codes = "".join("f4x" if f else "q" for f in floats)
+    layout = struct.Struct(f"<{len(call.tensors)}Q{codes}{len(tail)}s").pack
 
-    def pack(tensors: Sequence[torch.Tensor], scalars: Sequence[Any]) -> bytes:
+    def pack(addresses: Sequence[int], scalars: Sequence[Any]) -> bytes:
         try:
-            return head.pack(*map(address, tensors), *scalars) + tail
-        except (struct.error, OverflowError):  # A negative integer, or too large a float.
-            numbers = [
-                ctypes.c_float(x).value if f else int(x) % (1 << 64)
-                for x, f in zip(scalars, floats)
+            return layout(*addresses, *scalars, tail)
+        except (struct.error, OverflowError):  # An unsigned integer, or too large a float.
+            fits = [
+                ctypes.c_float(x).value if f else wrap(int(x), i64) for x, f in zip(scalars, floats)
             ]
-            return head.pack(*map(address, tensors), *numbers) + tail
+            return layout(*addresses, *fits, tail)
 
     return pack
 
@@ -72,6 +80,12 @@ def grid(entry: Entry, call: Call, limit: int, processors: int = 0) -> int:
     return min(count, processors) if entry.persistent else count
 
 
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+@functools.cache
 def target_of(device: torch.device) -> str:
     """The name of the target whose code runs on `device`. The error says why there is none."""
     if device.type == "cpu":

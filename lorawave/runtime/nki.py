@@ -109,7 +109,7 @@ class NkiModule:
         run = self.simulate if call.device.type == "cpu" else self._on_device
         outputs = [name for name in self.interface.memories if name in self.interface.written]
 
-        def launch(tensors: Sequence[Tensor], scalars: Sequence[Any]) -> None:
+        def launch(tensors: Sequence[Tensor], at: Sequence[int], scalars: Sequence[Any]) -> None:
             views = {
                 name: tensor.detach().permute(self.orders[name])
                 for name, tensor in zip(self.interface.memories, tensors)

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from lorawave.runtime.binding import Call, span, storage
-from lorawave.runtime.launch import Launch, Launcher
+from lorawave.runtime.launch import Launch, Launcher, run
 
 
 def prepare(launcher: Launcher, call: Call, in_place: Collection[str] = ()) -> Launch:
     """As `launcher.prepare`. The memories `in_place` need no copy if they are the output itself."""
     launch, names = launcher.prepare(call), list(call.tensors)
-    examples, address = list(call.tensors.values()), Tensor.data_ptr
+    examples = list(call.tensors.values())
     used = [n for n, tensor in enumerate(examples) if tensor.numel()]
     # An input, an output, the distances between which they overlap, and a distance that is safe.
     pairs = [
@@ -31,15 +31,15 @@ def prepare(launcher: Launcher, call: Call, in_place: Collection[str] = ()) -> L
     ]
     blank = call._replace(tensors={})  # Holding on to the tensors would keep their memory.
 
-    def guarded(tensors: Sequence[Tensor], scalars: Sequence[Any]) -> None:
-        at, copies = list(map(address, tensors)), dict[int, Tensor]()
+    def guarded(tensors: Sequence[Tensor], at: Sequence[int], scalars: Sequence[Any]) -> None:
+        shared: tuple[int, ...] = ()
         for source, out, low, high, safe in pairs:
-            if low < at[source] - at[out] < high and at[source] - at[out] != safe:
-                copies[source] = copies[source] if source in copies else _copy(tensors[source])
-        if not copies:
-            return launch(tensors, scalars)
-        apart = [copies.get(n, tensor) for n, tensor in enumerate(tensors)]
-        launcher.prepare(blank._replace(tensors=dict(zip(names, apart))))(apart, scalars)
+            if low < (distance := at[source] - at[out]) < high and distance != safe:
+                shared += (source,)
+        if not shared:
+            return launch(tensors, at, scalars)
+        apart = [_copy(x) if n in shared else x for n, x in enumerate(tensors)]
+        run(launcher.prepare(blank._replace(tensors=dict(zip(names, apart)))), apart, scalars)
 
     return guarded if pairs else launch
 

@@ -20,10 +20,11 @@ from lorawave.dsl.types import Const, MemoryType, i64, wrap
 from lorawave.runtime.private import guard, guard_passes, holds_its_values, is_dense_type
 
 T = TypeVar("T")
-Fingerprint = Callable[[Sequence[Any]], tuple[list[Hashable], Sequence[Tensor]]]
+Fingerprint = Callable[[Sequence[Any]], tuple[Hashable, Sequence[Tensor]]]
 
 _REMEMBERED = 512
 _ALIKE = 32  # Calls of one hash that a table keeps.
+_address = Tensor.data_ptr
 
 
 def remember(table: dict[Any, T], key: Hashable, make: Callable[[], T]) -> T:
@@ -47,28 +48,27 @@ class BySignature(Generic[T]):
         self._guarded: dict[Hashable, list[tuple[list[Any], T]]] = {}
         self._exact: dict[Hashable, T] = {}
 
-    def get(self, facts: Sequence[Hashable], tensors: Sequence[Tensor]) -> T | None:
-        """May miss a known signature, such as after a change of torch's modes."""
+    def get(self, facts: Hashable, tensors: Sequence[Tensor], at: Sequence[int] | None) -> T | None:
+        """`at` are the `addresses`. It may miss a known signature, such as in another mode."""
+        if at is None:
+            return None
         try:
-            alike = self._guarded.get(_key(facts, tensors), ())
-        except (TypeError, RuntimeError):  # An unhashable fact, or a tensor with no memory.
+            alike = self._guarded.get(_key(facts, tensors, at), ())
+        except TypeError:  # An unhashable fact.
             return None
         for guards, value in alike:
             if all(map(guard_passes, guards, tensors)):
                 return value
         return None
 
-    def find(
-        self, facts: Sequence[Hashable], tensors: Sequence[Tensor], make: Callable[[], T]
-    ) -> T:
+    def find(self, facts: Hashable, tensors: Sequence[Tensor], make: Callable[[], T]) -> T:
         """The slow way, which calls `make` for a new signature. That must refuse unfit ones."""
-        try:
-            key = _key(facts, tensors)
-            exact = key, *[(x.dtype, x.device, x.shape, x.stride()) for x in tensors]
-            hash(exact)
-        except (TypeError, RuntimeError):
+        if (at := addresses(tensors)) is None or not all(map(holds_its_values, tensors)):
             return make()
-        if not all(map(holds_its_values, tensors)):
+        key = _key(facts, tensors, at)
+        try:
+            hash(exact := (key, *[(x.dtype, x.device, x.shape, x.stride()) for x in tensors]))
+        except TypeError:
             return make()
         value = remember(self._exact, exact, make)
         # A guard to each tensor, because one over several fails if two are the same object.
@@ -77,12 +77,20 @@ class BySignature(Generic[T]):
         return value
 
 
-def _key(facts: Sequence[Hashable], tensors: Sequence[Tensor]) -> Hashable:
-    offsets = 0
-    for x in tensors:  # A tensor whose storage was freed has no address.
-        address = x.data_ptr()
-        offsets = offsets << 8 | (address & ALIGNMENT - 1 if address else ALIGNMENT)
-    return *facts, offsets, tensors[0].numel() if tensors else 0
+def addresses(tensors: Sequence[Tensor]) -> list[int] | None:
+    """None if one has no memory. A tensor whose storage was freed has the address 0."""
+    try:
+        return [*map(_address, tensors)]
+    except RuntimeError:
+        return None
+
+
+def _key(facts: Hashable, tensors: Sequence[Tensor], at: Sequence[int]) -> Hashable:
+    size = tensors[0].numel() if tensors else 0
+    for address in at:
+        if address % ALIGNMENT or not address:
+            return facts, size, *[x % ALIGNMENT if x else None for x in at]
+    return facts, size
 
 
 def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Any]:
@@ -106,13 +114,13 @@ def fingerprint(kinds: Iterable[Kind], types: Sequence[type]) -> Fingerprint:
                 alike.append(place)
     tensors_of, constants_of = picker(tensors), picker(constants)
 
-    def of(values: Sequence[Any]) -> tuple[list[Hashable], Sequence[Tensor]]:
+    def of(values: Sequence[Any]) -> tuple[Hashable, Sequence[Tensor]]:
         facts = [of, *constants_of(values)]
         for place in integers:
             facts.append(-SMALL < values[place] < SMALL or _range_of(int(values[place])))
         for place in alike:  # 0.0 equals -0.0, and (1,) equals (1.0,), but they trace differently.
             facts.append(repr(values[place]))
-        return facts, tensors_of(values)
+        return tuple(facts), tensors_of(values)
 
     return of
 

@@ -24,7 +24,7 @@ from lorawave.dsl.graph import Program
 from lorawave.dsl.invariance import check_tiles
 from lorawave.dsl.types import DTYPE_NAMES, DTYPES, Const, MemoryType
 from lorawave.runtime.files import check_version, write_atomically
-from lorawave.runtime.launch import target_of
+from lorawave.runtime.launch import multiprocessors, target_of
 
 FORMAT, VERSION = "lorawave-tuning", 1
 
@@ -90,7 +90,7 @@ def applied(program: Program, tunings: Iterable[Tuning]) -> Program:
 def processors(device: torch.device, target: str) -> int | None:
     """The multiprocessors of the GPU that `target`'s code is for, if the tensors are on one."""
     if device.type == "cuda" and target == target_of(device):
-        return torch.cuda.get_device_properties(device).multi_processor_count
+        return multiprocessors(device)
     return None
 
 

@@ -36,8 +36,7 @@ def chosen(kernel, *arguments, **options):
 def for_launch(kernel, values, target="sm_90a", processors=None):
     program, _, call = kernel._bind(values)
     spec = specialize(call, program.held, target in targets.GPUS)
-    tuned = kernel._with_tunings(program, target, call.sizes)
-    return kernel._chooser(tuned, spec, target).choose(call.sizes, processors).tiles
+    return kernel._tuned(program, spec, target, call.sizes)[1].choose(call.sizes, processors).tiles
 
 
 def product(m, n, k=4096, kernel=gemm, **options):

@@ -6,7 +6,6 @@ import dataclasses
 import math
 import re
 import struct
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -23,6 +22,7 @@ from lorawave.dsl.errors import EmulationError, TargetError
 from lorawave.emulators.lanes import LaneProgram, Region
 from lorawave.runtime import builds, gpu, hip
 from lorawave.runtime.binding import span
+from lorawave.runtime.launch import run
 
 AMD = [name for name, target in GPUS.items() if target.driver == "hip"]
 
@@ -124,11 +124,8 @@ def fake_hip(monkeypatch):
     fake = FakeHip()
     monkeypatch.setattr(hip, "_library", lambda: fake)
     monkeypatch.setattr(gpu, "driver", lambda name: hip.HipDriver())
-    for name, stub in {
-        "get_device_properties": lambda _: SimpleNamespace(multi_processor_count=304),
-        "device": contextlib.nullcontext,
-    }.items():
-        monkeypatch.setattr(torch.cuda, name, stub)
+    monkeypatch.setattr(gpu, "multiprocessors", lambda _: 304)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(gpu, "current_stream", lambda _: STREAM)
     return fake
 
@@ -136,7 +133,7 @@ def fake_hip(monkeypatch):
 def launch_on_hip(target, arguments):
     kernel, call = lw.compile(gemm, *arguments, target=target), gemm._bind(arguments)[2]
     launcher = gpu.GpuLauncher(kernel._artifact, kernel._artifact.entries[0])
-    launcher.prepare(call)(arguments[:3], arguments[3:])
+    run(launcher.prepare(call), arguments[:3], arguments[3:])
     return kernel
 
 

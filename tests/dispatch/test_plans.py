@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import weakref
 from typing import NamedTuple
 
 import pytest
@@ -13,6 +14,7 @@ import lorawave as lw
 from lorawave import ops
 from lorawave.dispatch import operator, poisoned
 from lorawave.dsl.errors import ArgumentError, TraceError
+from lorawave.runtime import private
 
 M = lw.symbols("M")
 
@@ -35,6 +37,12 @@ def assigned(a, b, times):
     return out
 
 
+def chain(a, b, times):
+    for out in [a.new_zeros(a.numel()) for _ in range(4)]:
+        subtract(a.view(-1), b.view(-1), a := out, times)
+    return a.view(b.shape)
+
+
 BODIES = {
     "plain": difference,
     "product": lambda a, b, n: difference(a * 2, b, n),
@@ -44,6 +52,8 @@ BODIES = {
     "copies": lambda a, b, n: difference(a.T, b.T, n),
     "pieces": lambda a, b, n: difference(torch.cat([b, a.split(1)[2]]), a.new_ones(4, 4), n),
     "assigned": assigned,
+    "chain": chain,
+    "out": lambda a, b, n: torch.neg(difference(a, b, n), out=torch.empty_like(a)),
     "unwritten": lambda a, b, n: torch.empty_like(a),
     "reads": lambda a, b, n: difference(a, b, int(b[0, 0] > 0)),
 }
@@ -129,6 +139,51 @@ def test_a_plan_keeps_no_tensor_alive():
     operate(Inputs(a, a))
     del a
     assert storage.expired()
+
+
+def test_a_temporary_lives_from_its_first_use_to_its_last(monkeypatch):
+    alive, counts = weakref.WeakSet(), []
+
+    def allocator(like, real=private.allocator):
+        def allocate(make=real(like)):  # noqa: B008
+            alive.add(tensor := make())
+            counts.append(len(alive))
+            return tensor
+
+        return allocate
+
+    monkeypatch.setattr(private, "allocator", allocator)
+    a, b = torch.randn(2, 9, 4)
+    assert_equal(operate(Inputs(a, b, 1, "chain")).out, a - b - b - b - b)
+    assert counts == [1, 2, 2, 2]
+
+
+Wide = NamedTuple("Wide", [(f"part{n}", Inputs) for n in range(24)])
+
+
+@operator("test_wide", outputs=["out"], unsaved=["out"])
+def wide(x: Wide, wanted: frozenset[str]) -> Results:
+    runs.append(wanted)
+    return Results(difference(x[0].a, x[-1].b, x[-1].times))
+
+
+@wide.backward
+def _(x, results, grads, wanted):
+    return {"part23.b": difference(torch.zeros_like(grads.out), grads.out, x[-1].times)}
+
+
+@pytest.mark.parametrize("route", ["eager", "compiled"])
+def test_an_operator_has_more_leaves_than_a_schema_has_arguments(route):
+    def call(a, b):
+        return wide(Wide(*[Inputs(a, a)] * 23, Inputs(a, b, 3))).out
+
+    a, b = torch.randn(3, 4), torch.randn(3, 4, requires_grad=True)
+    runs.clear()
+    out = (call if route == "eager" else torch.compile(call, backend="aot_eager", fullgraph=True))(
+        a, b
+    )
+    assert_equal([out, *torch.autograd.grad(out, b, a)], [a - 3 * b, -3 * a])
+    assert set(runs) == {frozenset(["part23.b"])}
 
 
 def test_a_wrong_call_is_refused_after_right_ones():

@@ -79,11 +79,8 @@ def device(monkeypatch):
     monkeypatch.setattr(gpu, "_kept", {})
     monkeypatch.setattr(torch, "empty", empty)
     monkeypatch.setattr(gpu, "current_stream", lambda _: state.stream)
-    for name, stand_in in {
-        "device": contextlib.nullcontext,
-        "get_device_properties": lambda _: SimpleNamespace(multi_processor_count=2),
-    }.items():
-        monkeypatch.setattr(torch.cuda, name, stand_in)
+    monkeypatch.setattr(gpu, "multiprocessors", lambda _: 2)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     return state
 
 
@@ -94,7 +91,7 @@ def test_only_launches_on_the_default_stream_share_their_scratch(device):
     launcher = gpu.GpuLauncher(SimpleNamespace(code={"k": b""}, target="sm_90a"), entry)
     launch = launcher.prepare(Call({"a": a}, {"by": 0}, {"M": 100}, a.device, ["a"]))
     for device.stream in (0, 7, 7, 0):
-        launch([a], [-3])
+        launch((), [a.data_ptr()], [-3])
     kept, first, second = (x.data_ptr() for x in device.allocated)
     assert device.launches == [
         (2, stream, scratch, a.data_ptr(), -3, 100)
@@ -126,7 +123,7 @@ def test_a_gpu_without_a_target_says_why(monkeypatch, hip, card, version, cause)
         torch.cuda, "get_device_properties", lambda _: SimpleNamespace(name="A", **card)
     )
     with pytest.raises(TargetError, match=cause):
-        launch.target_of(torch.device("cuda", 0))
+        launch.target_of.__wrapped__(torch.device("cuda", 0))
 
 
 def test_cuda_code_is_loaded_as_a_library(monkeypatch):

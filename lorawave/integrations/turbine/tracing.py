@@ -155,7 +155,7 @@ class _Recorder(TorchFunctionMode):
         spec = specialize(call, program.held, isinstance(self.target, GpuTarget))
         tuned = kernel._with_tunings(program, self.target.name, call.sizes)
         variants = abi.saved_variants(program, spec)[: 1 + dynamic]
-        choosers = [kernel._chooser(tuned, each, self.target.name) for each in variants]
+        choosers = [kernel._tuned(program, x, self.target.name, call.sizes)[1] for x in variants]
         callee = self._callee(tuned, [chooser.choose(static) for chooser in choosers])
         kinds = {name: "w" if name in written else "r" for name in call.tensors}
         kinds |= {name: "f" if isinstance(x, float) else "i" for name, x in call.scalars.items()}
