@@ -71,13 +71,10 @@ def opchecked(function):
 
     with Calls():
         function()
-    for op, args in seen:
+    for op, (tensors, *rest) in seen:
         trained = "backward" not in op.name()
-        args = [
-            x.detach().requires_grad_(trained and x.requires_grad) if torch.is_tensor(x) else x
-            for x in args
-        ]
-        torch.library.opcheck(op, tuple(args))
+        tensors = [x.detach().requires_grad_(trained and x.requires_grad) for x in tensors]
+        torch.library.opcheck(op, (tensors, *rest))
     return len(seen)
 
 

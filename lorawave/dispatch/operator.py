@@ -68,6 +68,7 @@ class Operator(Generic[In, Out]):
         self.outputs, self.unsaved, self.adds = outputs, unsaved, dict(adds or {})
         self.names = list(self.inputs.leaves)
         self.tensors = [key for key, kind in self.inputs.leaves.items() if kind in TENSORS]
+        assert len(self.tensors) < 64, "Each has a bit in one integer."
         self._tensor_places = [self.names.index(key) for key in self.tensors]
         self._cast = [self.names.index(key) for key in autocast]
         self._forward = _Forward(name, self)
@@ -126,7 +127,7 @@ class _Forward(Routine):
 
     def __init__(self, name: str, operator: Operator[Any, Any]) -> None:
         self.operator, fields = operator, operator.result_type._fields
-        super().__init__(name, operator.inputs.leaves | {"wanted": int}, len(fields))
+        super().__init__(name, [*operator.inputs.leaves.values(), int], len(fields))
         self.outputs = [n for n, key in enumerate(fields) if key in operator.outputs]
         self.outputs_of = picker(self.outputs)
         self._passed = [
@@ -269,10 +270,10 @@ class _Backward(Routine):
     def __init__(self, name: str, operator: Operator[Any, Any], rule: Any) -> None:
         self.operator, self.rule, fields = operator, rule, operator.result_type._fields
         self._outputs = [key for key in fields if key in operator.outputs]
-        schema = {k: Any if x in TENSORS else x for k, x in operator.inputs.leaves.items()}
-        schema |= {f"result.{key}": Any for key in fields}
-        schema |= {f"grad.{key}": Any for key in self._outputs}
-        super().__init__(name, schema | {"wanted": int}, len(operator.tensors))
+        tensors = [Any] * (len(fields) + len(self._outputs))
+        super().__init__(
+            name, [*operator.inputs.leaves.values(), *tensors, int], len(operator.tensors)
+        )
 
     def body(self, values: Sequence[Any]) -> Results:
         operator, wanted = self.operator, self.operator.named(values[-1])

@@ -16,8 +16,8 @@ from torch.autograd import forward_ad
 
 from lorawave import jit
 from lorawave.dispatch.plan import Plan, Rehearsal, Results, settings
-from lorawave.dispatch.schema import Schema
-from lorawave.dsl.errors import DerivativeError
+from lorawave.dispatch.schema import ARGUMENTS, Schema
+from lorawave.dsl.errors import ArgumentError, DerivativeError
 from lorawave.runtime import private
 from lorawave.runtime.binding import unreadable
 from lorawave.runtime.signatures import BySignature, addresses, picker
@@ -27,23 +27,22 @@ _ABSENT = torch.float64  # No kernel has it, so an empty result of this dtype ca
 
 
 class Routine(abc.ABC):
-    """One direction of an operator, as a function of flat arguments with a fixed number of results.
+    """One direction of an operator: a function of flat arguments, with so many results."""
 
-    `schema` has each argument's annotation.
-    """
-
-    def __init__(self, name: str, schema: Mapping[str, Any], results: int) -> None:
-        self.name, self._schema = name, Schema(schema)
-        self._tensors_of, self._others_of = map(picker, self._schema.places)
+    def __init__(self, name: str, annotations: Sequence[Any], results: int) -> None:
+        self.name, self._schema = name, Schema(annotations)
+        self._tensors_of = picker([n for n, x in enumerate(self._schema.kinds) if x == "tensor"])
+        self._others_of = picker([n for n, x in enumerate(self._schema.kinds) if x != "tensor"])
         self._plans: BySignature[Plan] = BySignature()
         self._op = torch.library.custom_op(
             f"lorawave::{name}",
             self._implementation,
             mutates_args=(),
-            schema=f"({self._schema}) -> ({', '.join(['Tensor'] * results)})",
+            schema=f"({ARGUMENTS}) -> ({', '.join(['Tensor'] * results)})",
         )
         self._op.register_fake(self._fake)
         self._op.register_autograd(self._backward_of_op, setup_context=self._setup_of_op)
+        self._op.register_vmap(self._one_by_one)
         self._node = _node(self)
 
     @abc.abstractmethod
@@ -126,12 +125,26 @@ class Routine(abc.ABC):
         with jit.intercepted(lambda *_: None), private.without_guards(values):
             return _padded(self.body(values), values)
 
+    def _one_by_one(self, info: Any, dims: Any, tensors: Sequence[Tensor], *rest: Any) -> Any:
+        if not info.batch_size:
+            raise ArgumentError(f"{self.name} cannot be mapped over an empty dimension.")
+        each = [
+            self._op([x if d is None else x.select(d, n) for x, d in zip(tensors, dims[0])], *rest)
+            for n in range(info.batch_size)
+        ]
+        if isinstance(each[0], Tensor):
+            return torch.stack(each), 0
+        return tuple(map(torch.stack, zip(*each))), (0,) * len(each[0])
+
     def _setup_of_op(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        results = [output] if isinstance(output, Tensor) else output
-        self.setup(ctx, self._schema.unpacked(inputs), results)
+        values = self._schema.unpacked(inputs)
+        ctx.present = [n for n, x in enumerate(values) if isinstance(x, Tensor)]
+        ctx.others = [None if x else [] for x in inputs[1:]]  # An empty list counts as tensors.
+        self.setup(ctx, values, [output] if isinstance(output, Tensor) else output)
 
     def _backward_of_op(self, ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        return *self._tensors_of(self.differentiate(ctx, _present(grads))), None, None, None
+        found = self.differentiate(ctx, _present(grads))
+        return [found[n] for n in ctx.present], *ctx.others
 
     def setup(self, ctx: Any, values: Sequence[Any], results: Results) -> None:
         ctx.set_materialize_grads(False)

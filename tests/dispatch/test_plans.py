@@ -158,7 +158,7 @@ def test_a_temporary_lives_from_its_first_use_to_its_last(monkeypatch):
     assert counts == [1, 2, 2, 2]
 
 
-Wide = NamedTuple("Wide", [(f"part{n}", Inputs) for n in range(24)])
+Wide = NamedTuple("Wide", [(f"part{n}", Inputs) for n in range(31)])
 
 
 @operator("test_wide", outputs=["out"], unsaved=["out"])
@@ -169,13 +169,13 @@ def wide(x: Wide, wanted: frozenset[str]) -> Results:
 
 @wide.backward
 def _(x, results, grads, wanted):
-    return {"part23.b": difference(torch.zeros_like(grads.out), grads.out, x[-1].times)}
+    return {"part30.b": difference(torch.zeros_like(grads.out), grads.out, x[-1].times)}
 
 
 @pytest.mark.parametrize("route", ["eager", "compiled"])
 def test_an_operator_has_more_leaves_than_a_schema_has_arguments(route):
     def call(a, b):
-        return wide(Wide(*[Inputs(a, a)] * 23, Inputs(a, b, 3))).out
+        return wide(Wide(*[Inputs(a, a)] * 30, Inputs(a, b, 3))).out
 
     a, b = torch.randn(3, 4), torch.randn(3, 4, requires_grad=True)
     runs.clear()
@@ -183,7 +183,7 @@ def test_an_operator_has_more_leaves_than_a_schema_has_arguments(route):
         a, b
     )
     assert_equal([out, *torch.autograd.grad(out, b, a)], [a - 3 * b, -3 * a])
-    assert set(runs) == {frozenset(["part23.b"])}
+    assert set(runs) == {frozenset(["part30.b"])}
 
 
 def test_a_wrong_call_is_refused_after_right_ones():
