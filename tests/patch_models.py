@@ -84,6 +84,12 @@ def with_lora(base, **settings):
     return model
 
 
+def trainable(model):
+    for parameter in model.parameters():
+        parameter.requires_grad_()
+    return model
+
+
 def pair(model, strict=True):
     """The model, a patched copy, and that copy's report."""
     patched = copy.deepcopy(model)

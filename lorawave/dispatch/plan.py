@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lorawave import jit
-from lorawave.compiled import emulation
+from lorawave.compiled import CompiledKernel, emulation
 from lorawave.dsl.errors import TraceError
 from lorawave.runtime import private
 from lorawave.runtime.launch import run
@@ -52,24 +52,28 @@ def settings() -> tuple[Any, ...]:
     return emulation.target, torch.are_deterministic_algorithms_enabled(), _poison
 
 
-def rehearse(call: Callable[[], Any], backward: bool) -> bool:
+def rehearse(call: Callable[[], Any], backward: bool, checks: bool = False) -> bool:
     """Starts the compiles that the operators in `call` need, and says whether any is under way.
 
     It waits for none and launches nothing, so results hold nothing, and autograd sees no operator.
-    `backward` adds the kernels for the gradients of those tensors that require one.
+    `backward` adds the kernels for the gradients of those tensors that require one. With `checks`
+    it raises, as the real call would, unless every kernel fits its target.
     """
     with torch.set_grad_enabled(backward), jit.intercepted(rehearsal := Rehearsal()):
         call()
-    return rehearsal.compiles
+    for compiled in rehearsal.kernels if checks else ():
+        compiled.check()
+    return any(compiled._pending for compiled in rehearsal.kernels)
 
 
 class Rehearsal:
-    compiles = False
+    def __init__(self) -> None:
+        self.kernels: list[CompiledKernel] = []
 
     def __call__(self, kernel: jit.Kernel, values: Sequence[Any]) -> None:
         if (selection := kernel._select(values, None)) is not None:
             selection.compiled.preload(_without_memory(selection).call)
-            self.compiles |= selection.compiled._pending
+            self.kernels.append(selection.compiled)
 
 
 class Plan:

@@ -6,8 +6,13 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules import module as everywhere
+
+from lorawave.runtime import private
+
+OWN_CLASS = "_lorawave_own_class"  # Where a patched layer's class keeps the one that it replaced.
 
 # Their hooks and layers hand masks on unread.
 _TRUSTED = ("transformers.", "torch.", "lorawave.", "peft.", "accelerate.", "deepspeed.")
@@ -38,6 +43,26 @@ def any_hooked(modules: Iterable[nn.Module]) -> bool:
         if held["_backward_hooks"] or held["_backward_pre_hooks"]:
             return True
     return all_are_watched()
+
+
+def any_passed_over(modules: Iterable[nn.Module], spared: tuple[str, ...]) -> bool:
+    """`any_hooked`, but for the forward hooks that the files in `spared` define."""
+    for module in modules:
+        held = module.__dict__
+        if "forward" in held or held["_backward_hooks"] or held["_backward_pre_hooks"]:
+            return True
+        for hook in (*held["_forward_hooks"].values(), *held["_forward_pre_hooks"].values()):
+            if getattr(hook, "__module__", None) not in spared:
+                return True
+    return all_are_watched()
+
+
+def nncf_obstacle() -> str | None:
+    """NNCF's hooks are on torch's calls, which a mode of its own sees while its model runs."""
+    for mode in () if torch.compiler.is_compiling() else private.function_modes():
+        if type(mode).__module__.startswith("nncf."):
+            return "NNCF may have quantised its weights"
+    return None
 
 
 def remove_hooks(module: nn.Module, functions: tuple[Any, ...]) -> None:

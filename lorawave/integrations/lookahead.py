@@ -10,6 +10,7 @@ import contextlib
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 from lorawave import ops
 from lorawave.codegen import jobs
 from lorawave.dispatch import rehearse
-from lorawave.integrations.report import SITE
+from lorawave.integrations.report import LAYER, SITE
 from lorawave.runtime import private
 
 Guesses = Iterator[tuple[Hashable, Callable[[], Any]]]
@@ -28,24 +29,72 @@ _FEWEST_CORES = 4  # With fewer, one layer's kernels already keep them busy.
 _WIDEST = 8  # Times the input's width. A vocabulary's head may get far fewer tokens.
 
 
-def look_ahead(modules: list[weakref.ref[nn.Module]], x: Tensor) -> None:
-    """`x` is the input of a LoRA layer, which is about to make the first call of its kind."""
+def look_ahead(modules: list[weakref.ref[nn.Module]], given: Any) -> None:
+    """`given` is a LoRA layer's input, or a layer and its `Call`: the first call of its kind."""
     if jobs.cores() < _FEWEST_CORES or private.watched():
         return
-    learns = torch.is_grad_enabled()
+    x, learns = given if isinstance(given, Tensor) else given[1].x, torch.is_grad_enabled()
     alive = [module for ref in modules if (module := ref()) is not None and SITE in vars(module)]
     with contextlib.suppress(Exception), torch.no_grad():
         if x.is_cuda and torch.cuda.is_current_stream_capturing():
             return
-        passes = (False, True) if learns else (False,)
-        _, first = next(_linears(alive, x))
-        if not any(rehearse(first, backward) for backward in passes):
+        layers = [m for m in alive if (site := vars(m)[SITE]).kind == LAYER and not site.reason]
+        guesses: Guesses
+        if given is x:
+            covered = {module for layer in layers for module in layer.modules()}
+            rest = [module for module in alive if module not in covered]
+            passes, (_, first) = {False, learns}, next(_linears(rest, x))
+            guesses = chain(_attentions(rest, x, learns), _linears(rest, x))  # The longest first.
+        else:
+            guesses = _layers(layers, given[0], given[1], learns)
+            passes, (_, first) = {learns}, next(guesses)
+        if not any(rehearse(first, backward) for backward in sorted(passes)):
             return
-        calls = dict([*_attentions(alive, x, learns), *_linears(alive, x)])  # The longest first.
-        for backward in passes:
+        calls = dict(guesses)
+        for backward in sorted(passes):
             for call in calls.values():
                 with contextlib.suppress(Exception):
                     rehearse(call, backward)
+
+
+def _layers(layers: list[Any], first: Any, call: Any, learns: bool) -> Guesses:
+    """`first` and the later layers. In training, a decoder is taken to get as many tokens."""
+    from lorawave.integrations import transformers_t5 as t5
+    from lorawave.integrations.families import family_of
+    from lorawave.integrations.layer_parts import Reading
+    from lorawave.integrations.layer_rehearsal import leaves, rehearsal
+    from lorawave.integrations.transformers_masks import Visibility, running
+
+    family: Any = family_of(first)
+    yield None, partial(rehearsal, Reading(first, family), call)
+    x, masks = call.x.detach().requires_grad_(learns), getattr(running, "masks", ())
+    for layer in layers:
+        if layer is first or type(layer) is not type(first):
+            continue
+        reading, guess = Reading(layer, family), call._replace(x=x)
+        attention = reading.parts[0].module
+        if len(reading.parts) > 2 and call.source is None:
+            if not learns:
+                continue
+            causal = Visibility((len(x), 1, x.shape[1], x.shape[1]), right=0)
+            guess = guess._replace(mask=causal, source=x, source_mask=call.mask)
+        elif len(reading.parts) == 2 and call.source is not None:
+            continue
+        elif len(masks) > 1 and not family.table:
+            slides = getattr(attention, "sliding_window", None) is not None
+            fitting = (mask for mask in masks if (mask.left is not None) == slides)
+            guess = guess._replace(mask=next(fitting, call.mask))
+        if family.table == "shared" and attention.layer_idx:
+            if guess.source is not call.source:
+                continue  # The decoder's first block stands for the others.
+            owner = Reading(first, family).parts[0].module
+            guess = guess._replace(bias=t5.empty_table(owner, x))
+        key = [
+            (y.shape, y.dtype, y.requires_grad) if isinstance(y, Tensor) else y
+            for y in leaves([part[2:] for part in reading.parts])
+        ]
+        rules = getattr(guess.mask, "left", None), getattr(attention, "use_rope", None)
+        yield (*key, *rules), partial(rehearsal, reading, guess)
 
 
 def _seed(x: Tensor) -> Tensor:
@@ -88,9 +137,7 @@ def _attentions(modules: list[Any], x: Tensor, learns: bool) -> Guesses:
         )
         bias, cap = None, getattr(module, "attn_logit_softcapping", None)
         if t5.family(module) and module.has_relative_attention_bias:
-            table = x.new_empty((module.relative_attention_num_buckets, heads), dtype=torch.float32)
-            trained = any(w.requires_grad for w in module.relative_attention_bias.parameters())
-            bias = t5.bias_of(module, table.requires_grad_(trained))
+            bias = t5.bias_of(module, t5.empty_table(module, x))
         ops.attention(
             q,
             k,

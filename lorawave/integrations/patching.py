@@ -10,8 +10,9 @@ from types import ModuleType
 
 from torch import nn
 
+from lorawave.integrations import late
 from lorawave.integrations.lookahead import look_ahead
-from lorawave.integrations.report import SITE, Candidate, PatchError, Report, Site
+from lorawave.integrations.report import LAYER, SITE, Candidate, PatchError, Report, Site
 from lorawave.integrations.verdicts import Verdicts
 from lorawave.ops.arguments import invalid
 
@@ -24,11 +25,12 @@ _INTEGRATIONS = {
 
 
 def patch(model: nn.Module, strict: bool = False) -> Report:
-    """Makes this model's LoRA layers, attention and LoRA quantisers run lorawave's operators.
+    """Makes this model's layers, attention, adapters and quantisers run lorawave's operators.
 
     Parameters and `state_dict` keys stay as they are. What cannot be fused keeps its own code, and
     the report says why. With `strict` that is a `PatchError` instead: here, leaving the model as it
-    was, or in the call that first meets it. Call it again after adding layers.
+    was, or in the call that first meets it. A layer that cannot run whole is no error, since its
+    modules are still fused. Adapters that PEFT adds later are patched as they come.
     """
     _check(model)
     integrations = _integrations()
@@ -47,9 +49,10 @@ def patch(model: nn.Module, strict: bool = False) -> Report:
     unpatch(model)
     for candidate, site in zip(found, sites):
         if candidate.install is not None:
-            candidate.install()
+            obstacle = candidate.install()
+            site.foreseen = site.foreseen or obstacle
             vars(candidate.module)[SITE] = site
-    return Report(sites)
+    return Report(sites, late.watch(model, partial(_site, strict=strict, verdicts=verdicts)))
 
 
 def unpatch(model: nn.Module) -> None:
@@ -59,6 +62,7 @@ def unpatch(model: nn.Module) -> None:
     for module in model.modules():
         for integration in integrations.values():
             integration.restore(module)
+        late.restore(module)
         if (site := vars(module).pop(SITE, None)) is not None:
             site.foreseen = "it was unpatched"
 
@@ -67,6 +71,7 @@ def _site(candidate: Candidate, strict: bool, verdicts: Verdicts) -> Site:
     name, module, kind, obstacle, _ = candidate
     if obstacle is None and (parameter := next(module.parameters(), None)) is not None:
         obstacle = verdicts.on(parameter.device)
+    strict = strict and kind != LAYER
     return Site(name or type(module).__name__, kind, strict, verdicts, obstacle)
 
 

@@ -18,12 +18,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from lorawave import ops
-from lorawave.integrations.hooks import any_hooked
+from lorawave.integrations.hooks import any_hooked, nncf_obstacle
 from lorawave.integrations.report import SITE, Candidate
-from lorawave.ops.arguments import FLOATS
-
-_PLAIN = ("Parameter", "Tensor", "FakeTensor", "FunctionalTensor")
-_PLAIN_AT_REST = (*_PLAIN, "DTensor")  # FSDP gathers a weight before its layer runs.
+from lorawave.integrations.weights import linear_parameters, weight_obstacle
 
 
 class FusedLinear(lora.Linear):
@@ -35,7 +32,7 @@ class FusedLinear(lora.Linear):
             _warn_of_ignored(self, names)
             return super().forward(x, *args, **kwargs)
         reason = _call_obstacle(args, kwargs) if args or kwargs else None
-        operands = reason or _operands(self, names)
+        operands = reason or nncf_obstacle() or _operands(self, names)
         if isinstance(operands, str):
             site.decline(operands)
             return super().forward(x, *args, **kwargs)
@@ -47,19 +44,35 @@ class FusedLinear(lora.Linear):
         )
         return super().forward(x, *args, **kwargs) if result is None else result
 
+    def lorawave_operands(self, at_rest: bool) -> tuple[Any, ...] | str:
+        """`_operands`, for a whole layer. Without an adapter at work, `a` and `b` are None."""
+        if SITE not in self.__dict__:
+            return "a LoRA layer in it is not patched"
+        names = _adapters(self)
+        if self.merged_adapters and not at_rest:
+            if self.disable_adapters:
+                self.unmerge()  # As PEFT's forward does.
+            else:
+                _warn_of_ignored(self, names)
+        idle = self.merged_adapters or self.disable_adapters
+        return _operands(self, [] if idle else names, at_rest)
+
 
 def candidates(model: nn.Module) -> Iterator[Candidate]:
-    layers: list[Any] = [x for x in model.named_modules() if isinstance(x[1], BaseTunerLayer)]
-    for name, layer in layers:
-        if type(layer) is not lora.Linear and not isinstance(layer, FusedLinear):
-            kind = f"{type(layer).__module__}.{type(layer).__name__}"
-            yield Candidate(name, layer, "LoRA", f"{kind} is not PEFT's plain LoRA linear")
-        elif "forward" in vars(layer):
-            yield Candidate(name, layer, "LoRA", "its forward was replaced, as device_map does")
-        else:
-            found = _operands(layer, _adapters(layer), at_rest=True)
-            reason = found if isinstance(found, str) else None
-            yield Candidate(name, layer, "LoRA", reason, partial(_install, layer))
+    return filter(None, (candidate(name, module) for name, module in model.named_modules()))
+
+
+def candidate(name: str, layer: Any) -> Candidate | None:
+    if not isinstance(layer, nn.Module) or not isinstance(layer, BaseTunerLayer):
+        return None
+    if type(layer) is not lora.Linear and not isinstance(layer, FusedLinear):
+        kind = f"{type(layer).__module__}.{type(layer).__name__}"
+        return Candidate(name, layer, "LoRA", f"{kind} is not PEFT's plain LoRA linear")
+    if "forward" in vars(layer):
+        return Candidate(name, layer, "LoRA", "its forward was replaced, as device_map does")
+    found = _operands(layer, _adapters(layer), at_rest=True)
+    reason = found if isinstance(found, str) else None
+    return Candidate(name, layer, "LoRA", reason, partial(_install, layer))
 
 
 def _install(layer: nn.Module) -> None:
@@ -84,13 +97,6 @@ def _adapters(layer: Any) -> list[str]:
     return [name for name in active if name in present]
 
 
-def _parameters(linear: Any) -> tuple[Any, Any]:
-    held = linear._parameters
-    if "weight" in held and "bias" in held:
-        return held["weight"], held["bias"]
-    return linear.weight, linear.bias
-
-
 def _warn_of_ignored(layer: Any, names: list[str]) -> None:
     for name in names:
         if name not in layer.merged_adapters and not torch.compiler.is_compiling():
@@ -112,13 +118,13 @@ def _call_obstacle(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
 def _operands(layer: Any, names: list[str], at_rest: bool = False) -> tuple[Any, ...] | str:
     """`weight, a, b, bias, scaling, dropout_p` for the operator, or the reason against it.
 
-    At rest, between calls, weights may be sharded, and it only looks for a reason.
+    At rest, between calls, weights may be sharded, and it leaves the adapters out.
     """
-    held, plain = layer._modules, _PLAIN_AT_REST if at_rest else _PLAIN
+    held = layer._modules
     base = held["base_layer"]
     if type(base) is not nn.Linear and type(base) is not Conv1D:
         return f"its base is a {type(base).__name__}, which may be quantised"
-    weight, bias = _parameters(base)
+    weight, bias = linear_parameters(base)
     weights, modules, scalings, p = [weight], [base], [], 0.0
     for name in names:
         if name in layer.lora_variant:
@@ -134,24 +140,21 @@ def _operands(layer: Any, names: list[str], at_rest: bool = False) -> tuple[Any,
             return f"its dropout is a {type(dropout).__name__}"
         if type(scaling) is not float and isinstance(scaling, Tensor) and scaling.dim():
             return "its scaling is not one number"
-        up, own = _parameters(b)
+        up, own = linear_parameters(b)
         if own is not None and not at_rest:
             bias = own * scaling if bias is None else bias + own * scaling
-        weights += _parameters(a)[0], up
+        weights += linear_parameters(a)[0], up
         modules += a, b, dropout
         scalings.append(scaling)
-    for tensor in weights:
-        if type(tensor) is not nn.Parameter and type(tensor).__name__ not in plain:
-            return f"a weight is a {type(tensor).__name__}, which may be quantised or sharded"
-        if tensor.dtype not in FLOATS:
-            return f"a weight has dtype {tensor.dtype}"
+    if reason := weight_obstacle(weights, at_rest):
+        return reason
     if any_hooked(modules):
         return "a fused call would skip the hooks on its submodules"
     if len(names) > 1 and p:
         return "several active adapters, each with its own dropout mask"
-    if at_rest:
-        return ()
-    if len(names) > 1:  # Side by side, adapters are one of the summed rank.
+    if at_rest or not names:
+        down, up, scaling = None, None, 1.0
+    elif len(names) > 1:  # Side by side, adapters are one of the summed rank.
         down, scaling = torch.cat(weights[1::2]), 1.0
         up = torch.cat([each * factor for each, factor in zip(weights[2::2], scalings)], dim=1)
     else:

@@ -6,16 +6,17 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lorawave.compiled import emulation
 from lorawave.dsl.errors import ArgumentError, KernelError, TargetError
 from lorawave.integrations.verdicts import Case, Verdicts, reason_of, while_tracing
 
 SITE = "_lorawave"  # The attribute under which a patched module keeps its `Site`.
+LAYER = "layer"  # The kind of a whole layer, whose modules have sites too.
 
 
 class PatchError(KernelError, ValueError):
@@ -26,13 +27,14 @@ class Candidate(NamedTuple):
     """A module that an integration recognises. Without `install`, it is left untouched.
 
     With both `install` and `obstacle`, it runs its own code for as long as the obstacle lasts.
+    `install` may give an obstacle that shows only once the earlier candidates are installed.
     """
 
     name: str
     module: nn.Module
     kind: str
     obstacle: str | None
-    install: Callable[[], None] | None = None
+    install: Callable[[], str | None] | None = None
 
 
 @dataclass(eq=False)
@@ -56,11 +58,16 @@ class Site:
         return "; ".join([self.foreseen] if self.foreseen else self.met)
 
     def attempt(
-        self, case: Case, call: Callable[[], Tensor], x: Tensor | None = None
-    ) -> Tensor | None:
+        self,
+        case: Case,
+        call: Callable[[], Any],
+        x: Any = None,
+        first: Callable[[], Any] | None = None,
+    ) -> Any:
         """What the operator in `call` gives, or None if the module must run its own code.
 
-        From `x`, a LoRA layer's input, the model's other calls are guessed.
+        From `x`, a LoRA layer's input or a layer and its `Call`, the other calls are guessed.
+        `first` stands in for `call` while the case is new.
         """
         compiling, verdicts = torch.compiler.is_compiling(), self.verdicts
         try:
@@ -68,18 +75,24 @@ class Site:
                 result = verdicts.on(case[1]) or while_tracing(case) or call()
             else:
                 key = case, emulation.target, torch.is_grad_enabled()
-                known = verdicts.get(key, "")
-                result = verdicts.first(key, case[1], call, x) if known == "" else known or call()
+                if (known := verdicts.get(key, "")) == "":
+                    result = verdicts.first(key, case[1], first or call, x)
+                else:
+                    result = known or call()
         except (ArgumentError, TargetError) as error:  # About this call's own sizes or tensors.
             result = reason_of(error)
         if isinstance(result, str):
             self.decline(result)
             return None
+        self.count()
+        return result
+
+    def count(self) -> None:
+        """Notes a fused call."""
         if self.foreseen:
             self.foreseen = None
-        if not compiling:  # A changing number would recompile every call.
+        if not torch.compiler.is_compiling():  # A changing number would recompile every call.
             self.calls += 1
-        return result
 
     def decline(self, reason: str) -> None:
         """Notes that this call runs the module's own code."""
@@ -87,17 +100,30 @@ class Site:
             raise PatchError(f"'{self.name}' cannot be fused: {reason}. The patch is strict.")
         if reason not in self.met:
             if reason != self.foreseen and not torch.compiler.is_compiling():
-                warnings.warn(f"lorawave left {self.kind} unfused: {reason}.", stacklevel=1)
+                what = "a layer to its modules" if self.kind == LAYER else f"{self.kind} unfused"
+                warnings.warn(f"lorawave left {what}: {reason}.", stacklevel=1)
             self.met.append(reason)
             self.foreseen = None
 
 
 class Report:
-    """What `patch` fused, what it did not, and why. It follows the model's later calls too."""
+    """What `patch` fused, what it did not, and why. It follows the model's later calls too.
 
-    def __init__(self, sites: Iterable[Site]) -> None:
-        self._sites = {site.name: site for site in sites}  # A later patch may rename them.
-        self._earlier = {name: site.calls for name, site in self._sites.items()}
+    It speaks of modules. `layers` is a report of the same kind on the layers that hold them.
+    """
+
+    def __init__(
+        self, sites: Iterable[Site], late: dict[str, Site] | None = None, layers: bool = False
+    ) -> None:
+        self._all, self._late, self._layers = list(sites), {} if late is None else late, layers
+        # A later patch may rename them.
+        self._first = {site.name: site for site in self._all if (site.kind == LAYER) == layers}
+        self._earlier = {name: site.calls for name, site in self._first.items()}
+        self.layers: Report = self if layers else Report(self._all, layers=True)
+
+    @property
+    def _sites(self) -> dict[str, Site]:
+        return self._first | self._late
 
     @property
     def fused(self) -> list[str]:
@@ -112,15 +138,20 @@ class Report:
     @property
     def calls(self) -> dict[str, int]:
         """Each module's fused calls so far, leaving out those under `torch.compile`."""
-        return {name: site.calls - self._earlier[name] for name, site in self._sites.items()}
+        return {name: x.calls - self._earlier.get(name, 0) for name, x in self._sites.items()}
 
     def __repr__(self) -> str:
+        if self._layers:
+            return self._table("layers whole")
         if not self._sites:
             return "lorawave found no LoRA layer, attention or LoRA quantiser to fuse."
+        return self._table("modules") + (f"\n{self.layers}" if self.layers._sites else "")
+
+    def _table(self, what: str) -> str:
         groups, counts = defaultdict(list), self.calls
         for name, site in self._sites.items():
             groups[site.reason, site.kind].append(name)
-        lines = [f"lorawave fused {len(self.fused)} of {len(self._sites)} modules."]
+        lines = [f"lorawave fused {len(self.fused)} of {len(self._sites)} {what}."]
         for (reason, kind), names in sorted(groups.items()):
             line = f"  {'not fused' if reason else 'fused':9} {len(names):5} x {kind}"
             line += f": {reason}" if reason else ""

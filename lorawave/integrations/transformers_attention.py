@@ -23,12 +23,15 @@ from lorawave.integrations import transformers_stacks as stacks
 from lorawave.integrations import transformers_t5 as t5
 from lorawave.integrations.hooks import all_are_watched, any_foreign
 from lorawave.integrations.report import SITE
-from lorawave.integrations.transformers_masks import OPAQUE_MASKS, Visibility
+from lorawave.integrations.transformers_masks import OPAQUE_STACKS, Visibility
 from lorawave.integrations.transformers_stacks import STACK
 from lorawave.integrations.verdicts import Case
 from lorawave.ops.arguments import FLOATS
 
 Function = Callable[..., Any]
+
+SEED = "lorawave_seed"  # The keyword by which a whole layer passes dropout's seed.
+STAND_IN = "_lorawave_stand_in"  # The attribute of a probed module that replaces its function.
 
 _OPERANDS = "query", "key", "value", "attention_mask"
 _MARK = "_lorawave_attention"
@@ -46,7 +49,7 @@ _BYSTANDERS = frozenset(
         *("indices", "block_indices"),  # Of sparse attention, which SDPA gets as a mask too.
     )
 )
-_OPTIONS = _BYSTANDERS | {"dropout", "scaling", "is_causal", "position_bias", "softcap"}
+_OPTIONS = _BYSTANDERS | {"dropout", "scaling", "is_causal", "position_bias", "softcap", SEED}
 
 
 class _Mark:
@@ -74,7 +77,7 @@ def setting_obstacle(module: Any, in_stack: bool) -> str | None:
         return f"the model has attn_implementation='{name}'"
     if name == "sdpa":
         return None
-    if config.model_type not in OPAQUE_MASKS:
+    if config.model_type not in OPAQUE_STACKS:
         return f"{config.model_type} is fused only in place of SDPA, and this model is eager"
     if not in_stack:
         return "eager attention shares masks with the rest of its model, so patch the whole model"
@@ -85,6 +88,8 @@ def _dispatch(own: Function, module: Any, *args: Any, **options: Any) -> Any:
     site = getattr(module, SITE, None)  # Not from `__dict__`, where a compiled graph is blind.
     mask = args[3] if len(args) > 3 else options.get("attention_mask")
     table = t5.is_table(module, options.get("position_bias"))
+    if site is None and STAND_IN in module.__dict__:
+        return module.__dict__[STAND_IN](module, *args, **options)
     if site is None and not table and not isinstance(mask, Visibility):
         return own(module, *args, **options)
     if len(args) < 4:
@@ -104,11 +109,35 @@ def _dispatch(own: Function, module: Any, *args: Any, **options: Any) -> Any:
             out = site.attempt(*_call(module, query, key, value, rules, dense, table, options))
             if out is not None:
                 return out.transpose(1, 2).contiguous(), None
+    options.pop(SEED, None)
     if table:
         options["position_bias"] = t5.dense(module, options["position_bias"], query, key, mask)
     if isinstance(mask, Visibility):
         mask = _stock_mask(module, mask, query, key, options)
     return own(module, query, key, value, mask, *args[4:], **options)
+
+
+def by_rule(
+    function: Any, module: Any, x: Tensor, mask: Any, options: dict[str, Any]
+) -> dict[str, Any] | None:
+    """The options of `ops.attention` that stand for a call of `function` on the heads of `x`.
+
+    It gives None if the call needs more than that, or has an obstacle, which `function` will note.
+    """
+    if getattr(function, "func", None) is not _dispatch or SITE not in module.__dict__:
+        return None
+    sdpa, bias = function.args[0] is sdpa_attention_forward, options.get("position_bias")
+    if _options_obstacle(module, options) or not (bias is None or t5.is_table(module, bias)):
+        return None
+    if not sdpa and _eager_obstacle(function.args[0], module):
+        return None
+    if mask is None:
+        mask = _unmasked(module, (len(x), 1, x.shape[1], 0), sdpa, options.get("is_causal"))
+    if not isinstance(mask, Visibility) or mask.shape[0] != len(x):
+        return None
+    found = _settings(mask, x.device, options)
+    found["bias"] = None if bias is None else t5.bias_of(module, bias)
+    return found
 
 
 def _eager_obstacle(own: Function, module: Any) -> str | None:
@@ -129,16 +158,22 @@ def _eager_obstacle(own: Function, module: Any) -> str | None:
 def _obstacle(
     module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
 ) -> str | None:
+    if reason := _options_obstacle(module, options):
+        return reason
+    if query.dtype not in FLOATS:
+        return f"the queries have dtype {query.dtype}"
+    if not query.dim() == key.dim() == value.dim() == 4:
+        return "its queries, keys and values are not [batch, heads, tokens, size]"
+    return None
+
+
+def _options_obstacle(module: Any, options: dict[str, Any]) -> str | None:
     for name in options:
         if name not in _OPTIONS and options[name] is not None:
             return f"the unknown attention option '{name}'"
     if options.get("output_attentions"):
         return _WEIGHTS
-    if query.dtype not in FLOATS:
-        return f"the queries have dtype {query.dtype}"
-    if not query.dim() == key.dim() == value.dim() == 4:
-        return "its queries, keys and values are not [batch, heads, tokens, size]"
-    if options.get("softcap") is not None and module.config.model_type not in OPAQUE_MASKS:
+    if options.get("softcap") is not None and module.config.model_type not in OPAQUE_STACKS:
         return "a soft cap, which SDPA does not apply"
     return None
 
@@ -160,9 +195,8 @@ def _split(
         return mask, None
     queries, keys = query.shape[2], key.shape[2]
     rules = Visibility((query.shape[0], 1, queries, keys))
-    if mask is None:  # To eager attention it hides nothing.
-        causal = getattr(module, "is_causal", True) if causal is None else causal
-        rules.right = 0 if sdpa and causal and queries > 1 else None
+    if mask is None:
+        rules = _unmasked(module, rules.shape, sdpa, causal)
     elif mask.dtype == torch.bool and not sdpa:  # Eager attention adds whatever it is given.
         mask = mask.to(query.dtype)
     elif mask.shape[1:] == (1, 1, keys):
@@ -171,6 +205,26 @@ def _split(
         elif t5.family(module) == "SwitchTransformersAttention" and not module.is_decoder:
             rules.key_mask, mask = mask[:, 0, 0] == 0, None  # Its encoder's is 0 or finfo.min.
     return rules, mask
+
+
+def _unmasked(module: Any, shape: Any, sdpa: bool, causal: bool | None) -> Visibility:
+    """What a mask of None means. To eager attention it hides nothing."""
+    causal = getattr(module, "is_causal", True) if causal is None else causal
+    return Visibility(shape, right=0 if sdpa and causal and shape[2] > 1 else None)
+
+
+def _settings(rules: Visibility, device: torch.device, options: dict[str, Any]) -> dict[str, Any]:
+    cap = options.get("softcap")
+    return {
+        "window": (rules.left, rules.right),
+        "query_offset": rules.offset,
+        "key_mask": None if rules.key_mask is None else rules.key_mask.to(device),
+        "segment_ids": None if rules.segments is None else rules.segments.to(device),
+        "scale": options.get("scaling"),
+        "score_mod": None if cap is None else _soft_cap(cap),
+        "dropout_p": options.get("dropout", 0.0),
+        "seed": options.get(SEED),
+    }
 
 
 def _call(
@@ -187,7 +241,8 @@ def _call(
     bias: Any = options.get("position_bias")
     cap, p = options.get("softcap"), options.get("dropout", 0.0)
 
-    key_mask = None if rules.key_mask is None else rules.key_mask.to(device)
+    settings = _settings(rules, device, options)
+    key_mask = settings.pop("key_mask")
     if query.shape[0] != key.shape[0] or (key_mask is not None and key_mask.shape[0] != batch):
         query, key, value, key_mask = (_spread(x, batch) for x in (query, key, value, key_mask))
 
@@ -196,19 +251,7 @@ def _call(
         if dense is not None:
             hidden = _additive(dense, query.dtype, -torch.inf)
             added = hidden if added is None else added + hidden
-        return ops.attention(
-            query,
-            key,
-            value,
-            added,
-            window=(rules.left, rules.right),
-            query_offset=rules.offset,
-            key_mask=key_mask,
-            segment_ids=None if rules.segments is None else rules.segments.to(device),
-            scale=options.get("scaling"),
-            score_mod=None if cap is None else _soft_cap(cap),
-            dropout_p=p,
-        )
+        return ops.attention(query, key, value, added, key_mask=key_mask, **settings)
 
     kind = "table" if table and bias.dim() == 2 else None
     kind = "dense" if dense is not None or (bias is not None and not table) else kind

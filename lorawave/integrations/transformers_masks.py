@@ -20,6 +20,8 @@ OPAQUE_MASKS = (
     *("gemma", "gemma2", "gemma3_text", "phi", "phi3", "olmo2", "starcoder2", "cohere"),
     *("gpt2", "gpt_neox", "opt", "bart", "bert", "roberta"),
 )
+# So do these language models, which exist only inside a vision-language model.
+OPAQUE_STACKS = *OPAQUE_MASKS, "qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"
 
 # A mask function is a closure. Its code says which rule it is.
 _AND = masks.and_masks().__code__
@@ -34,7 +36,8 @@ _STOCK = masks.sdpa_mask, masks.eager_mask
 running = threading.local()
 """Its `config` is that of the patched model now running, if that may be given a `Visibility`.
 
-Its `masks` are those that the model has asked for.
+Its `masks` are those that the model has asked for, and `packed` says whether the batch is, if that
+is known without a look at its positions.
 """
 
 
@@ -86,9 +89,11 @@ def build(own: Callable[..., Any], *args: Any, **request: Any) -> Any:
     if padding is not None:
         padding = padding[:batch, first_key : first_key + keys]
         mask.key_mask = padding if is_tracing(padding) or not padding.all() else None
+    if implied := own is masks.sdpa_mask and _is_implied(mask, request):
+        mask.left = None
     if not torch.compiler.is_compiling():
         running.masks = *getattr(running, "masks", ()), mask
-    return None if own is masks.sdpa_mask and _is_implied(mask, request) else mask
+    return None if implied else mask
 
 
 def _is_implied(mask: Visibility, request: dict[str, Any]) -> bool:
@@ -102,7 +107,19 @@ def _is_implied(mask: Visibility, request: dict[str, Any]) -> bool:
     return bool(causal or request.get("allow_is_bidirectional_skip"))
 
 
+def _segments(own: Callable[[Tensor], Tensor | None], position_ids: Tensor) -> Tensor | None:
+    """transformers waits for the device, to learn whether any row holds several sequences."""
+    packed = getattr(running, "packed", None)
+    if packed is None:
+        return own(position_ids)
+    if not packed:
+        return None
+    return (position_ids.diff(prepend=position_ids[:, :1] - 1) != 1).cumsum(1)
+
+
 def intercept() -> None:
+    find = masks.find_packed_sequence_indices
+    masks.find_packed_sequence_indices = update_wrapper(partial(_segments, find), find)
     for name in ("sdpa", "eager"):
         own = masks.AttentionMaskInterface()[name]
         masks.AttentionMaskInterface.register(name, update_wrapper(partial(build, own), own))

@@ -11,13 +11,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.masking_utils import create_masks_for_generate
 
-from lorawave.integrations.hooks import all_are_watched, any_foreign, remove_hooks
+from lorawave.integrations import seeds
+from lorawave.integrations.hooks import OWN_CLASS, all_are_watched, any_foreign, remove_hooks
 from lorawave.integrations.report import SITE
-from lorawave.integrations.transformers_masks import OPAQUE_MASKS, running
+from lorawave.integrations.transformers_masks import OPAQUE_STACKS, running
 from lorawave.integrations.verdicts import Verdicts
 
 STACK = "_lorawave_stack"  # The attribute under which a stack and its attention keep the `Stack`.
@@ -55,7 +57,7 @@ def install(attention: nn.Module, ancestors: list[Any]) -> None:
         return
     if STACK not in vars(stack):
         vars(stack)[STACK] = Stack(stack.config.model_type in _POSITIONAL)
-        _enclose(stack, _enter)
+        _enclose(stack, _start)
         above = ancestors[ancestors.index(stack) :]
         for module in above[1:]:
             # PEFT calls its model's `forward`, which skips hooks.
@@ -63,7 +65,7 @@ def install(attention: nn.Module, ancestors: list[Any]) -> None:
             if tuner or (_model_type(module) in _WRAPPERS and module is above[1]):
                 _enclose(module, partial(_enter_above, stack))
         for n, module in enumerate(above):
-            if _model_type(module) not in (*OPAQUE_MASKS, *_WRAPPERS) or _is_custom(module):
+            if _model_type(module) not in (*OPAQUE_STACKS, *_WRAPPERS) or _is_custom(module):
                 break
             if module.can_generate() and module.get_decoder() is stack:
                 _serve_generate(module, above[: n + 1])
@@ -72,7 +74,7 @@ def install(attention: nn.Module, ancestors: list[Any]) -> None:
 
 def restore(module: nn.Module) -> None:
     vars(module).pop(STACK, None)
-    remove_hooks(module, (_enter, _enter_above, _leave))
+    remove_hooks(module, (_start, _enter_above, _leave))
     if getattr(vars(module).get("create_masks_for_generate"), "func", None) is _for_generate:
         del vars(module)["create_masks_for_generate"]
 
@@ -80,16 +82,34 @@ def restore(module: nn.Module) -> None:
 def stack_among(ancestors: list[Any]) -> Any:
     """The nearest model, if it is of a family that hands its masks on unread."""
     model = next((module for module in ancestors if isinstance(module, PreTrainedModel)), None)
-    return model if _model_type(model) in OPAQUE_MASKS else None
+    return model if _model_type(model) in OPAQUE_STACKS else None
 
 
 def _model_type(module: Any) -> str | None:
     return module.config.model_type if isinstance(module, PreTrainedModel) else None
 
 
-def _enclose(module: nn.Module, enter: Callable[..., None]) -> None:
+def _enclose(module: nn.Module, enter: Callable[..., Any]) -> None:
     module.register_forward_pre_hook(enter, with_kwargs=True)
     module.register_forward_hook(_leave, always_call=True)
+
+
+def _start(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Beyond `_enter`, it serves a stack of whole layers, whose ways are known."""
+    _enter(stack, args, kwargs)
+    held = stack._modules.get("layers", stack._modules.get("block"))
+    if getattr(running, "config", None) is None or held is None or _is_watched(stack, False):
+        return None
+    layers = [*held._modules.values()]
+    if not all([hasattr(layer, OWN_CLASS) and "forward" not in layer.__dict__ for layer in layers]):
+        return None
+    if kwargs.get("position_ids") is None:
+        running.packed = False if len(args) < 3 else None
+    else:
+        running.packed = True if kwargs.get("cu_seq_lens_q") is not None else None
+    if not stack.training or torch.compiler.is_compiling() or len(set(layers)) < len(layers):
+        return None
+    return args, {**kwargs, seeds.KEYWORD: seeds.Step(layers)}
 
 
 def _enter(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -120,7 +140,7 @@ def _enter_above(stack: Any, _: nn.Module, args: tuple[Any, ...], kwargs: dict[s
 
 
 def _leave(*_: Any) -> None:
-    running.config, running.masks = None, ()
+    running.config, running.masks, running.packed = None, (), None
 
 
 def _carriers(module: Any) -> list[Any]:
@@ -148,7 +168,7 @@ def _any_looks(modules: list[Any], positional: bool) -> bool:
         classes[type(module), STACK in held] = module
     for (cls, patched), module in classes.items():
         bare = not patched and cls.__name__.endswith("Attention") and not _is_wrapper(module)
-        if bare or any_foreign((cls.forward,)):
+        if bare or any_foreign((getattr(cls, OWN_CLASS, cls).forward,)):
             return True
     return all_are_watched()
 

@@ -73,7 +73,7 @@ def restore(module: nn.Module) -> None:
 def _supply(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if kwargs.get("position_bias") is not None or not _takes_table(module, args, kwargs, "mask"):
         return None
-    return args, {**kwargs, "position_bias": _table(module, args[0])}
+    return args, {**kwargs, "position_bias": table(module, args[0])}
 
 
 def _announce(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -89,25 +89,27 @@ def _compute_bias(module: Any, *args: Any, **kwargs: Any) -> Tensor:
     _pending.bias = None
     if hidden is None:
         return type(module).compute_bias(module, *args, **kwargs)
-    return _table(module, hidden)
+    return table(module, hidden)
 
 
 def _takes_table(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mask: str) -> bool:
+    cache = kwargs.get("cache", kwargs.get("past_key_values"))
+    return len(args) == 1 and takes_table(module, kwargs.get(mask), cache)
+
+
+def takes_table(module: Any, mask: Any, cache: Any) -> bool:
     """A table needs the queries' offset, which must be in the mask, or else be 0."""
-    if len(args) != 1:
-        return False
-    if isinstance(kwargs.get(mask), Visibility):
+    if isinstance(mask, Visibility):
         return True
     if not module.__dict__[STACK].by_rule:
         return False
-    cache = kwargs.get("cache", kwargs.get("past_key_values"))
     if cache is None or not module.has_relative_attention_bias:
         return True
     seen = cache.get_seq_length(module.layer_idx)
     return not isinstance(seen, Tensor) and seen == 0
 
 
-def _table(module: Any, hidden: Tensor) -> Tensor:
+def table(module: Any, hidden: Tensor) -> Tensor:
     """[buckets, H], or an empty stand-in for cross-attention's zeros.
 
     The embedding is called and not read, since it may be wrapped, hooked or sharded.
@@ -115,5 +117,14 @@ def _table(module: Any, hidden: Tensor) -> Tensor:
     if not module.has_relative_attention_bias:
         return hidden.new_empty(0, dtype=torch.bool)
     buckets = torch.arange(module.relative_attention_num_buckets, device=hidden.device)
-    table = module.relative_attention_bias(buckets)
-    return table.to(torch.promote_types(table.dtype, torch.float32))
+    found = module.relative_attention_bias(buckets)
+    return found.to(torch.promote_types(found.dtype, torch.float32))
+
+
+def empty_table(module: Any, hidden: Tensor) -> Tensor:
+    """Like `table`, for a rehearsal."""
+    if not module.has_relative_attention_bias:
+        return table(module, hidden)
+    trained = any(weight.requires_grad for weight in module.relative_attention_bias.parameters())
+    shape = module.relative_attention_num_buckets, module.n_heads
+    return hidden.new_empty(shape, dtype=torch.float32, requires_grad=trained)

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from lorawave.compiled import emulation
 from lorawave.dsl.errors import ArgumentError, KernelError, TargetError
@@ -20,7 +19,7 @@ Case = tuple[Any, ...]
 class Verdicts(dict[Any, str | None]):
     """The reason against each device and case met so far, or None. One serves a whole model."""
 
-    look_ahead: Callable[[Tensor], None] | None = None
+    look_ahead: Callable[[Any], None] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Verdicts, ()  # A saved model may wake on another machine.
@@ -33,9 +32,7 @@ class Verdicts(dict[Any, str | None]):
             self[device] = _without_target(device)
         return self[device]
 
-    def first(
-        self, key: Any, device: torch.device, call: Callable[[], Tensor], x: Tensor | None
-    ) -> Tensor | str:
+    def first(self, key: Any, device: torch.device, call: Callable[[], Any], x: Any) -> Any:
         """What the first call of a case gives, or the reason against the case."""
         if reason := self.on(device):
             self[key] = reason

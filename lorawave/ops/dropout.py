@@ -71,6 +71,11 @@ def seed_tensor(seed: Any, device: torch.device) -> Tensor:
     return torch.full((), signed, dtype=torch.int64, device=device)
 
 
+def seed_tensors(count: int, device: torch.device) -> Sequence[Tensor]:
+    """From one draw. They lie 16 bytes apart, since a kernel is compiled for its alignment."""
+    return torch.randint(_SEEDS, (count, 2), dtype=torch.int64, device=device)[:, 0].unbind()
+
+
 def dropout_mask(shape: Sequence[int], p: float, seed: int | Tensor | None) -> Tensor:
     """The boolean keep mask that the operators use for a tensor of this shape.
 

@@ -95,6 +95,9 @@ any_autocast: Callable[[], bool] = _find("torch._C:_is_any_autocast_enabled", _m
 _functorch = _find("torch._C:_are_functorch_transforms_active", _maybe)
 _dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", _maybe)
 _function_modes = _find("torch._C:_is_torch_function_mode_enabled", _maybe)
+function_modes: Callable[[], list[Any]] = _find(
+    "torch.overrides:_get_current_function_mode_stack", list
+)
 _jit_tracing = _find("torch._C:_is_tracing", _maybe)
 _dynamo = _find("torch._C._dynamo.eval_frame:get_eval_frame_callback", _maybe)
 _profiling = _find("torch.autograd:_profiler_enabled", _maybe)
