@@ -230,6 +230,16 @@ def cases() -> list[Case]:
             frozen=("attn_out", "bias"),
         ),
         Case(
+            "cross entropy, bf16, ignored tokens",
+            lambda: {
+                "x": (torch.randn(2, 75, 72) * torch.logspace(0, 1, 75)[:, None]).bfloat16(),
+                "weight": (torch.randn(300, 72) / 8).bfloat16(),
+                "target": torch.randint(300, (2, 75)).masked_fill(torch.rand(2, 75) < 0.1, -100),
+            },
+            lambda library, **x: library.linear_cross_entropy(**x),
+            frozen=("weight",),
+        ),
+        Case(
             "dropout mask",
             lambda: {"seed": torch.tensor(-(7 << 40))},
             lambda library, seed: library.dropout_mask((3, 37, 131), 0.3, seed).float(),
