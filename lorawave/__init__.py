@@ -1,7 +1,7 @@
 """lorawave: write a kernel once over named axes, and run it on CPUs and GPUs."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lorawave.compiled import CompiledKernel, emulate
 from lorawave.dsl.constraints import (
@@ -32,11 +32,18 @@ from lorawave.dsl.language import (
     write,
 )
 from lorawave.dsl.random import random_bits
-from lorawave.dsl.types import Const, bf16, f16, f32, i1, i8, i16, i32, i64, symbols, u8
-from lorawave.dsl.values import Memory, Register
+from lorawave.dsl.types import bf16, f16, f32, i1, i8, i16, i32, i64, symbols, u8
+from lorawave.dsl.values import Register
 from lorawave.jit import Kernel, compile, kernel
 from lorawave.saved import load
 from lorawave.tuner import autotune
+
+if TYPE_CHECKING:  # A record's field holds a tensor in the call, and a stand-in in the kernel.
+    Const = Any
+    Memory = Any
+else:
+    from lorawave.dsl.types import Const
+    from lorawave.dsl.values import Memory
 
 __version__ = "0.1.0"
 

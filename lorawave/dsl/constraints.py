@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import sympy
@@ -110,6 +110,10 @@ class Division:
     def waves(self) -> int | None:
         waves = next((x.waves_per_block for x in self._hardware() if x.waves_per_block), None)
         return math.prod(waves) if isinstance(waves, tuple) else waves
+
+    def without_loops(self, axes: Collection[str]) -> Division:
+        sizes = {a: n for a, n in self.tile_sizes.items() if a in self.workgroup or a not in axes}
+        return replace(self, tiled=tuple(a for a in self.tiled if a in sizes), tile_sizes=sizes)
 
     def _hardware(self) -> list[HardwareConstraint]:
         return [hint for hint in self.hints if isinstance(hint, HardwareConstraint)]

@@ -126,7 +126,13 @@ class Definition:
             bound = inspect.BoundArguments(self.signature, arguments)
             return self.function(*bound.args, **bound.kwargs)
 
-        program = record(self.name, run, types, self.division, self.exact, self.location)
+        # A loop's axis may belong to optional arguments alone.
+        division = self.division.without_loops(_axes(self.kinds) - _axes(types))
+        program = record(self.name, run, types, division, self.exact, self.location)
         check_writes(program)
         verify(program, "trace")
         return program
+
+
+def _axes(kinds: Mapping[str, Any]) -> set[str]:
+    return {axis for kind in kinds.values() if isinstance(kind, MemoryType) for axis in kind.axes}

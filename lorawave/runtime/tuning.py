@@ -78,7 +78,7 @@ def applied(program: Program, tunings: Iterable[Tuning]) -> Program:
     sizes, hints = dict(program.division.tile_sizes), program.division.hints
     by_hand: dict[str, int] = {}
     for tuning in tunings:
-        sizes |= tuning.tiles
+        sizes |= {axis: size for axis, size in tuning.tiles.items() if axis in sizes}
         by_hand |= {} if any(tuning.key[1:]) else tuning.tiles
         if tuning.stages or tuning.waves:
             hints = (HardwareConstraint(waves_per_block=tuning.waves, stages=tuning.stages), *hints)
