@@ -3,16 +3,18 @@
     total = reduce(x, add, [N])     ->     total = reduce(select(self_index(N) < N, x, 0), add, [N])
 
 A plain read already gives 0 past the end, and a plain store drops what lies there, so those need
-no mask. This pass also confines a store that ignores a workgroup axis to one workgroup.
+no mask. Nor does work that keeps those zeros, such as `x * exp(x)`. This pass also confines a store
+that ignores a workgroup axis to one workgroup.
 """
 
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Iterable
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
+import torch
 from torch import fx
 
 from lorawave.dsl import graph as g
@@ -28,13 +30,25 @@ def mask_edges(program: g.Program) -> g.Program:
     return _Masks(program).copy()
 
 
-def _zero_sources(node: fx.Node) -> tuple[fx.Node, ...]:
-    """Operands such that `node` is 0 wherever they all are, if there are any."""
-    operands = g.args(node)
-    scales = node.target is ops.mul and math.isfinite(g.literal(operands[1]) or math.nan)
-    if scales or node.target in (ops.cast, ops.neg, ops.abs_):
-        return operands[:1]
-    return operands[1:] if node.target is ops.select else ()
+class _Padding(NamedTuple):
+    """What all of a value's padding holds. Rounding cannot disturb an `exact` zero."""
+
+    value: Any
+    exact: bool
+
+
+def _padding_of(node: fx.Node, known: Mapping[fx.Node, _Padding | None]) -> _Padding | None:
+    """For an elementwise op, from its operands'."""
+    choices = g.args(node)[1:] if node.target is ops.select else node.all_input_nodes
+    operands = [found for x in choices if (found := known[x])]
+    if len(operands) < len(choices):
+        return None
+    if node.target is ops.select:
+        return operands[0] if operands[0] == operands[1] else None
+    filled = dict(zip(choices, operands))
+    values = g.map_nodes(node.args, lambda x: torch.tensor(filled[x].value, dtype=ops.dtype(x)))
+    value, exact = g.op(node)(None, *values).item(), [x.exact for x in operands]
+    return _Padding(value, value == 0 and (any if node.target is ops.mul else all)(exact))
 
 
 class _Masks(Rewriter):
@@ -43,6 +57,7 @@ class _Masks(Rewriter):
         self.depends = dependence(program)
         self.bounds: dict[str, list[fx.Node]] = {}  # A loop's start and stop, unless the default.
         self.looped: dict[fx.Graph, str] = {}
+        self.padding = defaultdict[tuple[str, bool], dict[fx.Node, _Padding | None]](dict)
 
     def visit(self, node: fx.Node) -> Any:
         b = self.b
@@ -123,11 +138,19 @@ class _Masks(Rewriter):
         return plain and not self.bounds.get(axis) and not self.overlaps_next_tile(axis)
 
     def is_zero_padded(self, node: fx.Node, axis: str) -> bool:
-        return all(
-            self.is_clipped(x, axis) if x.target is ops.read else g.literal(x) == 0
-            for x in g.postorder(node, _zero_sources)
-            if not _zero_sources(x)
-        )
+        known = self.padding[axis, bool(self.bounds.get(axis))]
+
+        def operands(x: fx.Node) -> list[fx.Node]:
+            return x.all_input_nodes if g.is_elementwise(x) and x not in known else []
+
+        for x in (x for x in g.postorder(node, operands) if x not in known):
+            if (value := g.literal(x)) is not None:
+                known[x] = _Padding(value, value == 0)
+            elif x.target is ops.read:
+                known[x] = _Padding(0, True) if self.is_clipped(x, axis) else None
+            else:
+                known[x] = _padding_of(x, known) if g.is_elementwise(x) else None
+        return known[node] == _Padding(0, True)
 
     def filled(self, node: fx.Node, axes: Iterable[str], fill: float, depth: int = 0) -> fx.Node:
         """The new `node`, holding `fill` in its padding along `axes`."""

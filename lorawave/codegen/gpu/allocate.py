@@ -57,8 +57,10 @@ def partial_tile(solution: Solution, node: fx.Node) -> tuple[Layout, Tile] | Non
 class Allocation:
     """`offsets` has a buffer for each `(node, tile)`, and for each of `copy_async`'s numbers.
 
-    At `staging`, each warp has room for `staging_blocks` blocks on their way to global memory. The
-    `tile_queue` carries the numbers of the next tiles. Its slots lie where descriptors were built.
+    At `staging`, each warp has room for `staging_blocks` blocks on their way to global memory. Then
+    come `step_blocks` for a step's several stores, each at its own place in `step_places`, so that
+    none waits for another. The `tile_queue` carries the numbers of the next tiles. Its slots lie
+    where descriptors were built.
     """
 
     def __init__(self, solution: Solution) -> None:
@@ -72,7 +74,9 @@ class Allocation:
         self.rings: dict[fx.Node, Ring] = {}
         self.tile_queue: Ring | None = None
         self.stages = self.descriptor_offset = self.staging = self.staging_blocks = 0
+        self.step_places, self.step_blocks = dict[fx.Node, int](), 0
         if solution.tma_loads:
+            self._place_stores()
             self._add_rings()
         if self.nbytes:
             self.nbytes += self.alignment - 16  # Room to align the start.
@@ -129,6 +133,16 @@ class Allocation:
             self.nbytes = max(self.nbytes, offset + buffer.nbytes)
             placed.append(buffer)
 
+    def _place_stores(self) -> None:
+        stores, warps = self.solution.tma_stores, self.solution.threads // self.solution.target.wave
+        for body in {x.graph for x in stores} & self.loops.keys():
+            here, taken = [x for x in stores if x.graph is body], 0
+            if len(here) > 1 and not any(x.target is ops.loop for x in body.nodes):
+                for node in here:
+                    self.step_places[node], tile = taken, stores[node].tile
+                    taken += tile.nbytes // (warps * tile.warp_block().nbytes)
+            self.step_blocks = max(self.step_blocks, taken)
+
     def _add_rings(self) -> None:
         """The nth largest tiles of all loops' steps share a ring. Any other tile has one slot."""
         solution, steps = self.solution, defaultdict[fx.Graph, list[fx.Node]](list)
@@ -155,6 +169,8 @@ class Allocation:
         descriptor_bytes = round_up(
             max(DESCRIPTOR_BYTES * DESCRIPTOR_WARPS, _QUEUE_SLOTS * entry), 16
         )
+        self.staging = self.nbytes
+        self.nbytes += self.step_blocks * warps * WARP_BYTES
         fixed = self.nbytes + self.alignment + descriptor_bytes + 16 * _QUEUE_SLOTS
         room = solution.target.shared_bytes - fixed
         hinted = solution.program.division.stages
@@ -171,7 +187,7 @@ class Allocation:
             key=lambda x: (min(x[0], hinted or _ENOUGH_STAGES), x[1], x[0]),
             default=(1, whole),
         )
-        self.staging, offset = self.nbytes, self.nbytes + self.staging_blocks * warps * WARP_BYTES
+        offset = self.nbytes + self.staging_blocks * warps * WARP_BYTES
         self.descriptor_offset = offset + sum(
             slots(key, self.stages) * n for key, n in slot.items()
         )

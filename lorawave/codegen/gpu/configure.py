@@ -14,7 +14,8 @@ from typing import NamedTuple
 from torch import fx
 
 from lorawave.codegen.abi import Specialization
-from lorawave.codegen.gpu.analysis.products import Roles, follows_product, roles
+from lorawave.codegen.gpu.analysis.products import Roles, follows_product, roles, sources
+from lorawave.codegen.instructions import MatrixInstruction
 from lorawave.codegen.sizes import GRANULE, fitted, widths
 from lorawave.codegen.targets import GpuTarget
 from lorawave.codegen.tiling import fixed_tiles, power_of_two, round_up, with_tiles
@@ -188,7 +189,7 @@ class _Space:
         tiled, found = with_tiles(self.program, tiles, self._pad), []
         for threads in self._thread_counts(tiled):
             budget = self.target.accumulators * 256 // max(threads, 256)
-            spare = budget - _accumulators(tiled, self.products, threads)
+            spare = budget - _accumulators(tiled, self.products, threads, self.target.matrix)
             found.append(Configuration(tiled, threads, spare))
         return found
 
@@ -294,21 +295,27 @@ def _hinted_waves(program: g.Program) -> int | None:
     return program.division.waves or (math.prod(counts) if counts else None)
 
 
-def _accumulators(program: g.Program, products: Mapping[fx.Node, Roles], threads: int) -> int:
+def _accumulators(
+    program: g.Program, products: Mapping[fx.Node, Roles], threads: int, unit: MatrixInstruction
+) -> int:
     """Estimates the registers that one thread needs for the products of the busiest body."""
 
-    def share(node: fx.Node) -> int:
-        return math.prod(program.extents[axis] for axis in ops.axes(node)) // threads
+    def share(node: fx.Node, holders: int = threads) -> int:
+        return math.prod(program.extents[axis] for axis in ops.axes(node)) // holders
 
     def need(body: fx.Graph) -> int:
-        here = [node for node in products if node.graph is body]
-        separate = [node for node in here if g.args(node)[2] not in here]
+        here = {node: found.a for node, found in products.items() if node.graph is body}
         # An operand that is computed in the step passes through registers. A result is only packed.
-        operands = [
-            share(a) // 2 if follows_product(a) else share(a)
-            for a in (products[node].a for node in here)
-            if follows_product(a) or (g.is_elementwise(a) and a.graph is body)
-        ]
-        return sum(map(share, separate)) + max(operands, default=0)
+        operands = [share(a) // 2 for a in here.values() if follows_product(a)]
+        fresh = {x: a for x, a in here.items() if g.is_elementwise(a) and a.graph is body}
+        fresh = {x: a for x, a in fresh.items() if not follows_product(a)}
+        # Threads that its rows leave over would only hold copies.
+        rows = {x: program.extents.get(products[x].row or "", threads) for x in fresh}
+        holders = {x: min(threads, max(n // unit.rows, 1) * unit.threads) for x, n in rows.items()}
+        tiles = {x for a in fresh.values() for x in sources(a) if x.target is ops.read}
+        live = max(len({*fresh.values(), *tiles}) - 1, 1)
+        operands += [live * share(a, holders[x]) for x, a in fresh.items()]
+        separate = [x for x in here if g.args(x)[2] not in here]
+        return sum(share(x, holders.get(x, threads)) for x in separate) + max(operands, default=0)
 
     return max((need(node.graph) for node in products), default=0)

@@ -2,6 +2,7 @@
 
     exp(s * k + c - m)      ->    exp2(s * (k L) + (c - m) L)        L = log2(e)
     max(s * k + c, N)       ->    max(s, N) * k + c                  if k >= 0
+    1 / (1 + exp(x))        ->    reciprocal(1 + exp(x))             a tenth of a division's work
 
 Here `k`, `c` and `m` have fewer axes than `s`. The first leaves a softmax one multiply-add for each
 element. That rounds `m` on its own, which is far less than the operands were rounded unless `m` is
@@ -70,6 +71,15 @@ def _affine(node: fx.Node) -> _Affine | None:
     return form if form.steps and _follows_narrow_product(form.tile) else None
 
 
+def _is_logistic(node: fx.Node) -> bool:
+    if node.target is not ops.div or ops.dtype(node) != f32:
+        return False
+    top, total = g.args(node)
+    if g.literal(top) != 1 or total.target is not ops.add or ops.axes(total) != ops.axes(node):
+        return False
+    return {g.literal(x) or x.target for x in g.args(total)} == {1, ops.exp}
+
+
 def _is_narrow_product(node: fx.Node) -> bool:
     return node.target is ops.mma and ops.dtype(g.args(node)[0]) != f32
 
@@ -87,6 +97,8 @@ def _is_nonnegative(node: fx.Node) -> bool:
 
 class _FastPaths(Rewriter):
     def visit(self, node: fx.Node) -> Any:
+        if _is_logistic(node):
+            return self.b.emit(gpu.reciprocal, self.new[g.args(node)[1]])
         operands = g.args(node)
         if node.target in (ops.exp, ops.exp2) and (form := _affine(operands[0])):
             if form.scale and form.shifts and len(form.steps) + (node.target is ops.exp) > 1:

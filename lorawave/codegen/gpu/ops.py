@@ -35,6 +35,8 @@ def copy_async(frame: Any, read: Tensor, buffer: int, step: Tensor) -> Tensor:
 
 # A `select` whose condition seldom holds. A wave in which it holds nowhere skips its first value.
 seldom = dataclasses.replace(ops.select, name="seldom")
+# 1 / x for x >= 1. As in NVIDIA's `exp`, a result below the normal range is 0.
+reciprocal = dataclasses.replace(ops.rsqrt, name="reciprocal", eager=lambda _, x: 1 / x)
 
 
 def _effects(*names: str) -> list[ops.Op]:

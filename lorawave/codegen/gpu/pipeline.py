@@ -116,9 +116,10 @@ class _Planner:
         return schedule._replace(ahead=ahead, copied=copied if self.target.async_copy else ())
 
     def within_step(self, body: fx.Graph) -> _Schedule:
-        """In a crowded kernel, a step that masks its tiles has no registers for a cluster."""
+        """In a crowded kernel, a step that masks its products has no registers for a cluster."""
         nodes = g.statements(body)
-        masks = any(x.target is ops.select and len(ops.axes(x)) > 1 for x in nodes)
+        tiles = (x for x in nodes if x.target is ops.select and len(ops.axes(x)) > 1)
+        masks = any(map(follows_product, tiles))
         free = self.may_reorder(body) and not (masks and self.crowded)
         return self.ordered(body, nodes) if free and _products(body)[0][1:] else _Schedule(nodes)
 

@@ -68,6 +68,7 @@ class Solution:
         fed = target.tma and any(p.instruction for p in self.products.values())
         self.tma_loads = tma_loads(self.boxes, use) if fed else {}
         self.resident = self._resident(spare)
+        self.pinned = self._pinned() if target.matrix_loads else {}
         accessed = [
             ops.dtype(g.args(n)[0]).itemsize
             for n in self.nodes
@@ -95,6 +96,20 @@ class Solution:
             ):
                 found.add(a)
                 spare -= cost
+        return found
+
+    def _pinned(self) -> dict[fx.Node, Layout]:
+        """Work on reads that makes a product's rows, and has other users too, is done only once."""
+        found: dict[fx.Node, Layout] = {}
+        for node, each in self.products.items():
+            a = each.roles.a
+            if each.instruction and a.graph is node.graph and not follows_product(a):
+                work = {x for x in g.ancestors(a) if g.is_elementwise(x) and x.graph is a.graph}
+                reads = {x for x in sources(a) if x.target is ops.read}
+                work = {x for x in work if ops.axes(x) == ops.axes(a) and reads & set(sources(x))}
+                if any(user is not node and user not in work for x in work for user in x.users):
+                    layout = next((found[x] for x in work if x in found), each.a)
+                    found = dict.fromkeys(work, layout) | found
         return found
 
     # Forwards
@@ -156,7 +171,7 @@ class Solution:
             return self.at[node].only(axes)
         if node.target is ops.diagonal_sums:
             return blocked(sorted(axes, key=operands[3].__eq__), self.extents, self.threads, 1)
-        return self._inherited(node, axes)
+        return self.pinned.get(node) or self._inherited(node, axes)
 
     def _held_in(self, node: fx.Node) -> Layout | None:
         anchor = self.anchor.get(node)

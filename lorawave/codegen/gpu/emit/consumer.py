@@ -16,7 +16,7 @@ from lorawave.codegen.gpu.analysis.products import sources
 from lorawave.codegen.gpu.emit import multiply, reductions
 from lorawave.codegen.gpu.emit.emitter import Emitter
 from lorawave.codegen.gpu.emit.hopper.tma import Slot
-from lorawave.codegen.gpu.emit.hopper.tma_store import store_by_warps
+from lorawave.codegen.gpu.emit.hopper.tma_store import store_by_warps, wait_for_stores
 from lorawave.codegen.gpu.emit.hopper.wgmma import WarpGroup
 from lorawave.codegen.gpu.emit.shared import SharedTile
 from lorawave.codegen.gpu.emit.toeplitz import read_by_diagonal
@@ -142,9 +142,11 @@ class Consumer(Emitter):
             origin = [self.coordinate(box.origin[dim]) for dim in descriptor.dims]
             address = self.descriptors.address(descriptor)
             store_by_warps(
-                self.group, self.allocation, value, layout, box.tile, address, origin, adds
+                self.group, self.allocation, value, layout, box.tile, address, origin, adds, place
             )
 
+        if (place := self.allocation.step_places.get(node)) == 0:
+            wait_for_stores(self.group, 0)
         if box is None:
             by_threads()
         elif mask.axes:

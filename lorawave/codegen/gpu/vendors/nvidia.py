@@ -91,6 +91,9 @@ class Nvidia(Vendor):
     def rsqrt(self, x: Value) -> Value:
         return self._function("rsqrt.approx.f32", x)
 
+    def reciprocal(self, x: Value) -> Value:
+        return self._function("rcp.approx.ftz.f32", x)
+
     def roundeven(self, x: Value) -> Value:
         return self._function("cvt.rni.f32.f32", x)
 
