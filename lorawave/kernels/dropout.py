@@ -1,6 +1,6 @@
 """The rule that decides which elements dropout keeps, shared by every kernel that drops."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import lorawave as lw
 from lorawave.dsl.values import Value
@@ -21,6 +21,21 @@ def keeps(seed: Value, threshold: Any, row: Value, column: Value) -> Value:
     word = lw.random_bits(seed, row, column & ~8)
     draw = lw.select(column & 8 == 0, word << 16, word)  # Its signed top half decides.
     return draw >= lw.cast(lw.minimum((threshold - LEVELS // 2) * LEVELS, (1 << 31) - 1), lw.i32)
+
+
+class Mask(NamedTuple):
+    """That of the seed `seed + stream`."""
+
+    seed: lw.Memory[lw.i64]
+    stream: int
+    threshold: int
+
+
+def masked(tile: Value, row: Any, column: Any, mask: Mask | None) -> Value:
+    if mask is None:
+        return tile
+    place = lw.self_index(row), lw.self_index(column)
+    return lw.select(keeps(lw.read(mask.seed) + mask.stream, mask.threshold, *place), tile, 0)
 
 
 @lw.kernel([lw.WorkgroupConstraint(COLUMNS), lw.WorkgroupConstraint(ROWS)])

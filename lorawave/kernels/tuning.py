@@ -10,6 +10,7 @@ SLAB_WORKGROUPS = 128
 SLAB_FEATURES = 64  # The features that one workgroup is assumed to cover,
 THIN_RANK = 32  # up to this rank. Above it, a workgroup covers twice as many.
 SLAB_TOKENS = 256  # A slab is a multiple of this, and so of every target's tile.
+FEATURE_WAVES = 4
 
 ATOMIC_RANK = 32  # Beyond it, atomic adds to B's gradient cost more than a pass over the tokens.
 
@@ -64,6 +65,11 @@ def head_parts(key_heads: int, group: int, queries: int, keys: int, causal: bool
     tiles = max(1, key_heads * -(-keys // KEY_TILE))
     wanted = SLAB_WORKGROUPS * (1 + causal) // tiles
     return max(1, min(wanted, group)) if group * queries >= LONG_LOOP else 1
+
+
+def feature_slabs(tokens: int, features: int) -> tuple[int, int]:
+    """As `slabs`, for a sum over features. Several waves of workgroups leave less of one idle."""
+    return slabs(features, -(-tokens // FEATURE_WAVES), 0)
 
 
 def groups_per_share(groups: int) -> int:

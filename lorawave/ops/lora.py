@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from lorawave.dispatch import operator
-from lorawave.kernels.lora import lora_down, lora_up
-from lorawave.ops import dropout, sums
+from lorawave.ops import dropout
 from lorawave.ops.arguments import (
     FLOATS,
     check_shape,
     check_tensor,
-    empty_thin,
     invalid,
     number,
     rows,
     with_unit_stride,
 )
+from lorawave.ops.layer import Dropout, Linear, linears
+from lorawave.ops.layer.gradients import Gradients
 
 
 def lora_linear(
@@ -42,18 +40,12 @@ def lora_linear(
     check_tensor("x", x, FLOATS)
     scaling, p = number("scaling", scaling), dropout.probability("dropout_p", dropout_p)
     drawn = dropout.seed_tensor(seed, x.device) if p > 0 else None
-    return _lora(Inputs(x, weight, lora_a, lora_b, bias, drawn, scaling, p)).y
+    return _lora(Inputs(x, Linear(weight, bias, lora_a, lora_b, scaling, Dropout(drawn, 0, p)))).y
 
 
 class Inputs(NamedTuple):
     x: Tensor
-    weight: Tensor
-    a: Tensor
-    b: Tensor
-    bias: Any
-    seed: Tensor | None
-    scaling: float
-    p: float
+    linear: Linear
 
 
 class Results(NamedTuple):
@@ -62,7 +54,7 @@ class Results(NamedTuple):
 
 
 def _check(given: Inputs) -> None:
-    x, weight, lora_a, lora_b, bias = given[:5]
+    x, (weight, bias, lora_a, lora_b, _, _) = given
     if x.dim() == 0:
         raise invalid("x", "has shape [], but must be [..., K]")
     check_tensor("weight", weight, [x.dtype], x.device)
@@ -76,34 +68,24 @@ def _check(given: Inputs) -> None:
         check_shape("bias", bias, N=weight.shape[0])
 
 
-@operator("lora_linear", outputs=["y"], unsaved=["y"], autocast=["x", "weight"], check=_check)
+@operator(
+    "lora_linear", outputs=["y"], unsaved=["y"], autocast=["x", "linear.weight"], check=_check
+)
 def _lora(given: Inputs) -> Results:
-    x, weight, a, b, bias, seed, scaling, p = given
-    y = x.new_empty((*x.shape[:-1], weight.shape[0]))
-    down = empty_thin(x, math.prod(x.shape[:-1]), rank=a.shape[0])
-    x = rows(x)
-    lora_down(x, a, down, scaling * dropout.keep_scale(p), *dropout.drop(seed, p))
-    lora_up(x, weight, down, b, bias, rows(y))
+    x, linear = rows(given.x), given.linear
+    y = x.new_empty((*given.x.shape[:-1], linear.weight.shape[0]))
+    (down,) = linears.thin(x, [linear])
+    linears.product(x, linear, down, rows(y))
     return Results(y, down)
 
 
 @_lora.backward
-def _(given: Inputs, results: Results, grads: Results, wanted: frozenset[str]) -> dict[str, Tensor]:
-    x, weight, a, b, bias, seed, scaling, p = given
-    grad, drop, found = with_unit_stride(rows(grads.y)), dropout.drop(seed, p), {}
-    scaling *= dropout.keep_scale(p)
-    for_down = bool(wanted & {"x", "a"})
-    ddown, found["b"] = sums.through_b(b, grad, results.down, scaling, for_down, "b" in wanted)
+def _(given: Inputs, results: Results, grads: Results, wanted: frozenset[str]) -> dict[str, Any]:
+    x, named = given.x, {"linear": given.linear}
+    book = Gradients(wanted, named if wanted & {"x", "linear.a"} else {})
+    layer = linears.Backward(book, named, [results.down], [with_unit_stride(rows(grads.y))])
     if "x" in wanted:
-        found["x"] = x.new_empty(x.shape)
-        lora_up(grad, weight.T, ddown, a.T, None, rows(found["x"]), *drop)
-    if wanted & {"weight", "a"}:
-        x = rows(x)
-    if "weight" in wanted:
-        found["weight"] = torch.empty_like(weight)
-        lora_down(grad.T, x.T, found["weight"], 1.0)  # With its own tiles, a plain product.
-    if "a" in wanted:
-        found["a"] = sums.gradient_of_a(a, x, ddown, drop)
-    if "bias" in wanted:
-        found["bias"] = sums.gradient_of_bias(bias, grad)
-    return found
+        book.found["x"] = dx = x.new_empty(x.shape)
+        layer.to_input(rows(dx))
+    layer.to_parameters(rows(x) if layer.needs_input else None)
+    return book.finished()

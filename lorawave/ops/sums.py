@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from lorawave.codegen.targets import GPUS
 from lorawave.compiled import emulation
+from lorawave.kernels import linear
+from lorawave.kernels.dropout import Mask
 from lorawave.kernels.lora import (
     add_slabs,
     column_sums,
@@ -33,6 +36,24 @@ def total(partial: Tensor, like: Tensor) -> Tensor:
     result = like.new_empty(like.shape)
     add_slabs(partial.flatten(1), result.view(-1))
     return result
+
+
+def add(partials: Sequence[Tensor], totals: Sequence[Tensor]) -> None:
+    """Up to three of one size."""
+    linear.add_slabs(*(linear.Sum(x.flatten(1), y.view(-1)) for x, y in zip(partials, totals)))
+
+
+def across(
+    x: Tensor, thin: Sequence[tuple[Tensor, Mask | None]], likes: Sequence[Tensor], transposed: bool
+) -> list[Tensor]:
+    """drop(x)ᵀ down for up to three thin activations and their masks, each typed as its like."""
+    partials, sizes = zip(*(empty_slabs(like, *x.shape) for like in likes))
+    views = [partial.mT if transposed else partial for partial in partials]
+    linear.lora_gradient(x, sizes[0], *(linear.Across(u, y, m) for (u, m), y in zip(thin, views)))
+    if partials[0].shape[0] == 1:
+        return [partial[0] for partial in partials]
+    add(partials, totals := [like.new_empty(like.shape) for like in likes])
+    return totals
 
 
 def through_b(

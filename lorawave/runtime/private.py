@@ -52,6 +52,10 @@ increment_versions: Callable[[Sequence[Tensor]], None] = _find(
     "torch._C:_increment_version", torch.autograd.graph.increment_version
 )
 
+zero_all: Callable[[list[Tensor]], Any] = _find(
+    "torch:_foreach_zero_", lambda tensors: [x.zero_() for x in tensors]
+)
+
 
 # GPUs
 

@@ -139,7 +139,7 @@ def test_a_small_update_is_not_merged_into_the_weight(place):
     ("trained", "kernels"),
     [
         ("x", ["lora_down", "lora_up"]),
-        ("weight", ["lora_down"]),
+        ("weight", ["lora_up"]),
         ("lora_a", ["lora_down", "lora_gradient"]),
         ("lora_b", ["lora_gradient"]),
         ("bias", ["column_sums"]),

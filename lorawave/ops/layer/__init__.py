@@ -1,5 +1,19 @@
 """A transformer layer's halves, which `patch` runs. These names may change between releases."""
 
+from lorawave.ops.layer.attention import attention_half, project_output
+from lorawave.ops.layer.heads import project_heads
+from lorawave.ops.layer.mlp import mlp_half
 from lorawave.ops.layer.records import Dropout, Heads, Hidden, Linear, Norm, Output
 
-__all__ = ["Dropout", "Heads", "Hidden", "Linear", "Norm", "Output"]
+__all__ = [
+    "Dropout",
+    "Heads",
+    "Hidden",
+    "Linear",
+    "Norm",
+    "Output",
+    "attention_half",
+    "mlp_half",
+    "project_heads",
+    "project_output",
+]

@@ -1,0 +1,200 @@
+"""Up to three linear layers on one input, each y = x Wᵀ + bias + (s drop(x) Aᵀ) Bᵀ.
+
+They are cut at the thin activation in brackets. The backward pass has the same two products with
+the matrices transposed, which costs only a view:
+
+    forward      U = lora_down(x, A)       y = lora_up(x, W, U, B)
+    backward     dU = lora_down(G, Bᵀ)     dx = lora_up(G, Wᵀ, dU, Aᵀ), summed over the layers
+                 dAᵀ = lora_gradient(x, dU)     dB = lora_gradient(G, U)
+
+Adapters that share a launch have one rank. Dropout only zeroes here: its factor 1 / (1 - p) is part
+of a scaling.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import lorawave as lw
+from lorawave.dsl.values import Value
+from lorawave.kernels.dropout import Mask, masked
+from lorawave.kernels.lora import K, N, P, R, S, T, _slab, thin_product, up_product
+from lorawave.kernels.tuning import shipped
+
+J, L = lw.symbols("J L")  # the layers, and the features in of those after the first
+
+
+class Down(NamedTuple):
+    a: lw.Memory[R, K]
+    down: lw.Memory[T, P]
+    scaling: float
+    mask: Mask | None = None
+
+
+class Up(NamedTuple):
+    down: lw.Memory[T, P]
+    b: lw.Memory[N, R]
+    mask: Mask | None = None
+
+
+class Term(NamedTuple):
+    x: lw.Memory[T, L]
+    weight: lw.Memory[N, L]
+
+
+class Epilogue(NamedTuple):
+    """From a product to residual + scale drop(product + bias)."""
+
+    bias: lw.Memory[N] | None = None
+    mask: Mask | None = None
+    scale: float | None = None
+    residual: lw.Memory[T, N] | None = None
+
+    def __call__(self, total: Value) -> Value:
+        if self.bias is not None:
+            total = total + lw.read(self.bias)
+        total = masked(total, T, N, self.mask)
+        if self.scale is not None:
+            total = total * self.scale
+        return total if self.residual is None else total + lw.read(self.residual)
+
+
+class Across(NamedTuple):
+    down: lw.Memory[T, P]
+    partial: lw.Memory[S, K, R]
+    mask: Mask | None = None
+
+
+class Sum(NamedTuple):
+    partial: lw.Memory[S, K, lw.f32]
+    total: lw.Memory[K]
+
+
+def present(*records: Any) -> list[Any]:
+    return [x for x in records if x is not None]
+
+
+def sums(axis: Any, starts: Sequence[Value], step: Any, **bounds: Value) -> Sequence[Value]:
+    """`iterate`, which takes and gives a list however many values it carries."""
+    totals = lw.iterate(axis, starts, **bounds)(lambda *accs: step(accs))
+    return totals if len(starts) > 1 else [totals]
+
+
+def ranks(a: lw.Memory, dtype: Any) -> Value:
+    """An adapter's matrix along the padded rank."""
+    return lw.cast(lw.read(a, {R: lw.self_index(P)}), dtype)
+
+
+@shipped
+@lw.kernel([lw.WorkgroupConstraint(P), lw.WorkgroupConstraint(T), lw.TilingConstraint(K)])
+def lora_down(
+    x: lw.Memory[T, K], first: Down, second: Down | None = None, third: Down | None = None
+) -> None:
+    """down = scaling drop(x) aᵀ for each adapter, with zeros in the padding."""
+    adapters = present(first, second, third)
+
+    def step(accs: Sequence[Value]) -> list[Value]:
+        tile = lw.read(x)
+        factors = [(masked(tile, T, K, each.mask), ranks(each.a, x.dtype)) for each in adapters]
+        return [lw.mma(*pair, acc) for pair, acc in zip(factors, accs)]
+
+    for each, total in zip(adapters, sums(K, [lw.Register[T, P](0.0)] * len(adapters), step)):
+        lw.write(total * each.scaling, each.down)
+
+
+def _adapted(adapters: Sequence[Up], dtype: Any) -> Value:
+    """The sum of drop(down bᵀ). Each mask after the first needs a second accumulator."""
+    total = zeros = lw.Register[T, N](0.0)
+    for down, b, mask in adapters:
+        if mask is None or total is zeros:
+            total = masked(up_product(down, b, total, dtype), T, N, mask)
+        else:
+            total += masked(up_product(down, b, zeros, dtype), T, N, mask)
+    return total
+
+
+_RESULTS = [lw.WorkgroupConstraint(N), lw.WorkgroupConstraint(T), lw.TilingConstraint(P)]
+
+
+@shipped
+@lw.kernel([*_RESULTS, lw.TilingConstraint(K), lw.TilingConstraint(L)])
+def lora_up(
+    x: lw.Memory[T, K],
+    weight: lw.Memory[N, K],
+    y: lw.Memory[T, N],
+    epilogue: Epilogue,
+    first: Up | None = None,
+    second: Up | None = None,
+    third: Up | None = None,
+    other: Term | None = None,
+    last: Term | None = None,
+) -> None:
+    """y = epilogue(the sum of drop(down bᵀ) and of x weightᵀ). The adapters seed the accumulator.
+
+    In float32 they come last instead, since their size would add to the rounding of every step.
+    """
+    adapters = present(first, second, third)
+    late = bool(adapters) and x.dtype == lw.f32
+
+    def add(total: Value, axis: Any, x: lw.Memory, weight: lw.Memory) -> Value:
+        return lw.iterate(axis, [total])(lambda acc: lw.mma(lw.read(x), lw.read(weight), acc))
+
+    total = add(_adapted([] if late else adapters, x.dtype), K, x, weight)
+    for term in present(other, last):
+        total = add(total, L, *term)
+    lw.write(epilogue(total + _adapted(adapters, x.dtype) if late else total), y)
+
+
+@shipped
+@lw.kernel([lw.WorkgroupConstraint(N, 64), *_RESULTS[1:]])
+def lora_spread(
+    y: lw.Memory[T, N],
+    epilogue: Epilogue,
+    dtype: lw.Const,
+    first: Up,
+    second: Up | None = None,
+    third: Up | None = None,
+) -> None:
+    """The adapters of `lora_up` alone. Its tile has no room for a second accumulator."""
+    lw.write(epilogue(_adapted(present(first, second, third), dtype)), y)
+
+
+@shipped
+@lw.kernel(
+    [
+        lw.WorkgroupConstraint(P),
+        lw.WorkgroupConstraint(K),
+        lw.WorkgroupConstraint(S, 1),
+        lw.TilingConstraint(T),
+    ]
+)
+def lora_gradient(
+    x: lw.Memory[T, K],
+    slab_tokens: int | None,
+    first: Across,
+    second: Across | None = None,
+    third: Across | None = None,
+) -> None:
+    """drop(x)ᵀ down for each slab. Without slabs, a thin result would leave a GPU idle."""
+    adapters = present(first, second, third)
+
+    def step(accs: Sequence[Value]) -> list[Value]:
+        tile = lw.read(x)
+        return [
+            thin_product(masked(tile, T, K, each.mask), lw.read(each.down), acc, x.dtype)
+            for each, acc in zip(adapters, accs)
+        ]
+
+    starts = [lw.Register[S, K, P](0.0)] * len(adapters)
+    for each, total in zip(adapters, sums(T, starts, step, **_slab(slab_tokens))):
+        lw.write(total, each.partial, {R: lw.self_index(P)})
+
+
+@lw.kernel([lw.WorkgroupConstraint(K, 1024), lw.TilingConstraint(S, 4)])
+def add_slabs(first: Sum, second: Sum | None = None, third: Sum | None = None) -> None:
+    given = present(first, second, third)
+
+    def step(accs: Sequence[Value]) -> list[Value]:
+        return [acc + lw.sum(lw.read(each.partial), S) for each, acc in zip(given, accs)]
+
+    for each, total in zip(given, sums(S, [lw.Register[K](0.0)] * len(given), step)):
+        lw.write(total, each.total)

@@ -1,0 +1,168 @@
+"""Attention's half of a layer as one operator, and its end alone, for use around a cache."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from lorawave.dispatch import operator
+from lorawave.ops import attend, attention_op
+from lorawave.ops.arguments import rows, with_unit_stride
+from lorawave.ops.layer import checks, ending, linears
+from lorawave.ops.layer import heads as projections
+from lorawave.ops.layer.gradients import Gradients
+from lorawave.ops.layer.records import Heads, Linear, Norm, Output
+
+_WEIGHT = f"{ending.NAME}.weight"
+
+
+def project_output(attended: Tensor, output: Output, residual: Tensor) -> Tensor:
+    """From attention's [B, heads, S, size] to the layer's [B, S, E]."""
+    return _end(EndInputs(attended, output, residual)).y
+
+
+def attention_half(
+    x: Tensor, heads: Heads, output: Output, source: Tensor | None = None, **options: Any
+) -> Tensor:
+    """`project_heads`, `ops.attention` with these options, and `project_output` onto `x`.
+
+    With a `source`, k and v come from that, and it takes no norm.
+    """
+    shape = checks.scores(x, heads, x if source is None else source)
+    found: Any = _half(
+        Inputs(x, heads, output, source, attend.prepared(shape, x.device, **options))
+    )
+    return found.y
+
+
+class EndInputs(NamedTuple):
+    attended: Tensor
+    output: Output
+    residual: Tensor
+
+
+class End(NamedTuple):
+    y: Tensor
+    unnormed: Any
+    down: Any
+
+
+def _merged(attended: Tensor) -> Tensor:
+    return rows(attended.transpose(1, 2).flatten(2))
+
+
+@operator(
+    "project_heads_output",
+    outputs=["y"],
+    unsaved=["y"],
+    adds={"residual": "y"},
+    autocast=["attended", _WEIGHT],
+    check=lambda given: checks.merged(*given),
+)
+def _end(given: EndInputs) -> End:
+    h = _merged(given.attended).to(given.output.linear.weight.dtype)
+    (down,) = linears.thin(h, [given.output.linear])
+    return End(*ending.forward(h, down, given.output, given.residual), down)
+
+
+def _end_backward(
+    book: Gradients, attended: Tensor, output: Output, saved: End, grad: Tensor, for_heads: bool
+) -> Any:
+    last, found = ending.backward(book, output, saved.down, saved.unnormed, grad), None
+    if for_heads:
+        batch, heads, length, size = attended.shape
+        dh = last.to_input(attended.new_empty((batch * length, heads * size)))
+        found = dh.view(batch, length, heads, size).transpose(1, 2)
+    dtype = output.linear.weight.dtype
+    last.to_parameters(_merged(attended).to(dtype) if last.needs_input else None)
+    return found
+
+
+@_end.backward
+def _(given: EndInputs, saved: End, grads: End, wanted: frozenset[str]) -> dict[str, Any]:
+    book, grad = Gradients(wanted, {ending.NAME: given.output.linear}), rows(grads.y)
+    found = _end_backward(book, *given[:2], saved, with_unit_stride(grad), "attended" in wanted)
+    return book.finished() | {"attended": found}
+
+
+class Inputs(NamedTuple):
+    x: Tensor
+    heads: Heads
+    output: Output
+    source: Tensor | None
+    attention: attention_op.Inputs
+
+
+_PARTS: dict[str, Any] = {
+    "": End,
+    "heads_": projections.Results,
+    "attention_": attention_op.Results,
+}
+Results: Any = NamedTuple(  # type: ignore[misc]
+    "Results", [(prefix + name, Any) for prefix, kind in _PARTS.items() for name in kind._fields]
+)
+
+
+def _parts(results: Any) -> list[Any]:
+    return [kind(*(getattr(results, k + x) for x in kind._fields)) for k, kind in _PARTS.items()]
+
+
+def _crossed(heads: Heads) -> tuple[Heads, Heads]:
+    """What is left for the layer's input, and what goes to the source."""
+    return heads._replace(k=Linear(), v=Linear()), heads._replace(norm=Norm(), q=Linear())
+
+
+def _check(given: Inputs) -> None:
+    x, heads, output, source, _ = given
+    for pair in [(x, heads)] if source is None else zip((x, source), _crossed(heads)):
+        checks.heads(*pair)
+    checks.attends(heads)
+    checks.output(output, heads.q.weight.shape[0], x)
+
+
+@operator(
+    "attention_half",
+    outputs=["y"],
+    unsaved=["y"],
+    autocast=[*projections.WEIGHTS, _WEIGHT],
+    check=_check,
+)
+def _half(given: Inputs) -> Results:
+    x, heads, output, source, how = given
+    if source is None:
+        made = projections.forward(x, heads)
+    else:
+        pairs = zip(*map(projections.forward, (x, source), _crossed(heads)))
+        made = projections.Results(*(other if own is None else own for own, other in pairs))
+    attended = attention_op.attend.forward(how._replace(q=made.q, k=made.k, v=made.v))
+    if attended.k is not None:  # These copies are saved instead.
+        made = made._replace(k=None, v=None)
+    return Results._make([*_end.forward(EndInputs(attended.out, output, x)), *made, *attended])
+
+
+@_half.backward
+def _(given: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) -> dict[str, Any]:
+    (x, heads, output, source, how), (end, made, attended) = given, _parts(saved)
+    book = Gradients(wanted, projections.named(heads) | {ending.NAME: output.linear})
+    grad, inner = (
+        with_unit_stride(rows(_parts(grads)[0].y)),
+        any(not k.startswith("output") for k in wanted),
+    )
+    dout = _end_backward(book, attended.out, output, end, grad, inner)
+    if not inner:
+        return book.finished()
+    own = {name.removeprefix("attention.") for name in wanted if name.startswith("attention.")}
+    how = how._replace(q=made.q, k=made.k, v=made.v)
+    found = attention_op.backward(
+        how, attended, attention_op.Results(dout), frozenset({*"qkv", *own})
+    )
+    dq, dk, dv = (found[name] for name in "qkv")
+    results = {f"attention.{name}": found[name] for name in own}
+    if source is not None:
+        (heads, theirs), keys, (dk, dv) = _crossed(heads), (None, dk, dv), (None, None)
+        results["source"] = projections.backward(
+            book, source, theirs, made, keys, "source" in wanted
+        )
+    results["x"] = projections.backward(book, x, heads, made, (dq, dk, dv), "x" in wanted, grad)
+    return book.finished() | results

@@ -1,0 +1,127 @@
+"""The MLP's half of a layer, as one operator. It saves the MLP's input, gate and up."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lorawave.dispatch import operator
+from lorawave.kernels import activation as kernels
+from lorawave.kernels.tuning import feature_slabs
+from lorawave.ops import sums
+from lorawave.ops.arguments import rows, with_unit_stride
+from lorawave.ops.layer import checks, ending, linears, norms
+from lorawave.ops.layer.gradients import Gradients
+from lorawave.ops.layer.records import Hidden, Output
+
+_LAYERS = "hidden.up", "hidden.gate"
+
+
+def mlp_half(x: Tensor, hidden: Hidden, output: Output) -> Tensor:
+    """`output(hidden(x))` with `x`, which is [..., E], as the residual."""
+    return _mlp(Inputs(x, hidden, output)).y
+
+
+class Inputs(NamedTuple):
+    x: Tensor
+    hidden: Hidden
+    output: Output
+
+
+class Results(NamedTuple):
+    y: Tensor
+    unnormed: Any
+    down: Any
+    up: Any
+    gate: Any
+    up_down: Any
+    gate_down: Any
+
+
+def _check(given: Inputs) -> None:
+    checks.output(given.output, checks.hidden(given.x, given.hidden), given.x)
+
+
+def _activation(hidden: Hidden, up: Tensor, gate: Any) -> kernels.Hidden:
+    mask = linears.mask(hidden.dropout)
+    scale = None if mask is None else linears.scaled(1.0, hidden.dropout)
+    return kernels.Hidden(up, gate, hidden.activation, mask, scale)
+
+
+@operator(
+    "mlp_half",
+    outputs=["y"],
+    unsaved=["y"],
+    autocast=[f"{name}.weight" for name in (*_LAYERS, ending.NAME)],
+    check=_check,
+)
+def _mlp(given: Inputs) -> Results:
+    x, hidden, output = given
+    z, last = norms.forward(rows(x), hidden.norm, hidden.up.weight.dtype), output.linear
+    (up, gate), downs = linears.project(z, [hidden.up, hidden.gate])
+    activation, h = _activation(hidden, up, gate), torch.empty_like(up, dtype=last.weight.dtype)
+    if (down := linears.empty_down(h, last)) is None:
+        kernels.activate(activation, h)
+    else:
+        count, size = feature_slabs(*h.shape)
+        partial = down.new_empty((count, *down.shape), dtype=torch.float32)
+        factor, mask = linears.scaled(last.scaling, last.dropout), linears.mask(last.dropout)
+        kernels.activate_down(activation, h, last.a, partial, factor, mask, size)
+        sums.add([partial], [down])
+    return Results(*ending.forward(h, down, output, x), down, up, gate, *downs)
+
+
+def _takes_one_pass(given: Inputs, wanted: frozenset[str]) -> bool:
+    """Whether `activate_thin_backward` can give all that needs h, or the gradients before it."""
+    hidden, last = given.hidden, given.output.linear
+    before = {k: x for k, x in zip(_LAYERS, (hidden.up, hidden.gate)) if x.weight is not None}
+    if f"{ending.NAME}.weight" in wanted or not all(f"{k}.b" in wanted for k in before):
+        return False
+    ranks = [x.a.shape[0] for x in (*before.values(), last) if x.a is not None]
+    same = all(rank == ranks[0] for rank in ranks)
+    return same and hidden.up.weight.dtype == last.weight.dtype == torch.bfloat16
+
+
+@_mlp.backward
+def _(given: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) -> dict[str, Any]:
+    (x, hidden, output), grad = given, with_unit_stride(rows(grads.y))
+    named, one_pass = dict(zip(_LAYERS, (hidden.up, hidden.gate))), _takes_one_pass(given, wanted)
+    book = Gradients(wanted, named | {ending.NAME: output.linear}, ending.NAME * one_pass)
+    last = ending.backward(book, output, saved.down, saved.unnormed, grad)
+    activation = _activation(hidden, saved.up, saved.gate)
+    h = torch.empty_like(saved.up, dtype=output.linear.weight.dtype)
+    if all(name.startswith("output") for name in wanted):
+        kernels.activate(activation, h)
+        last.to_parameters(h)
+        return book.finished()
+    dh = last.to_input(torch.empty_like(h))
+    found = [None if y is None else torch.empty_like(y) for y in (saved.up, saved.gate)]
+    first = linears.Backward(book, named, [saved.up_down, saved.gate_down], found)
+    if one_pass and book.sums:
+        _in_one_pass(activation, dh, first, last)
+    else:
+        kernels.activate_backward(activation, dh, *found, h if last.needs_input else None)
+    last.to_parameters(h)
+    dx = norms.through(first, "hidden.norm", hidden.norm, rows(x), "x" in wanted, grad)
+    return book.finished() | {"x": None if dx is None else dx.view(x.shape)}
+
+
+def _in_one_pass(
+    activation: kernels.Hidden, dh: Tensor, first: linears.Backward, last: linears.Backward
+) -> None:
+    (count, size), totals, before = feature_slabs(*dh.shape), first.book.sums, {}
+    for name in first.grads:
+        linear, down = first.linears[name], first.downs[name]
+        partial = down.new_empty((count, *down.shape), dtype=torch.float32)
+        factor = linears.scaled(linear.scaling, linear.dropout)
+        before[name] = kernels.Before(linear.b, down, partial, totals[f"{name}.b"], factor)
+        first.ddowns[name] = torch.empty_like(down)
+    after = None
+    if (da := totals.get(f"{ending.NAME}.a")) is not None:
+        mask = linears.mask(last.linears[ending.NAME].dropout)
+        after = kernels.After(last.ddown(ending.NAME), da, mask)
+    grads, adapters = map(first.grads.get, _LAYERS), map(before.get, _LAYERS)
+    kernels.activate_thin_backward(activation, dh, *grads, *adapters, after, size)
+    sums.add([x.ddown for x in before.values()], list(first.ddowns.values()))
