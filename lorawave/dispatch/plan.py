@@ -130,6 +130,8 @@ class _Launch(NamedTuple):
         scalars, address = list(self.selection.call.scalars.values()), Tensor.data_ptr
         if shifts is None:
             return lambda slots: run(launch, tensors(slots), scalars)
+        if not any(shifts):
+            return lambda slots: launch((), [*map(address, tensors(slots))], scalars)
         return lambda slots: launch(
             (), [*map(operator.add, map(address, tensors(slots)), shifts)], scalars
         )
@@ -200,7 +202,7 @@ class _Recorder(TorchFunctionMode):
         for n, x in enumerate(results):
             if x is not None and not _is_whole(x):
                 slots[n] = self._new_slot()
-                self._torch_step(lambda view: view, (x,), {}, slots[n])
+                self._assign(slots[n], self._getter(x))
         self._steps.append((len, slots))  # It does nothing, but counts as a use.
         return picker(slots)
 
@@ -247,13 +249,17 @@ class _Recorder(TorchFunctionMode):
     def _torch_step(self, func: Any, args: Any, kwargs: dict[str, Any], slot: int | None) -> None:
         positional, named = self._getter(args), {k: self._getter(x) for k, x in kwargs.items()}
 
-        def step(slots: list[Any]) -> None:
-            result = func(*positional(slots), **{k: get(slots) for k, get in named.items()})
-            if slot is not None:
-                slots[slot] = result
+        def step(slots: list[Any]) -> Any:
+            return func(*positional(slots), **{k: get(slots) for k, get in named.items()})
 
-        self._used.update(() if slot is None else [slot])
-        self._add(step)
+        if slot is None:
+            self._add(step)
+        else:
+            self._assign(slot, step)
+
+    def _assign(self, slot: int, value: Getter) -> None:
+        self._used.add(slot)
+        self._add(lambda slots: slots.__setitem__(slot, value(slots)))
 
     def _launch(self, selection: jit.Selection) -> _Launch:
         tensors, held = list(selection.call.tensors.values()), _without_memory(selection)

@@ -30,14 +30,18 @@ def prepare(launcher: Launcher, call: Call, in_place: Collection[str] = ()) -> L
         for x, y in [(examples[source], examples[out])]
     ]
     blank = call._replace(tensors={})  # Holding on to the tensors would keep their memory.
+    cleared: Sequence[int] | None = None  # The last addresses at which nothing overlapped.
 
     def guarded(tensors: Sequence[Tensor], at: Sequence[int], scalars: Sequence[Any]) -> None:
+        nonlocal cleared
+        if at == cleared:
+            return launch(tensors, at, scalars)
         shared: tuple[int, ...] = ()
         for source, out, low, high, safe in pairs:
             if low < (distance := at[source] - at[out]) < high and distance != safe:
                 shared += (source,)
         if not shared:
-            return launch(tensors, at, scalars)
+            return launch(tensors, cleared := at, scalars)
         apart = [_copy(x) if n in shared else x for n, x in enumerate(tensors)]
         run(launcher.prepare(blank._replace(tensors=dict(zip(names, apart)))), apart, scalars)
 

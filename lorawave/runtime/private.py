@@ -30,12 +30,17 @@ def _maybe() -> bool:
 # Calls that repeat
 
 _guards = _find("torch._C._dynamo.guards:TensorGuards")
-guard_passes: Callable[[Any, Tensor], bool] = getattr(_guards, "check", lambda *_: False)
 
 
-def guard(tensor: Tensor) -> Any:
-    """For `guard_passes`, which compares a tensor's type, dtype, device, shape and strides."""
-    return _guards and _guards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test that passes only tensors of these types, dtypes, devices, shapes and strides."""
+    if _guards is None:
+        return lambda *_: False
+    make = functools.partial(_guards, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    if len(set(map(id, tensors))) == len(tensors):
+        return make(*tensors).check
+    each, check = list(map(make, tensors)), _guards.check  # One guard takes no tensor twice.
+    return lambda *others: all(map(check, each, others))
 
 
 def allocator(like: Tensor) -> Callable[[], Tensor]:

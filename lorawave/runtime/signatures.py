@@ -17,14 +17,14 @@ from lorawave.codegen.abi import ALIGNMENT
 from lorawave.dsl.definition import Kind
 from lorawave.dsl.graph import SMALL
 from lorawave.dsl.types import Const, MemoryType, i64, wrap
-from lorawave.runtime.private import guard, guard_passes, holds_its_values, is_dense_type
+from lorawave.runtime.private import guard, holds_its_values, is_dense_type
 
 T = TypeVar("T")
 Fingerprint = Callable[[Sequence[Any]], tuple[Hashable, Sequence[Tensor]]]
 
 _REMEMBERED = 512
 _ALIKE = 32  # Calls of one hash that a table keeps.
-_address = Tensor.data_ptr
+_OFFSET, _address = ALIGNMENT - 1, Tensor.data_ptr
 
 
 def remember(table: dict[Any, T], key: Hashable, make: Callable[[], T]) -> T:
@@ -45,7 +45,7 @@ class BySignature(Generic[T]):
     """
 
     def __init__(self) -> None:
-        self._guarded: dict[Hashable, list[tuple[list[Any], T]]] = {}
+        self._guarded: dict[Hashable, list[tuple[Callable[..., bool], T]]] = {}
         self._exact: dict[Hashable, T] = {}
 
     def get(self, facts: Hashable, tensors: Sequence[Tensor], at: Sequence[int] | None) -> T | None:
@@ -56,8 +56,8 @@ class BySignature(Generic[T]):
             alike = self._guarded.get(_key(facts, tensors, at), ())
         except TypeError:  # An unhashable fact.
             return None
-        for guards, value in alike:
-            if all(map(guard_passes, guards, tensors)):
+        for passes, value in alike:
+            if passes(*tensors):
                 return value
         return None
 
@@ -71,9 +71,8 @@ class BySignature(Generic[T]):
         except TypeError:
             return make()
         value = remember(self._exact, exact, make)
-        # A guard to each tensor, because one over several fails if two are the same object.
         alike = remember(self._guarded, key, list)
-        alike[:] = [(list(map(guard, tensors)), value), *alike[: _ALIKE - 1]]
+        alike[:] = [(guard(tensors), value), *alike[: _ALIKE - 1]]
         return value
 
 
@@ -88,8 +87,8 @@ def addresses(tensors: Sequence[Tensor]) -> list[int] | None:
 def _key(facts: Hashable, tensors: Sequence[Tensor], at: Sequence[int]) -> Hashable:
     size = tensors[0].numel() if tensors else 0
     for address in at:
-        if address % ALIGNMENT or not address:
-            return facts, size, *[x % ALIGNMENT if x else None for x in at]
+        if address & _OFFSET or not address:
+            return facts, size, *[x & _OFFSET if x else None for x in at]
     return facts, size
 
 

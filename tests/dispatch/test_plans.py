@@ -221,7 +221,7 @@ def missing(path):
 pkgutil.resolve_name, resolve = missing, pkgutil.resolve_name
 from lorawave.runtime import private
 pkgutil.resolve_name = resolve
-assert private.watched() and private.guard(torch.ones(1)) is None
+assert private.watched() and not private.guard([x := torch.ones(1)])(x)
 
 import lorawave as lw
 from lorawave import check
