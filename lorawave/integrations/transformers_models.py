@@ -1,4 +1,4 @@
-"""Finds a transformers model's attention modules. This file imports under any version of it."""
+"""Finds a transformers model's attention and layers. This file imports under any version of it."""
 
 from __future__ import annotations
 
@@ -35,13 +35,18 @@ def candidates(model: nn.Module) -> Iterator[Candidate]:
             yield _candidate(name, module, above)
             continue
         yield Candidate(name, module, "attention", reason)
+    if _is_supported():
+        from lorawave.integrations import transformers_layers
+
+        yield from transformers_layers.candidates(model)
 
 
 def restore(module: nn.Module) -> None:
     if _is_supported():
-        from lorawave.integrations import transformers_attention
+        from lorawave.integrations import transformers_attention, transformers_layers
 
         transformers_attention.restore(module)
+        transformers_layers.restore(module)
 
 
 def _is_supported() -> bool:

@@ -81,11 +81,13 @@ def test_torch_compile(place, kind):
     settings = {"sliding_window": 4} if kind == "mistral" else {}
     settings |= {} if kind == "t5" else {"num_hidden_layers": 1}
     model = with_lora(base_model(kind, **settings), target_modules=["q", "q_proj"])
-    plain, patched, _ = pair(model.to(place.device))
+    plain, patched, report = pair(model.to(place.device))
     torch.compiler.reset()
-    patched.compile(backend="aot_eager", fullgraph=True)
+    graphs, backend = [], torch._dynamo.lookup_backend("aot_eager")
+    patched.compile(backend=lambda *x: graphs.append(x[0]) or backend(*x), fullgraph=True)
     inputs = batch(plain) | {"use_cache": False}
     assert_same_step(plain, patched, inputs)
+    assert "lorawave.mlp_half" in graphs[0].code and not report.layers.unfused
     with torch.compiler.set_stance("fail_on_recompile"):
         step(patched, inputs)
     del inputs["attention_mask"]

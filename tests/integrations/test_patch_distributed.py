@@ -70,6 +70,7 @@ def worker(rank, store):
                 assert not shapes.ending_in((13, 13), (11, 11), (11, 13))
                 assert_same(trained(model, batches[rank : rank + 1]), expected)
             assert all(report.calls.values())
+            assert all(report.layers.calls.values()) and not report.layers.unfused
     dist.destroy_process_group()
 
 

@@ -148,12 +148,13 @@ def test_no_mask_is_built_for_multimodal_gemma_3():
 @pytest.mark.parametrize("kind", ["t5", "umt5"])
 def test_t5_keeps_its_table_with_a_static_cache(kind, monkeypatch):
     _, patched, _ = pair(base_model(kind))
+    generated(patched, batch(patched), tokens=1, cache_implementation="static")  # It rehearses.
     biases, attention = [], lw.ops.attention
     monkeypatch.setattr(
         lw.ops, "attention", lambda *x, **k: biases.append(x[3]) or attention(*x, **k)
     )
     generated(patched, batch(patched), tokens=3, cache_implementation="static")
-    assert sum(isinstance(bias, lw.ops.T5Bias) for bias in biases) == 2 + 3 * 2
+    assert sum(isinstance(bias, lw.ops.T5Bias) for bias in biases) == 3 * 2
 
 
 class Reader(nn.Module):

@@ -23,6 +23,7 @@ import lorawave as lw
 from lorawave import ops
 from lorawave.integrations import verdicts
 from lorawave.integrations.transformers_models import SUPPORTED
+from lorawave.ops import layer
 
 full = pytest.mark.full
 pytestmark = pytest.mark.filterwarnings("ignore:lorawave left")
@@ -34,6 +35,11 @@ def launched():
     with lw.emulate("interpreter") as kernels:
         yield kernels
     verdicts._outcome.cache_clear()
+
+
+@pytest.fixture
+def by_modules(monkeypatch):
+    refuse(monkeypatch, layer, "mlp_half", "No layer fits.")
 
 
 def adapted(kind, **settings):
@@ -75,7 +81,7 @@ def test_moving_to_the_meta_device_and_back(kind):
 
 @pytest.mark.parametrize("operator", ["attention", "lora_linear"])
 @pytest.mark.parametrize("kind", [pytest.param("t5", marks=full), "llama"])
-def test_a_kernel_that_does_not_fit(kind, operator, monkeypatch):
+def test_a_kernel_that_does_not_fit(kind, operator, monkeypatch, by_modules):
     plain, patched, report = pair(adapted(kind), strict=False)
     refused = refuse(monkeypatch, ops, operator, "It does not fit.")
     for length in (13, 9):
@@ -90,7 +96,7 @@ def test_a_kernel_that_does_not_fit(kind, operator, monkeypatch):
         patched(**batch(plain))
 
 
-def test_a_refusal_leaves_dropout_as_a_checkpoint_replays_it(monkeypatch):
+def test_a_refusal_leaves_dropout_as_a_checkpoint_replays_it(monkeypatch, by_modules):
     plain, patched, _ = pair(adapted("llama", attention_dropout=0.3).train(), strict=False)
     for operator in ("attention", "lora_linear"):
         refuse(monkeypatch, ops, operator, "It does not fit.")
@@ -104,7 +110,7 @@ def test_a_refusal_leaves_dropout_as_a_checkpoint_replays_it(monkeypatch):
 
 @full
 @pytest.mark.parametrize("refuser", ["target_of", "attention", "lora_linear"])
-def test_refusals_under_torch_compile(refuser, monkeypatch):
+def test_refusals_under_torch_compile(refuser, monkeypatch, by_modules):
     plain, patched, report = pair(adapted("llama", num_hidden_layers=1), strict=False)
     refuse(monkeypatch, verdicts.launch if refuser == "target_of" else ops, refuser, "Not here.")
     torch.compiler.reset()
