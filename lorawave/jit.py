@@ -47,7 +47,7 @@ interceptor: ContextVar[Callable[[Kernel, Sequence[Any]], None] | None] = Contex
 
 
 @contextlib.contextmanager
-def intercepted(launch: Callable[[Kernel, Sequence[Any]], None]) -> Iterator[None]:
+def intercepted(launch: Callable[[Kernel, Sequence[Any]], None] | None) -> Iterator[None]:
     token = interceptor.set(launch)
     try:
         yield

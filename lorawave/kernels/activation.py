@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import lorawave as lw
 from lorawave.dsl.values import Value
 from lorawave.kernels.dropout import Mask, masked
-from lorawave.kernels.linear import present, ranks, sums
-from lorawave.kernels.lora import K, P, R, S, T, _slab, thin_product
+from lorawave.kernels.linear import K, P, R, T, present, ranks, sums, thin_product
+from lorawave.kernels.slabs import S, slab
 from lorawave.kernels.tuning import shipped
 
 
@@ -134,7 +134,7 @@ def activate_down(
 ) -> None:
     """`activate`, and for each slab `lora_down` of its result."""
 
-    @lw.iterate(K, [lw.Register[S, T, P](0.0)], **_slab(slab_features))
+    @lw.iterate(K, [lw.Register[S, T, P](0.0)], **slab(slab_features))
     def total(acc: Value) -> Value:
         tile = lw.cast(hidden.tile()[0], h.dtype)
         acc = lw.mma(masked(tile, T, K, mask), ranks(a, h.dtype), acc)
@@ -174,5 +174,5 @@ def activate_thin_backward(
         return accs
 
     starts = [lw.Register[S, T, P](0.0)] * len(adapters)
-    for each, total in zip(adapters, sums(K, starts, step, **_slab(slab_features))):
+    for each, total in zip(adapters, sums(K, starts, step, **slab(slab_features))):
         lw.write(total * each.scaling, each.ddown)

@@ -14,13 +14,16 @@ of a scaling.
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 import lorawave as lw
 from lorawave.dsl.values import Value
 from lorawave.kernels.dropout import Mask, masked
-from lorawave.kernels.lora import K, N, P, R, S, T, _slab, thin_product, up_product
 from lorawave.kernels.tuning import shipped
 
-J, L = lw.symbols("J L")  # the layers, and the features in of those after the first
+T, K, N = lw.symbols("T K N")  # tokens, features in, features out
+R, P = lw.symbols("R P")  # the rank, and the rank padded so that the activation's rows are aligned
+L = lw.symbols("L")  # the features in of the layers after the first
 
 
 class Down(NamedTuple):
@@ -58,17 +61,6 @@ class Epilogue(NamedTuple):
         return total if self.residual is None else total + lw.read(self.residual)
 
 
-class Across(NamedTuple):
-    down: lw.Memory[T, P]
-    partial: lw.Memory[S, K, R]
-    mask: Mask | None = None
-
-
-class Sum(NamedTuple):
-    partial: lw.Memory[S, K, lw.f32]
-    total: lw.Memory[K]
-
-
 def present(*records: Any) -> list[Any]:
     return [x for x in records if x is not None]
 
@@ -77,6 +69,34 @@ def sums(axis: Any, starts: Sequence[Value], step: Any, **bounds: Value) -> Sequ
     """`iterate`, which takes and gives a list however many values it carries."""
     totals = lw.iterate(axis, starts, **bounds)(lambda *accs: step(accs))
     return totals if len(starts) > 1 else [totals]
+
+
+def thin_product(a: Value, b: Value, acc: Value, dtype: torch.dtype) -> Value:
+    """acc + a b, with operands rounded to `dtype`, the dtype of the layer's input.
+
+    A thin activation can outgrow float16 while the layer's result does not. It is float32 then, and
+    each operand is the sum of two bfloat16s, which have its range.
+    """
+    if dtype != lw.f16 or a.dtype == b.dtype == dtype:
+        return lw.mma(lw.cast(a, dtype), lw.cast(b, dtype), acc)
+    (a_high, a_low), (b_high, b_low) = _halves(a), _halves(b)
+    return lw.mma(a_high, b_high, lw.mma(a_high, b_low, lw.mma(a_low, b_high, acc)))
+
+
+def _halves(value: Value) -> tuple[Value, Value]:
+    high = lw.cast(value, lw.bf16)
+    return high, lw.cast(lw.cast(value, lw.f32) - high, lw.bf16)
+
+
+def up_product(down: lw.Memory, b: lw.Memory, start: Value, dtype: torch.dtype) -> Value:
+    """start + down bᵀ."""
+
+    @lw.iterate(P, init_args=[start])
+    def total(acc: Value) -> Value:
+        columns = lw.read(b, {R: lw.self_index(P)})
+        return thin_product(lw.read(down), columns, acc, dtype)
+
+    return total
 
 
 def ranks(a: lw.Memory, dtype: Any) -> Value:
@@ -112,6 +132,24 @@ def _adapted(adapters: Sequence[Up], dtype: Any) -> Value:
     return total
 
 
+def product(
+    x: lw.Memory, weight: lw.Memory, adapters: Sequence[Up], terms: Sequence[Term]
+) -> Value:
+    """The adapters seed the accumulator.
+
+    In float32 they come last instead, since their size would add to the rounding of every step.
+    """
+    late = bool(adapters) and x.dtype == lw.f32
+
+    def add(total: Value, axis: Any, x: lw.Memory, weight: lw.Memory) -> Value:
+        return lw.iterate(axis, [total])(lambda acc: lw.mma(lw.read(x), lw.read(weight), acc))
+
+    total = add(_adapted([] if late else adapters, x.dtype), K, x, weight)
+    for term in terms:
+        total = add(total, L, *term)
+    return total + _adapted(adapters, x.dtype) if late else total
+
+
 _RESULTS = [lw.WorkgroupConstraint(N), lw.WorkgroupConstraint(T), lw.TilingConstraint(P)]
 
 
@@ -128,20 +166,9 @@ def lora_up(
     other: Term | None = None,
     last: Term | None = None,
 ) -> None:
-    """y = epilogue(the sum of drop(down bᵀ) and of x weightᵀ). The adapters seed the accumulator.
-
-    In float32 they come last instead, since their size would add to the rounding of every step.
-    """
-    adapters = present(first, second, third)
-    late = bool(adapters) and x.dtype == lw.f32
-
-    def add(total: Value, axis: Any, x: lw.Memory, weight: lw.Memory) -> Value:
-        return lw.iterate(axis, [total])(lambda acc: lw.mma(lw.read(x), lw.read(weight), acc))
-
-    total = add(_adapted([] if late else adapters, x.dtype), K, x, weight)
-    for term in present(other, last):
-        total = add(total, L, *term)
-    lw.write(epilogue(total + _adapted(adapters, x.dtype) if late else total), y)
+    """y = epilogue(the sum of drop(down bᵀ) and of x weightᵀ)."""
+    total = product(x, weight, present(first, second, third), present(other, last))
+    lw.write(epilogue(total), y)
 
 
 @shipped
@@ -156,45 +183,3 @@ def lora_spread(
 ) -> None:
     """The adapters of `lora_up` alone. Its tile has no room for a second accumulator."""
     lw.write(epilogue(_adapted(present(first, second, third), dtype)), y)
-
-
-@shipped
-@lw.kernel(
-    [
-        lw.WorkgroupConstraint(P),
-        lw.WorkgroupConstraint(K),
-        lw.WorkgroupConstraint(S, 1),
-        lw.TilingConstraint(T),
-    ]
-)
-def lora_gradient(
-    x: lw.Memory[T, K],
-    slab_tokens: int | None,
-    first: Across,
-    second: Across | None = None,
-    third: Across | None = None,
-) -> None:
-    """drop(x)ᵀ down for each slab. Without slabs, a thin result would leave a GPU idle."""
-    adapters = present(first, second, third)
-
-    def step(accs: Sequence[Value]) -> list[Value]:
-        tile = lw.read(x)
-        return [
-            thin_product(masked(tile, T, K, each.mask), lw.read(each.down), acc, x.dtype)
-            for each, acc in zip(adapters, accs)
-        ]
-
-    starts = [lw.Register[S, K, P](0.0)] * len(adapters)
-    for each, total in zip(adapters, sums(T, starts, step, **_slab(slab_tokens))):
-        lw.write(total, each.partial, {R: lw.self_index(P)})
-
-
-@lw.kernel([lw.WorkgroupConstraint(K, 1024), lw.TilingConstraint(S, 4)])
-def add_slabs(first: Sum, second: Sum | None = None, third: Sum | None = None) -> None:
-    given = present(first, second, third)
-
-    def step(accs: Sequence[Value]) -> list[Value]:
-        return [acc + lw.sum(lw.read(each.partial), S) for each, acc in zip(given, accs)]
-
-    for each, total in zip(given, sums(S, [lw.Register[K](0.0)] * len(given), step)):
-        lw.write(total, each.total)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 from lorawave.ops import dropout
 from lorawave.ops.arguments import FLOATS, check_shape, check_tensor, invalid, number
+from lorawave.ops.layer import Dropout, Linear
 
 
 @dataclass(eq=False)
@@ -25,27 +26,10 @@ class Lora:
     seed: int | Tensor | None = None
 
 
-class Adapter(NamedTuple):
-    """A checked `Lora`, whose seed is drawn. A projection without one has no matrices."""
-
-    a: Any
-    b: Any
-    seed: Tensor | None
-    scaling: float
-    p: float
-
-    @property
-    def factor(self) -> float:
-        return self.scaling * dropout.keep_scale(self.p)
-
-    @property
-    def drop(self) -> dropout.Drop:
-        return dropout.drop(self.seed, self.p)
-
-
-def checked(name: str, lora: Any, weight: Tensor, outputs: int) -> Adapter:
+def checked(name: str, lora: Any, weight: Tensor, outputs: int) -> Linear:
+    """The adapter alone, with its seed drawn."""
     if lora is None:
-        return Adapter(None, None, None, 0.0, 0.0)
+        return Linear()
     if not isinstance(lora, Lora):
         raise invalid(name, f"must be an ops.Lora or None, not {type(lora).__name__}")
     check_tensor(f"{name}.a", lora.a, FLOATS, weight.device)
@@ -55,4 +39,4 @@ def checked(name: str, lora: Any, weight: Tensor, outputs: int) -> Adapter:
     scaling = number(f"{name}.scaling", lora.scaling)
     p = dropout.probability(f"{name}.dropout_p", lora.dropout_p)
     seed = dropout.seed_tensor(lora.seed, weight.device) if p > 0 else None
-    return Adapter(lora.a, lora.b, seed, scaling, p)
+    return Linear(None, None, lora.a, lora.b, scaling, Dropout(seed, 0, p))

@@ -17,9 +17,6 @@ from lorawave.runtime.private import recomputes_everything
 
 _SEEDS = 1 << 62
 
-Drop = tuple[Tensor | None, int | None]  # A kernel's seed and threshold.
-NO_DROP: Drop = None, None
-
 
 def probability(name: str, value: Any) -> float:
     p = number(name, value)
@@ -30,10 +27,6 @@ def probability(name: str, value: Any) -> float:
 
 def threshold(p: float) -> int:
     return round(p * kernels.LEVELS)
-
-
-def drop(seed: Tensor | None, p: float) -> Drop:
-    return NO_DROP if seed is None else (seed, threshold(p))
 
 
 def keep_scale(p: float) -> float:

@@ -1,81 +1,74 @@
-"""Launches the products that read an activation head by head, as [B, H, S, D].
-
-Every other activation is a matrix with a row for each token. A weight has heads side by side.
-"""
+"""Lets the kernels for matrices read an activation that lies head by head, as [B, H, S, D]."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import sympy
 from torch import Tensor
 
-from lorawave.dsl.graph import MOST_NUMBERED
-from lorawave.jit import Kernel
-from lorawave.kernels import heads as kernels
-from lorawave.kernels.lora import lora_down, lora_gradient
-from lorawave.ops.arguments import invalid
-from lorawave.ops.dropout import NO_DROP, Drop
+from lorawave import jit
 
 
-def as_one_sequence(*parts: Tensor) -> Sequence[Tensor]:
-    """Joins the batch's sequences if strides allow, so that only the last tile is ragged."""
-    if all(x.shape[2] == 1 or x.stride(0) == x.shape[2] * x.stride(2) for x in parts):
-        return [x.transpose(0, 1).flatten(1, 2)[None] for x in parts]
-    return parts
+class Matrix:
+    """Stands for [tokens, features] or its transpose. `blocks` has two dimensions for each."""
+
+    def __init__(self, blocks: Tensor, outer: str = "BH") -> None:
+        self.blocks, self.outer = blocks, outer
+        self.dtype, self.new_empty = blocks.dtype, blocks.new_empty
+        self.shape = blocks.shape[0] * blocks.shape[1], blocks.shape[2] * blocks.shape[3]
+
+    @property
+    def T(self) -> Matrix:
+        return Matrix(self.blocks.permute(2, 3, 0, 1), self.outer[::-1])
 
 
-def _by_sequence(matrix: Tensor, heads: Tensor) -> Tensor:
-    return matrix.unflatten(0, (heads.shape[0], heads.shape[2]))
+def matrix(heads: Tensor) -> Any:
+    return Matrix(heads.transpose(1, 2))
 
 
-def merge(
-    parts: Sequence[Tensor],
-    weight: Tensor,
-    down: Tensor,
-    b: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    y: Tensor,
-) -> None:
-    """y = (one or three parts, side by side) weightᵀ + down bᵀ + bias + residual."""
-    first = parts[0]
-    kernels.merge_heads(
-        *(*parts, None, None)[:3],
-        weight.unflatten(1, (sum(x.shape[1] for x in parts), first.shape[3])),
-        _by_sequence(down, first),
-        b,
-        bias,
-        None if residual is None else _by_sequence(residual, first),
-        _by_sequence(y, first),
-    )
+@contextlib.contextmanager
+def in_place() -> Iterator[None]:
+    """Inside it, a kernel takes a `Matrix`. Its axes are split wherever the strides require it."""
+    before = jit.interceptor.get()
+
+    def launch(kernel: jit.Kernel, values: Sequence[Any]) -> None:
+        with jit.intercepted(before):
+            _launch(kernel, dict(zip(kernel._definition.kinds, values)))
+
+    with jit.intercepted(launch):
+        yield
 
 
-def _launch(kernel: Kernel, heads: Tensor, drop: Drop, *others: Any) -> None:
-    """One of LoRA's kernels, with `heads` as its `x`."""
-    batch, count, length, size = heads.shape
-    drops = drop[0] is not None
-    if drops and max(batch * length, count * size) > MOST_NUMBERED:
-        raise invalid("attn_out", "has over 2**30 tokens or features, too many for dropout")
-    # The head size makes a variant of the kernel, so it is given only where it matters.
-    known = int(size) if drops and count > 1 and size > 0 else None
-    kernels.over_heads(kernel, known)(heads.transpose(1, 2), *others, *drop)
+def _launch(kernel: jit.Kernel, values: dict[str, Any]) -> None:
+    kinds: dict[str, Any] = kernel._definition.kinds
+    drops = any(x is not None for name, x in values.items() if name.endswith("seed"))
+    blocks: dict[str, tuple[int, int]] = {}
+    for name, x in values.items():
+        for dim, axis in enumerate(kinds[name].axes if isinstance(x, Matrix) else ()):
+            (count, size), steps = x.blocks.shape[2 * dim :][:2], x.blocks.stride()[2 * dim :]
+            if axis not in blocks and count > 1 and size > 1 and steps[0] != size * steps[1]:
+                # A known head size lets dropout share its random words, but makes a variant.
+                known = int(size) if drops and x.outer[dim] == "H" else None
+                blocks[axis], kernel = (count, size), _split(kernel, axis, x.outer[dim], known)
+    kernel(*(_viewed(x, getattr(kinds[name], "axes", ()), blocks) for name, x in values.items()))
 
 
-def _by_head(tensor: Tensor, heads: Tensor) -> Tensor:
-    return tensor.unflatten(1, (heads.shape[1], heads.shape[3]))
+@functools.cache
+def _split(kernel: jit.Kernel, axis: str, outer: str, size: int | None) -> jit.Kernel:
+    outer = "G" if outer in kernel._definition.division.tile_sizes else outer  # The keys' heads.
+    return kernel.split(sympy.Symbol(axis), sympy.Symbol(outer), size)
 
 
-def project_down(
-    heads: Tensor, a: Tensor, down: Tensor, scaling: float, drop: Drop = NO_DROP
-) -> None:
-    """down = scaling drop(heads) aᵀ."""
-    _launch(lora_down, heads, drop, _by_head(a, heads), _by_sequence(down, heads), scaling)
-
-
-def gradient(
-    heads: Tensor, other: Tensor, partial: Tensor, slab_tokens: int | None, drop: Drop = NO_DROP
-) -> None:
-    """drop(heads)ᵀ other for each slab of tokens. With None, one slab has them all."""
-    other, partial = _by_sequence(other, heads), _by_head(partial, heads)
-    _launch(lora_gradient, heads, drop, other, partial, slab_tokens)
+def _viewed(x: Any, axes: Sequence[str], blocks: dict[str, tuple[int, int]]) -> Any:
+    whole = isinstance(x, Tensor)
+    x = x.blocks if isinstance(x, Matrix) else x
+    for dim, axis in reversed(list(enumerate(axes if x is not None else ()))):
+        if whole and axis in blocks:
+            x = x.unflatten(dim, blocks[axis])
+        elif not whole and axis not in blocks:
+            x = x.flatten(2 * dim, 2 * dim + 1)
+    return x

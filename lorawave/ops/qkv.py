@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,21 +9,22 @@ import torch
 from torch import Tensor
 
 from lorawave.dispatch import operator
-from lorawave.kernels.adapters import Setting, stacked_down, stacked_up
 from lorawave.kernels.heads import split_heads
+from lorawave.kernels.linear import Up
 from lorawave.kernels.tuning import LONG_SEQUENCE
 from lorawave.ops import heads, sums
-from lorawave.ops.adapter import Adapter, Lora, checked
+from lorawave.ops.adapter import Lora, checked
 from lorawave.ops.arguments import (
     FLOATS,
     check_shape,
     check_tensor,
-    empty_thin,
     integer,
     invalid,
     rows,
     with_unit_stride,
 )
+from lorawave.ops.layer import Linear, linears
+from lorawave.ops.layer.gradients import Gradients
 
 _PARTS = "q", "k", "v"
 
@@ -75,42 +74,37 @@ class Inputs(NamedTuple):
     x: Tensor
     weight: Tensor
     bias: Any
-    q: Adapter
-    k: Adapter
-    v: Adapter
+    q: Linear  # These have only the adapters.
+    k: Linear
+    v: Linear
     sizes: tuple[int, ...]  # The numbers of heads and of key heads, and a head's size.
-
-    @property
-    def adapters(self) -> dict[int, Adapter]:
-        """Those that are there, by their part's number."""
-        return {n: each for n, each in enumerate((self.q, self.k, self.v)) if each.a is not None}
-
-    @property
-    def settings(self) -> list[Setting]:
-        return [Setting._make((each.factor, *each.drop)) for each in self.adapters.values()]
 
 
 class Results(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    down: Tensor  # The adapters' scaled thin activations, as [tokens, adapters, padded rank].
+    q_down: Any  # The adapters' scaled thin activations.
+    k_down: Any
+    v_down: Any
 
 
-def _stacked_a(given: Inputs, down: Tensor) -> Tensor:
-    stacked = down.new_zeros((*down.shape[1:], given.x.shape[2]))
-    for j, adapter in enumerate(given.adapters.values()):
-        stacked[j, : adapter.a.shape[0]] = adapter.a
-    return stacked
+def _empty_heads(given: Inputs) -> list[Tensor]:
+    (batch, length, _), (count, kv_count, size) = given.x.shape, given.sizes
+    return [given.x.new_empty((batch, n, length, size)) for n in (count, kv_count, kv_count)]
 
 
-def _block_diagonal_b(given: Inputs, down: Tensor) -> Tensor:
-    """With it, all the adapters are one product, also in a tile that straddles two parts."""
-    blocks = down.new_zeros((given.weight.shape[0], *down.shape[1:]))
-    parts = blocks.split(_widths(given.sizes))
-    for j, (part, adapter) in enumerate(given.adapters.items()):
-        parts[part][:, j, : adapter.b.shape[1]] = adapter.b
-    return blocks.flatten(1)
+def _as_one(given: Inputs, downs: Sequence[Any]) -> Up | None:
+    """With a block-diagonal B they are one product, also in a tile that straddles two parts."""
+    if not (present := [x for x in downs if x is not None]):
+        return None
+    down, first = torch.cat(present, 1), 0
+    b = down.new_zeros((given.weight.shape[0], down.shape[1]))
+    for part, adapter, own in zip(b.split(_widths(given.sizes)), given[3:6], downs):
+        if own is not None:
+            part[:, first : first + adapter.b.shape[1]] = adapter.b
+            first += own.shape[1]
+    return Up(down, b)
 
 
 @operator(
@@ -121,68 +115,33 @@ def _block_diagonal_b(given: Inputs, down: Tensor) -> Tensor:
     check=lambda given: check_tensor("weight", given.weight, [given.x.dtype]),
 )
 def _project(given: Inputs) -> Results:
-    x, (count, kv_count, size), adapters = given.x, given.sizes, list(given.adapters.values())
-    q, k, v = (x.new_empty((x.shape[0], n, x.shape[1], size)) for n in (count, kv_count, kv_count))
-    rank = functools.reduce(torch.sym_max, [each.a.shape[0] for each in adapters], 0)
-    down = empty_thin(x, math.prod(x.shape[:2]), len(adapters), rank=rank)
-    x, b = rows(x), None
-    if down.numel():
-        stacked_down(x, _stacked_a(given, down), down, *given.settings)
-        b = _block_diagonal_b(given, down)
-    long = q.shape[2] % LONG_SEQUENCE == 0
-    split_heads(x, given.weight, down.flatten(1), b, given.bias, q, k, v, size, long)
-    return Results(q, k, v, down)
-
-
-def _input_gradient(given: Inputs, grads: Sequence[Tensor], ddown: Tensor) -> Tensor:
-    dx, thin, adapters = given.x.new_empty(given.x.shape), ddown.flatten(1), given.adapters.values()
-    a = _stacked_a(given, ddown).permute(2, 0, 1) if ddown.numel() else None
-    if a is not None and any(adapter.seed is not None for adapter in adapters):
-        stacked_up(ddown, a, rows(dx), *given.settings)
-        heads.merge(grads, given.weight.T, thin[:, :0], None, None, rows(dx), rows(dx))
-    else:
-        a = a if a is None else a.flatten(1)
-        heads.merge(grads, given.weight.T, thin, a, None, None, rows(dx))
-    return dx
-
-
-def _bias_gradient(grads: Sequence[Tensor], x: Tensor, bias: Tensor, widths: list[int]) -> Tensor:
-    """A sum over tokens is a product with a column of ones."""
-    ones = x.new_ones((x.shape[0], 8))
-    partial, size = sums.empty_slabs(bias, x.shape[0], widths[1])
-    for grad, part in zip(grads, partial.split(widths, 1)):
-        heads.gradient(grad, ones, part[..., None], size)
-    return sums.total(partial, bias)
+    x, parts, long = rows(given.x), _empty_heads(given), given.x.shape[1] % LONG_SEQUENCE == 0
+    downs = linears.thin(x, given[3:6])
+    split_heads(x, given.weight, _as_one(given, downs), given.bias, *parts, given.sizes[2], long)
+    return Results(*parts, *downs)
 
 
 @_project.backward
-def _(given: Inputs, results: Results, found: Results, wanted: frozenset[str]) -> dict[str, Tensor]:
-    x, widths, (batch, length, _) = rows(given.x), _widths(given.sizes), given.x.shape
-    grads = heads.as_one_sequence(
-        *(
-            x.new_zeros((batch, count, length, given.sizes[2]))
-            if g is None
-            else with_unit_stride(g)
-            for g, count in zip(found, (given.sizes[0], given.sizes[1], given.sizes[1]))
-        )
-    )
-    ddown, result = torch.empty_like(results.down), {}
-    for j, (part, adapter) in enumerate(given.adapters.items()):
-        name = _PARTS[part]
-        if wanted & {"x", f"{name}.a"}:
-            heads.project_down(grads[part], adapter.b.T, ddown[:, j], adapter.factor)
-        if f"{name}.a" in wanted:
-            result[f"{name}.a"] = sums.gradient_of_a(adapter.a, x, ddown[:, j], adapter.drop)
-        if f"{name}.b" in wanted:
-            partial, size = sums.empty_slabs(adapter.b, x.shape[0], widths[part])
-            heads.gradient(grads[part], results.down[:, j], partial, size)
-            result[f"{name}.b"] = sums.total(partial, adapter.b)
-    if "x" in wanted:
-        result["x"] = _input_gradient(given, grads, ddown)
-    if "weight" in wanted:
-        result["weight"] = given.weight.new_empty(given.weight.shape)
-        for grad, part in zip(grads, result["weight"].split(widths)):
-            heads.gradient(grad, x, part[None], None)
-    if "bias" in wanted:
-        result["bias"] = _bias_gradient(grads, x, given.bias, widths)
-    return result
+def _(given: Inputs, results: Results, found: Results, wanted: frozenset[str]) -> dict[str, Any]:
+    x, widths = rows(given.x), _widths(given.sizes)
+    parts = zip(_PARTS, given[3:6], given.weight.split(widths))
+    named = {name: adapter._replace(weight=weight) for name, adapter, weight in parts}
+    grads = [
+        heads.matrix(like.zero_() if grad is None else with_unit_stride(grad))
+        for grad, like in zip(found, _empty_heads(given))
+    ]
+    book = Gradients(wanted, named)
+    layers = linears.Backward(book, named, results[3:], grads)
+    with heads.in_place():
+        if "x" in wanted:
+            book.found["x"] = dx = x.new_empty(given.x.shape)
+            layers.to_input(rows(dx))
+        layers.to_parameters(x)
+        if "weight" in wanted:
+            book.found["weight"] = dw = x.new_empty(given.weight.shape)
+            for grad, part in zip(grads, dw.split(widths)):
+                linears.product(grad.T, Linear(x.T), None, part)
+        if "bias" in wanted:
+            each = map(sums.gradient_of_bias, given.bias.split(widths), grads)
+            book.found["bias"] = torch.cat(list(each))
+    return book.finished()

@@ -22,7 +22,7 @@ from lorawave.ops.arguments import (
     with_unit_stride,
 )
 from lorawave.ops.groups import Groups, check_layout
-from lorawave.ops.sums import gradient_of_a, gradient_of_b
+from lorawave.ops.sums import across
 
 
 def asymmetric_quantize_lora(
@@ -185,8 +185,8 @@ def _(given: Inputs, _: Results, grads: Results, wanted: frozenset[str]) -> dict
     passed: Any = dweight if shared else dupdate
     return {
         "weight": dweight,
-        "a": gradient_of_a(a, passed, b) if "a" in wanted else None,
-        "b": gradient_of_b(b, passed.T, a.T) if "b" in wanted else None,
+        "a": across(passed, [(b, None)], [a], True)[0] if "a" in wanted else None,
+        "b": across(passed.T, [(a.T, None)], [b], False)[0] if "b" in wanted else None,
         "start": None if dstart is None else groups.gathered(dstart, start),
         "size": groups.gathered(dsize, size) if "size" in wanted else None,
     }

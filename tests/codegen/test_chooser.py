@@ -11,7 +11,8 @@ import lorawave as lw
 from lorawave import jit, ops
 from lorawave.codegen import targets
 from lorawave.codegen.sizes import length_class
-from lorawave.kernels.lora import lora_down, lora_thin_backward, lora_up
+from lorawave.kernels.linear import Down, Epilogue, Up, lora_down, lora_up
+from lorawave.kernels.slabs import lora_thin_backward
 from lorawave.kernels.tuning import SLAB_QUERIES
 from lorawave.runtime.binding import specialize
 
@@ -85,8 +86,8 @@ def test_the_number_of_processors_counts():
 @pytest.mark.parametrize(("rank", "tile"), [(8, 16), (16, 16), (24, 32), (64, 64)])
 def test_a_short_width_gets_a_short_tile(target, rank, tile):
     x, a, down, weight, b = meta((4096, 512), (rank, 512), (4096, rank), (512, 512), (512, rank))
-    assert chosen(lora_down, x, a, down, 1.0, target=target)["P"] == tile
-    assert chosen(lora_up, x, weight, down, b, None, x, target=target)["P"] == tile
+    assert chosen(lora_down, x, Down(a, down, 1.0), target=target)["P"] == tile
+    assert chosen(lora_up, x, weight, x, Epilogue(), Up(down, b), target=target)["P"] == tile
 
 
 @pytest.mark.parametrize(

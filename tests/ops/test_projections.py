@@ -192,12 +192,12 @@ def test_each_adapter_draws_its_own_mask(place):
     assert_equal(*found)
 
 
-@both
-def test_the_forward_is_the_down_projections_and_one_product(make):
-    call, inputs = make(tokens=(2, 3))
+@pytest.mark.parametrize(("ranks", "count"), [((4, 4, 4), 2), ((4, 9, 4), 3), (None, 2)])
+def test_the_forward_is_a_down_projection_for_each_rank_and_one_product(ranks, count):
+    call, inputs = qkv((2, 3), ranks=ranks, ps=(0.1, 0, 0.5)) if ranks else adapted_output((2, 3))
     with lw.emulate("interpreter") as launched:
         call(ops, **inputs)
-    assert len(launched) == 2
+    assert len(launched) == count
 
 
 @interpreted

@@ -15,7 +15,7 @@ from torch import Tensor
 from lorawave.kernels import linear as kernels
 from lorawave.kernels.dropout import Mask
 from lorawave.kernels.linear import Epilogue
-from lorawave.kernels.lora import lora_thin_backward
+from lorawave.kernels.slabs import lora_thin_backward
 from lorawave.ops import dropout, sums
 from lorawave.ops.arguments import empty_thin
 from lorawave.ops.layer.gradients import Gradients

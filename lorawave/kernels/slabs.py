@@ -1,0 +1,111 @@
+"""Sums over tokens that have a small result: the gradients of adapters and of biases.
+
+Slabs of tokens are summed apart, since so few tiles would leave a GPU idle, and then added.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import lorawave as lw
+from lorawave.dsl.values import Value
+from lorawave.kernels.dropout import Mask, masked
+from lorawave.kernels.linear import K, N, P, R, T, present, sums, thin_product
+from lorawave.kernels.tuning import shipped
+
+S = lw.symbols("S")  # slabs
+
+
+class Across(NamedTuple):
+    down: lw.Memory[T, P]
+    partial: lw.Memory[S, K, R]
+    mask: Mask | None = None
+
+
+class Sum(NamedTuple):
+    partial: lw.Memory[S, K, lw.f32]
+    total: lw.Memory[K]
+
+
+def slab(tokens: Any) -> dict[str, Value]:
+    if tokens is None:
+        return {}
+    first = lw.sum(lw.self_index(S), S) * tokens  # The sum makes a scalar of a tile of one.
+    return {"start": first, "stop": first + tokens}
+
+
+@shipped
+@lw.kernel(
+    [
+        lw.WorkgroupConstraint(P),
+        lw.WorkgroupConstraint(K),
+        lw.WorkgroupConstraint(S, 1),
+        lw.TilingConstraint(T),
+    ]
+)
+def lora_gradient(
+    x: lw.Memory[T, K],
+    slab_tokens: int | None,
+    first: Across,
+    second: Across | None = None,
+    third: Across | None = None,
+) -> None:
+    """drop(x)ᵀ down for each slab."""
+    adapters = present(first, second, third)
+
+    def step(accs: Sequence[Value]) -> list[Value]:
+        tile = lw.read(x)
+        return [
+            thin_product(masked(tile, T, K, each.mask), lw.read(each.down), acc, x.dtype)
+            for each, acc in zip(adapters, accs)
+        ]
+
+    starts = [lw.Register[S, K, P](0.0)] * len(adapters)
+    for each, total in zip(adapters, sums(T, starts, step, **slab(slab_tokens))):
+        lw.write(total, each.partial, {R: lw.self_index(P)})
+
+
+@lw.kernel([lw.WorkgroupConstraint(K, 1024), lw.TilingConstraint(S, 4)])
+def add_slabs(first: Sum, second: Sum | None = None, third: Sum | None = None) -> None:
+    given = present(first, second, third)
+
+    def step(accs: Sequence[Value]) -> list[Value]:
+        return [acc + lw.sum(lw.read(each.partial), S) for each, acc in zip(given, accs)]
+
+    for each, total in zip(given, sums(S, [lw.Register[K](0.0)] * len(given), step)):
+        lw.write(total, each.total)
+
+
+@shipped
+@lw.kernel([lw.WorkgroupConstraint(P), lw.WorkgroupConstraint(T), lw.TilingConstraint(N)])
+def lora_thin_backward(
+    grad: lw.Memory[T, N],
+    b: lw.Memory[N, R],
+    down: lw.Memory[T, P],
+    ddown: lw.Memory[T, P],
+    db: lw.Memory[N, R, lw.f32],
+    scaling: float,
+) -> None:
+    """ddown = scaling grad b, and db += gradᵀ down, in one pass over grad."""
+    saved, rank = lw.read(down), {R: lw.self_index(P)}
+
+    @lw.iterate(N, init_args=[lw.Register[T, P, lw.f32](0.0)])
+    def total(acc: Value) -> Value:
+        columns, tile = lw.cast(lw.read(b, rank), grad.dtype), lw.read(grad)
+        part = thin_product(tile, saved, lw.Register[N, P, lw.f32](0.0), grad.dtype)
+        acc = lw.mma(tile, columns, acc)
+        lw.atomic_add(part, db, rank)
+        return acc
+
+    lw.write(total * scaling, ddown)
+
+
+@shipped
+@lw.kernel([lw.WorkgroupConstraint(N), lw.WorkgroupConstraint(S, 1), lw.TilingConstraint(T)])
+def column_sums(grad: lw.Memory[T, N], partial: lw.Memory[S, N], slab_tokens: int) -> None:
+    """The sum over each slab's tokens: a bias's gradient."""
+
+    @lw.iterate(T, init_args=[lw.Register[S, N, lw.f32](0.0)], **slab(slab_tokens))
+    def total(acc: Value) -> Value:
+        return acc + lw.sum(lw.cast(lw.read(grad), lw.f32), T)
+
+    lw.write(total, partial)
