@@ -45,6 +45,11 @@ def any_hooked(modules: Iterable[nn.Module]) -> bool:
     return all_are_watched()
 
 
+def any_backward_hook(module: nn.Module) -> bool:
+    own = module._backward_hooks or module._backward_pre_hooks
+    return bool(own or everywhere._global_backward_hooks or everywhere._global_backward_pre_hooks)
+
+
 def any_passed_over(modules: Iterable[nn.Module], spared: tuple[str, ...]) -> bool:
     """`any_hooked`, but for the forward hooks that the files in `spared` define."""
     for module in modules:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from lorawave import ops
 from lorawave.codegen import jobs
 from lorawave.dispatch import rehearse
-from lorawave.integrations.report import LAYER, SITE
+from lorawave.integrations.report import LAYER, LOSS, SITE
 from lorawave.runtime import private
 
 Guesses = Iterator[tuple[Hashable, Callable[[], Any]]]
@@ -50,7 +50,7 @@ def look_ahead(modules: list[weakref.ref[nn.Module]], given: Any) -> None:
             passes, (_, first) = {learns}, next(guesses)
         if not any(rehearse(first, backward) for backward in sorted(passes)):
             return
-        calls = dict(guesses)
+        calls = dict(chain(guesses, _losses(alive, x) if learns else ()))
         for backward in sorted(passes):
             for call in calls.values():
                 with contextlib.suppress(Exception):
@@ -95,6 +95,13 @@ def _layers(layers: list[Any], first: Any, call: Any, learns: bool) -> Guesses:
         ]
         rules = getattr(guess.mask, "left", None), getattr(attention, "use_rope", None)
         yield (*key, *rules), partial(rehearsal, reading, guess)
+
+
+def _losses(modules: list[Any], x: Tensor) -> Guesses:
+    if heads := [module for module in modules if vars(module)[SITE].kind == LOSS]:
+        from lorawave.integrations import transformers_loss
+
+        yield from transformers_loss.guesses(heads, x)
 
 
 def _seed(x: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import nn
 
 from lorawave.integrations import late
 from lorawave.integrations.lookahead import look_ahead
-from lorawave.integrations.report import LAYER, SITE, Candidate, PatchError, Report, Site
+from lorawave.integrations.report import LAYER, LOSS, SITE, Candidate, PatchError, Report, Site
 from lorawave.integrations.verdicts import Verdicts
 from lorawave.ops.arguments import invalid
 
@@ -20,17 +20,18 @@ from lorawave.ops.arguments import invalid
 _INTEGRATIONS = {
     "peft": "peft_lora",
     "transformers": "transformers_models",
+    "transformers.modeling_utils": "transformers_loss",
     "nncf.torch": "nncf_quantizers",
 }
 
 
 def patch(model: nn.Module, strict: bool = False) -> Report:
-    """Makes this model's layers, attention, adapters and quantisers run lorawave's operators.
+    """Makes this model's layers, attention, adapters, quantisers and loss run our operators.
 
     Parameters and `state_dict` keys stay as they are. What cannot be fused keeps its own code, and
     the report says why. With `strict` that is a `PatchError` instead: here, leaving the model as it
     was, or in the call that first meets it. A layer that cannot run whole is no error, since its
-    modules are still fused. Adapters that PEFT adds later are patched as they come.
+    modules are still fused, and nor is a loss. Adapters that PEFT adds later are patched too.
     """
     _check(model)
     integrations = _integrations()
@@ -71,7 +72,7 @@ def _site(candidate: Candidate, strict: bool, verdicts: Verdicts) -> Site:
     name, module, kind, obstacle, _ = candidate
     if obstacle is None and (parameter := next(module.parameters(), None)) is not None:
         obstacle = verdicts.on(parameter.device)
-    strict = strict and kind != LAYER
+    strict = strict and kind not in (LAYER, LOSS)
     return Site(name or type(module).__name__, kind, strict, verdicts, obstacle)
 
 

@@ -19,6 +19,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lorawave import ops
 from lorawave.integrations.hooks import any_hooked, nncf_obstacle
+from lorawave.integrations.loss_head import FusedHead, lazy_logits
 from lorawave.integrations.report import SITE, Candidate
 from lorawave.integrations.weights import linear_parameters, weight_obstacle
 
@@ -37,6 +38,11 @@ class FusedLinear(lora.Linear):
             site.decline(operands)
             return super().forward(x, *args, **kwargs)
         weight, a, b, bias, scaling, p = operands
+        if isinstance(base := self._modules["base_layer"], FusedHead):
+            logits = lazy_logits(base, x, weight, bias, (self, a, b, scaling, p))
+            if logits is not None:
+                site.count()
+                return logits
         result = site.attempt(
             (_trial, x.device, weight.dtype, a.dtype, a.shape[0], p > 0),
             lambda: ops.lora_linear(x, weight, a, b, bias, scaling=scaling, dropout_p=p),
@@ -122,7 +128,7 @@ def _operands(layer: Any, names: list[str], at_rest: bool = False) -> tuple[Any,
     """
     held = layer._modules
     base = held["base_layer"]
-    if type(base) is not nn.Linear and type(base) is not Conv1D:
+    if type(base) not in (nn.Linear, Conv1D, FusedHead):
         return f"its base is a {type(base).__name__}, which may be quantised"
     weight, bias = linear_parameters(base)
     weights, modules, scalings, p = [weight], [base], [], 0.0

@@ -17,6 +17,8 @@ from lorawave.integrations.verdicts import Case, Verdicts, reason_of, while_trac
 
 SITE = "_lorawave"  # The attribute under which a patched module keeps its `Site`.
 LAYER = "layer"  # The kind of a whole layer, whose modules have sites too.
+LOSS = "loss"  # The kind of a model's head.
+_APART = {LAYER: "layers whole", LOSS: "heads with their loss"}  # Each has a report of its own.
 
 
 class PatchError(KernelError, ValueError):
@@ -99,7 +101,7 @@ class Site:
         if self.strict:
             raise PatchError(f"'{self.name}' cannot be fused: {reason}. The patch is strict.")
         if reason not in self.met:
-            if reason != self.foreseen and not torch.compiler.is_compiling():
+            if reason != self.foreseen and self.kind != LOSS and not torch.compiler.is_compiling():
                 what = "a layer to its modules" if self.kind == LAYER else f"{self.kind} unfused"
                 warnings.warn(f"lorawave left {what}: {reason}.", stacklevel=1)
             self.met.append(reason)
@@ -109,17 +111,19 @@ class Site:
 class Report:
     """What `patch` fused, what it did not, and why. It follows the model's later calls too.
 
-    It speaks of modules. `layers` is a report of the same kind on the layers that hold them.
+    It speaks of modules. `layers` is a report of the same kind on the layers that hold them, and
+    `loss` one on the model's head.
     """
 
     def __init__(
-        self, sites: Iterable[Site], late: dict[str, Site] | None = None, layers: bool = False
+        self, sites: Iterable[Site], late: dict[str, Site] | None = None, kind: str | None = None
     ) -> None:
-        self._all, self._late, self._layers = list(sites), {} if late is None else late, layers
-        # A later patch may rename them.
-        self._first = {site.name: site for site in self._all if (site.kind == LAYER) == layers}
+        self._all, self._late, self._kind = list(sites), {} if late is None else late, kind
+        own = (x for x in self._all if (x.kind == kind if kind else x.kind not in _APART))
+        self._first = {site.name: site for site in own}  # A later patch may rename them.
         self._earlier = {name: site.calls for name, site in self._first.items()}
-        self.layers: Report = self if layers else Report(self._all, layers=True)
+        self.layers: Report = self if kind else Report(self._all, kind=LAYER)
+        self.loss: Report = self if kind else Report(self._all, kind=LOSS)
 
     @property
     def _sites(self) -> dict[str, Site]:
@@ -141,11 +145,11 @@ class Report:
         return {name: x.calls - self._earlier.get(name, 0) for name, x in self._sites.items()}
 
     def __repr__(self) -> str:
-        if self._layers:
-            return self._table("layers whole")
-        if not self._sites:
-            return "lorawave found no LoRA layer, attention or LoRA quantiser to fuse."
-        return self._table("modules") + (f"\n{self.layers}" if self.layers._sites else "")
+        if self._kind:
+            return self._table(_APART[self._kind])
+        nothing = "lorawave found no LoRA layer, attention or LoRA quantiser to fuse."
+        apart = (str(report) for report in (self.layers, self.loss) if report._sites)
+        return "\n".join([self._table("modules") if self._sites else nothing, *apart])
 
     def _table(self, what: str) -> str:
         groups, counts = defaultdict(list), self.calls

@@ -73,13 +73,8 @@ def head_loss(logits: Logits, target: Tensor, ignore_index: int, reduction: str)
         logits = logits._replace(softcap=(softcap := number("softcap", logits.softcap)))
         if not 0 < softcap < math.inf:
             raise invalid("softcap", f"is {softcap}, but must be positive and finite, or None")
-    early = 0
-    if torch.is_grad_enabled():
-        for bit, name in enumerate(_DIFFERENTIABLE):
-            if isinstance(x := getattr(logits, name), Tensor) and x.requires_grad:
-                early += (reduction != "none" or name in FACTORS) << bit
     ignore_index = integer("ignore_index", ignore_index)
-    loss = _loss(Inputs(*logits, target, ignore_index, reduction, early)).loss
+    loss = _loss(Inputs(*logits, target, ignore_index, reduction)).loss
     if not torch.compiler.is_compiling() and target.is_cpu:
         _check_targets(target, logits.weight.shape[0], ignore_index)
     return loss
@@ -104,7 +99,6 @@ class Inputs(NamedTuple):
     target: Tensor
     ignore_index: int
     reduction: str
-    early: int  # A bit for each of `_DIFFERENTIABLE` whose gradient the forward pass prepares.
 
 
 class Results(NamedTuple):
@@ -153,12 +147,11 @@ def _sweep(
     autocast=["x", "weight", "down", "b"],
     check=_check,
 )
-def _loss(given: Inputs) -> Results:
+def _loss(given: Inputs, wanted: frozenset[str]) -> Results:
     x, each = given.x, given.reduction == "none"
     seen = torch.ne(given.target.reshape(-1), given.ignore_index).cumsum(0, dtype=torch.int32)
     count = x.new_empty((), dtype=torch.int32)
-    early = [name for bit, name in enumerate(_DIFFERENTIABLE) if given.early >> bit & 1]
-    losses, found = _sweep(given, seen, count, early)
+    losses, found = _sweep(given, seen, count, wanted & FACTORS.keys() if each else wanted)
     loss = x.new_empty(given.target.shape if each else (), dtype=torch.float32)
     if each:
         kernels.loss_unpack(losses[:, None], seen, None, None, loss.view(-1)[:, None])

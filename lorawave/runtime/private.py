@@ -145,6 +145,31 @@ def holds_its_values(tensor: Tensor) -> bool:
     )
 
 
+# A tensor subclass without memory. Unlike the rest, these have no public equal.
+
+without_subclasses = _find("torch._C:DisableTorchFunctionSubclass")
+_refuse_pointer = _find("torch._C:_set_throw_on_mutable_data_ptr", lambda _: None)
+
+
+def without_memory(kind: type[T], like: Tensor, device: torch.device) -> T:
+    """With `like`'s layout. Native code that asks for its address gets an error, and not null."""
+    layout = like.shape, like.stride(), like.storage_offset()
+    made: Any = Tensor._make_wrapper_subclass(kind, *layout, dtype=like.dtype, device=device)  # type: ignore[type-var]
+    _refuse_pointer(made)
+    return made
+
+
+def reshape_like(tensor: Tensor, like: Tensor) -> None:
+    """Gives such a tensor another layout, in place."""
+    with torch._C._DisableTorchDispatch():
+        tensor.as_strided_(like.shape, like.stride(), like.storage_offset())
+
+
+def versions(tensors: Iterable[Tensor | None]) -> list[int]:
+    """Each rises when its tensor is changed in place."""
+    return [x._version for x in tensors if x is not None and not x.is_inference()]
+
+
 def unobserved(function: Callable[[], T]) -> T:
     """Calls it on real tensors, even while the caller is traced. Modes belong to their thread."""
     with ThreadPoolExecutor(1) as pool:
