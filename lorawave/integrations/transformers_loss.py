@@ -82,8 +82,8 @@ def guesses(heads: list[Any], x: Tensor) -> Iterator[tuple[Any, Callable[[], Any
         if bias is not None and torch.is_autocast_enabled(x.device.type):
             bias = bias.to(torch.get_autocast_dtype(x.device.type))
         logits = Logits(hidden.requires_grad_(), head.weight, bias, None, None, *vars(head)[_FORM])
-        for reduction in ("sum", "mean") if torch.is_grad_enabled() else ():
-            head_loss(logits, x.new_empty(len(hidden), dtype=torch.int64), -100, reduction)
+        if torch.is_grad_enabled():
+            head_loss(logits, x.new_empty(len(hidden), dtype=torch.int64), -100, "mean")
 
     for head in heads:
         if not vars(head)[SITE].reason:

@@ -352,20 +352,27 @@ def loss_weight_gradient(
     lw.write(total if before is None else total + lw.read(before), after)
 
 
+class Divisor(NamedTuple):
+    """Of the sum of the losses. Choosing it at run time lets a mean and a sum share their code."""
+
+    count: lw.Memory[lw.i32]
+    is_mean: int
+
+
+def _share(divisor: Divisor) -> Value:
+    """Of one token. Without any, the gradients are still zeros."""
+    return 1 / lw.maximum(lw.read(divisor.count) * divisor.is_mean, 1)
+
+
 @lw.kernel([lw.TilingConstraint(T)])
-def loss_sum(
-    loss: lw.Memory[T, lw.f32], count: lw.Memory[lw.i32], total: lw.Memory[lw.f32], mean: bool
-) -> None:
-    @lw.iterate(T, init_args=[lw.Register[lw.f32](0.0)], stop=lw.read(count))
+def loss_sum(loss: lw.Memory[T, lw.f32], divisor: Divisor, total: lw.Memory[lw.f32]) -> None:
+    count = lw.read(divisor.count)
+
+    @lw.iterate(T, init_args=[lw.Register[lw.f32](0.0)], stop=count)
     def found(acc: Value) -> Value:
         return acc + lw.sum(lw.read(loss), T)
 
-    lw.write(found / lw.read(count) if mean else found, total)
-
-
-def _share(count: lw.Memory | None) -> Any:
-    """Of a token in a mean."""
-    return 1.0 if count is None else 1 / lw.maximum(lw.read(count), 1)
+    lw.write(lw.select(divisor.is_mean != 0, found / count, found), total)
 
 
 @lw.kernel([lw.WorkgroupConstraint(K), lw.WorkgroupConstraint(T)])
@@ -373,33 +380,35 @@ def loss_unpack(
     packed: lw.Memory[T, K, lw.f32],
     seen: lw.Memory[T],
     grad: lw.Memory[T, lw.f32] | None,
-    count: lw.Memory[lw.i32] | None,
+    divisor: Divisor,
     rows: lw.Memory[T, K],
 ) -> None:
-    """Puts each token's row back in its place, times grad / count. Ignored tokens get zeros."""
+    """Puts each token's row back, times its share of grad. Ignored tokens get zeros."""
     before = lw.read(seen, {T: lw.self_index(T) - 1})
     kept = lw.read(seen) > before
     row = lw.read(packed, {T: lw.select(kept, before, -1)})
-    lw.write(row if grad is None else row * lw.select(kept, lw.read(grad) * _share(count), 0), rows)
+    lw.write(
+        row if grad is None else row * lw.select(kept, lw.read(grad) * _share(divisor), 0), rows
+    )
 
 
 @lw.kernel([lw.WorkgroupConstraint(T)])
 def loss_pack_gradient(
     grad: lw.Memory[T, lw.f32],
     seen: lw.Memory[T],
-    count: lw.Memory[lw.i32] | None,
+    divisor: Divisor,
     packed: lw.Memory[T, lw.f32],
 ) -> None:
     before = lw.read(seen, {T: lw.self_index(T) - 1})
     place = lw.select(lw.read(seen) > before, before, -1)
-    lw.write(lw.read(grad) * _share(count), packed, {T: place})
+    lw.write(lw.read(grad) * _share(divisor), packed, {T: place})
 
 
 @lw.kernel([lw.WorkgroupConstraint(K)])
 def loss_scale(
     total: lw.Memory[K, lw.f32],
     grad: lw.Memory[lw.f32],
-    count: lw.Memory[lw.i32] | None,
+    divisor: Divisor,
     scaled: lw.Memory[K],
 ) -> None:
-    lw.write(lw.read(total) * (lw.read(grad) * _share(count)), scaled)
+    lw.write(lw.read(total) * (lw.read(grad) * _share(divisor)), scaled)

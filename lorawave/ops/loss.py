@@ -140,6 +140,10 @@ def _sweep(
     return sweep(tokens, head, target, seen, count, given.ignore_index, wanted, grad)
 
 
+def _divisor(given: Inputs, count: Tensor) -> kernels.Divisor:
+    return kernels.Divisor._make([count, int(given.reduction == "mean")])
+
+
 @operator(
     "linear_cross_entropy",
     outputs=["loss"],
@@ -154,30 +158,32 @@ def _loss(given: Inputs, wanted: frozenset[str]) -> Results:
     losses, found = _sweep(given, seen, count, wanted & FACTORS.keys() if each else wanted)
     loss = x.new_empty(given.target.shape if each else (), dtype=torch.float32)
     if each:
-        kernels.loss_unpack(losses[:, None], seen, None, None, loss.view(-1)[:, None])
+        kernels.loss_unpack(
+            losses[:, None], seen, None, _divisor(given, count), loss.view(-1)[:, None]
+        )
     else:
-        kernels.loss_sum(losses, count, loss, given.reduction == "mean")
+        kernels.loss_sum(losses, _divisor(given, count), loss)
     return Results(loss, seen, count, *map(found.get, _DIFFERENTIABLE))
 
 
 @_loss.backward
 def _(given: Inputs, results: Results, grads: Results, wanted: frozenset[str]) -> dict[str, Tensor]:
-    seen, count = results.seen, results.counted if given.reduction == "mean" else None
+    seen, divisor = results.seen, _divisor(given, results.counted)
     grad = grads.loss.reshape(-1).expand(seen.shape)
     early = {name: x for name, x in zip(_DIFFERENTIABLE, results[3:]) if x is not None}
     late: dict[str, Tensor] = {}
     if missing := wanted - early.keys():
-        kernels.loss_pack_gradient(grad, seen, count, packed := grad.new_empty(seen.shape))
+        kernels.loss_pack_gradient(grad, seen, divisor, packed := grad.new_empty(seen.shape))
         late = _sweep(given, seen, torch.empty_like(results.counted), missing, packed).gradients
     found = {}
     for name in sorted(wanted):
         like = getattr(given, name)
         if name in FACTORS:
             found[name] = like.new_empty(like.shape)
-            kernels.loss_unpack((early | late)[name], seen, grad, count, rows(found[name]))
+            kernels.loss_unpack((early | late)[name], seen, grad, divisor, rows(found[name]))
         elif name in early:
             found[name] = like.new_empty(like.shape)
-            kernels.loss_scale(early[name].view(-1), grads.loss, count, found[name].view(-1))
+            kernels.loss_scale(early[name].view(-1), grads.loss, divisor, found[name].view(-1))
         else:
             found[name] = late[name].to(like.dtype)
     return found
