@@ -16,6 +16,7 @@ from lorawave.dsl.graph import Program
 
 ALIGNMENT = 16
 WORKER_BYTES = 4 << 20  # The scratch memory that the runtime gives each CPU worker.
+COUNTER_BYTES = 128  # What follows a counter in a GPU's scratch memory must be aligned to this.
 
 
 class Storage(NamedTuple):
@@ -98,10 +99,15 @@ class Entry:
     threads: int = 1
     persistent: bool = False
     scratch_bytes: int = 0  # Of global memory, for each workgroup.
+    counter_bytes: int = 0  # Before those. They are 0 at the launch, and again at its end.
     resources: dict[str, int] = field(default_factory=dict)
 
     def workgroups(self, sizes: Mapping[str, int]) -> int:
         return math.prod(max(1, -(-sizes[axis] // tile)) for axis, tile in self.grid.items())
+
+    def room(self, workgroups: int) -> int:
+        """The bytes of scratch memory for a launch."""
+        return self.counter_bytes + workgroups * self.scratch_bytes
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Entry:

@@ -41,6 +41,7 @@ class Program:
     held axes), `tiles` (the step along each axis), `extents` (each tile's size with padding) and
     `wide` (the axes and integer arguments that may reach `SMALL` in magnitude). Skipping tiles
     finds `uneven`, a workgroup axis along which the work changes, and whether it `grows` there.
+    The work is `irregular` if what a workgroup reads decides it.
     """
 
     name: str
@@ -56,6 +57,7 @@ class Program:
     wide: frozenset[str] = frozenset()
     uneven: str | None = None
     grows: bool = False
+    irregular: bool = False
 
     @property
     def memories(self) -> dict[str, MemoryType]:

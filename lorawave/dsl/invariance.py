@@ -171,6 +171,8 @@ class _Walk:
         match node.target:
             case ops.tile_size if operands[0] == self.axis:
                 return _UNPROVEN
+            case ops.shortcut:  # Like `where`, it is taken on trust that it changes nothing.
+                return None
             case ops.result:
                 return self.kinds[g.carried(operands[0])[operands[1]][1]]
             case ops.read if g.name(operands[0]) in self.written and self.crosses(node, looped):

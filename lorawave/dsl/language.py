@@ -244,7 +244,8 @@ def select(condition: Any, a: Any, b: Any) -> Value:
 def shortcut(condition: Any) -> Value:
     """Whether a loop may take a shortcut that is right wherever `condition` holds.
 
-    The loop is copied, so a `select` on it costs nothing. A target may never take it.
+    The loop is copied, so a `select` on it costs nothing. A target may never take it. A condition
+    on the loop's position is taken in the steps where it holds throughout the tile.
     """
     return _emit(ops.shortcut, as_value(condition))
 

@@ -25,6 +25,7 @@ from lorawave.kernels.scores import (
     R,
     Rows,
     Scores,
+    X,
     scalar_index,
     shared_head,
 )
@@ -49,8 +50,13 @@ def _accumulate(axis: Any, start: Sums, step: Callable[[Sums], Sums], /, **limit
 
 def _read(rows: Any, group: dict[Any, Value], delta: Value | None = None) -> Rows:
     ordinary = rows.ordinary and lw.read(rows.ordinary, group) != 0
-    delta = lw.read(rows.delta) if delta is None else delta
-    return Rows._make([lw.read(rows.shift), lw.read(rows.rest), delta, ordinary, rows.zero_lone])
+    delta = lw.read(rows.delta, _line()) if delta is None else delta
+    shift, rest = (lw.read(x, _line()) for x in (rows.shift, rows.rest))
+    return Rows._make([shift, rest, delta, ordinary, rows.zero_lone])
+
+
+def _line() -> dict[Any, Value]:
+    return {X: lw.minimum(lw.self_index(B) * H, X) + lw.self_index(H)}
 
 
 @lw.kernel(
@@ -116,7 +122,7 @@ def attention_dq(
     scores, query, grad, head = Scores(options), lw.read(q), lw.read(dout), shared_head()
     for_lse = lw.read(dlse) if dlse else 0
     row = _read(rows, head, lw.sum(lw.cast(grad, lw.f32) * lw.read(out), E) - for_lse)
-    lw.write(row.delta, rows.delta)
+    lw.write(row.delta, rows.delta, _line())
     if not (dq or dtable or dquery_table or dslopes):
         return
 
@@ -200,7 +206,7 @@ def attention_dkv(
     With `part_heads`, only so many do, and `add_parts` follows. Otherwise a part is a key head.
     No key's gradient touches another's, so padding is hidden once, at the end.
     """
-    real, scores = options.key_mask, Scores(options._replace(key_mask=None))
+    real, scores = options.key_mask, Scores(options._replace(key_mask=None), by_key=True)
     part, parts = scalar_index(P), 1 if part_heads is None else P // G
     own, group = {P: part}, {G: part // parts}
     key, value = lw.read(k, group), lw.read(v, group)
@@ -216,8 +222,13 @@ def attention_dkv(
             sums["dk"] = lw.mma(lw.cast(dscore, q.dtype), query, sums["dk"])
         return sums
 
+    where = scores.window
+    if real is not None:  # A read unlike the one at the end, which would else be kept until then.
+        some = lw.max(lw.cast(lw.read(real, {N: lw.minimum(lw.self_index(N), N)}), lw.i32), N) > 0
+        where = some if where is None else some & where
+
     def one_head(sums: Sums) -> Sums:
-        return _accumulate(M, sums, step, where=scores.window)
+        return _accumulate(M, sums, step, where=where)
 
     first = group[G] * (H // G)
     stop = first + H // G

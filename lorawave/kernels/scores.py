@@ -21,6 +21,8 @@ M, N = lw.symbols("M N")  # queries, keys
 D, E = lw.symbols("D E")  # features of a key, and of a value
 R = lw.symbols("R")  # entries of a bias table
 P = lw.symbols("P")  # parts of a long loop, which each have their own workgroups
+X = lw.symbols("X")  # the heads of all batches
+F, W = lw.symbols("F W")  # the fields of a `Span`, and the rows that have one
 
 LONE = 2.0**-100  # In 16 bits, the `rest` of a row in which at most one key has any weight.
 SLACK = 2.0**-13  # In 16 bits, such a key's weight may be this far from 1.
@@ -48,6 +50,8 @@ class Options(NamedTuple):
     key_mask: lw.Memory[B, N, lw.i1] | None = None
     query_segments: lw.Memory[B, M] | None = None
     key_segments: lw.Memory[B, N] | None = None
+    spans: lw.Memory[B, F, W, lw.i32] | None = None  # From `find_spans`, for the last three.
+    labelled: bool = False  # Whether the labels in `spans` take the place of both segments.
     seed: lw.Memory[lw.i64] | None = None
     threshold: int | None = None
     keep_scale: float | None = None
@@ -61,13 +65,27 @@ class Options(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """What the backward pass knows of each query's whole row."""
+    """What the backward pass knows of each query's whole row.
 
-    shift: lw.Memory[B, H, M, lw.f32]  # The lse, or 0 if no key is visible.
-    rest: lw.Memory[B, H, M, lw.f32]  # What rounding it lost: beside a large score, all of log n.
-    delta: lw.Memory[B, H, M, lw.f32]  # The sum of weight * dweight, less the lse's gradient.
+    Batches and heads are one axis, since the strides of a second would take six more registers.
+    """
+
+    shift: lw.Memory[X, M, lw.f32]  # The lse, or 0 if no key is visible.
+    rest: lw.Memory[X, M, lw.f32]  # What rounding it lost: beside a large score, all of log n.
+    delta: lw.Memory[X, M, lw.f32]  # The sum of weight * dweight, less the lse's gradient.
     ordinary: lw.Memory[B, G, lw.i32] | None  # Whether a group may do without `rest` and this:
     zero_lone: bool  # Whether a key with all of a row's weight gets 0, not the rounding in `delta`.
+
+
+class Span(NamedTuple):
+    """A row sees no column outside [first, last), and every one in [first, solid)."""
+
+    first: Value
+    last: Value
+    solid: Value
+
+
+LABEL = len(Span._fields)  # In memory, the field that follows those.
 
 
 def _every(conditions: list[Value]) -> Value | None:
@@ -91,10 +109,10 @@ def shared_head() -> dict[Any, Value]:
 class Scores:
     """Made before a kernel's loops. Inside them, its methods give one tile.
 
-    With `row`, it is that query's row alone.
+    With `row`, it is that query's row alone. `by_key` is for a workgroup that loops over queries.
     """
 
-    def __init__(self, o: Any, row: int | None = None) -> None:
+    def __init__(self, o: Any, row: int | None = None, by_key: bool = False) -> None:
         self.options, self._query = o, {} if row is None else {M: row}
         self.scale = abs(o.scale)  # Saying so lets the compiler scale a row's maximum instead.
         self.head, self.key = lw.self_index(H), lw.self_index(N)
@@ -114,12 +132,28 @@ class Scores:
         self.entry: Any = None if o.min_distance is None else self._beyond(o.min_distance, R)
         self._limits = [] if o.left is None else [self._beyond(o.left) <= 0]
         self._limits += [] if o.right is None else [self._beyond(-o.right) >= 0]
-        self.window = _every(self._limits)
+        self._span: list[Value] = []
+        self._solid: Value | None = None
+        if o.spans is not None and row is None:
+            self._read_spans(*((N, M) if by_key else (M, N)))
+
+    def _read_spans(self, own: Any, looped: Any) -> None:
+        places = ({F: field, W: lw.self_index(own)} for field in range(LABEL))
+        rows, column = (
+            Span(*(lw.read(self.options.spans, x) for x in places)),
+            lw.self_index(looped),
+        )
+        self._span = [column >= lw.min(rows.first, own), column < lw.max(rows.last, own)]
+        self._solid = (column >= lw.max(rows.first, own)) & (column < lw.min(rows.solid, own))
+
+    @property
+    def window(self) -> Value | None:
+        """A loop's `where`."""
+        return _every([*self._span, *self._limits])
 
     def confine(self, first: Value, last: Value) -> None:
         """Also hides the keys outside [first, last)."""
         self._limits += [lw.self_index(N) >= first, lw.self_index(N) < last]
-        self.window = _every(self._limits)
 
     def _beyond(self, distance: Value, entries: Any = 0) -> Value:
         """The distance less this one. Only its sign is right outside [0, entries).
@@ -159,20 +193,29 @@ class Scores:
         result = lw.cast(replay(self.options.score_mod, score, *places), lw.f32)
         return lw.broadcast(result, B, H, M, N)
 
-    def _tests(self) -> list[Value]:
-        o, tests = self.options, list(self._limits)
+    def _segments(self) -> list[Value]:
+        """The queries' and the keys'. Read before a product, they arrive while it runs."""
+        o = self.options
+        if o.labelled:
+            return [lw.read(o.spans, {F: LABEL, W: lw.self_index(axis)}) for axis in (M, N)]
+        if o.query_segments is not None:
+            return [lw.read(o.query_segments, self._query), lw.read(o.key_segments)]
+        return []
+
+    def _tests(self, segments: list[Value]) -> list[Value]:
+        o, tests = self.options, [segments[0] == segments[1]] if segments else []
         if o.key_mask is not None:
             tests.append(lw.read(o.key_mask))
-        if o.query_segments is not None:
-            tests.append(lw.read(o.query_segments, self._query) == lw.read(o.key_segments))
-        return tests
+        if self._solid is not None:
+            tests = [lw.shortcut(self._solid) | _every(tests)]
+        return [*self._limits, *tests]
 
-    def masked(self, tile: Value, fill: float) -> Value:
-        return lw.select(_every(tests), tile, fill) if (tests := self._tests()) else tile
+    def _masked(self, tile: Value, fill: float, segments: list[Value]) -> Value:
+        return lw.select(_every(tests), tile, fill) if (tests := self._tests(segments)) else tile
 
     def visible(self) -> Value | None:
         """False where a score is hidden, whatever the key holds."""
-        o, tests = self.options, self._tests()
+        o, tests = self.options, self._tests(self._segments())
         if o.dense is not None:
             tests.append(lw.read(o.dense, self._query) != -math.inf)
         if o.score_mod is not None and not self._query:
@@ -195,14 +238,16 @@ class Scores:
 
     def forward(self, query: Value, key: Value) -> Value:
         """The scores as the softmax sees them."""
-        biased = self.biased(_product(query, key), self.table_bias())
-        return self.masked(self.modified(biased), -math.inf)
+        segments, product = self._segments(), _product(query, key)
+        biased = self.biased(product, self.table_bias())
+        return self._masked(self.modified(biased), -math.inf, segments)
 
     def backward(
         self, query: Value, key: Value, value: Value, grad: Value, rows: Any
     ) -> tuple[Value, Value, Value]:
         """From `Rows` as read: the weights, the kept ones before `rescaled`, and dscore."""
-        o, product, table = self.options, _product(query, key), self.table_bias()
+        o, segments = self.options, self._segments()
+        product, table = _product(query, key), self.table_bias()
         score = self.modified(biased := self.biased(product, table))
         weight = lw.exp(score - rows.shift - rows.rest)
         quick: Value | bool = False
@@ -212,7 +257,7 @@ class Scores:
             shift = -rows.shift if table is None or not plain else table - rows.shift
             quick = lw.shortcut(rows.ordinary)
             weight = lw.select(quick, lw.exp2(tile * (scale * _BITS) + shift * _BITS), weight)
-        weight = self.masked(weight, 0)
+        weight = self._masked(weight, 0, segments)
         kept, dweight = self.dropped(weight, _product(grad, value))
         dscore = weight * (self.rescaled(dweight) - rows.delta)
         if rows.zero_lone:

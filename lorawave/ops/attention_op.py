@@ -20,7 +20,8 @@ from lorawave.kernels.attention_backward import (
 )
 from lorawave.kernels.buckets import expand_buckets, fold_buckets
 from lorawave.kernels.dropout import MOST_DROPPED
-from lorawave.kernels.scores import Options, Rows
+from lorawave.kernels.scores import LABEL, Options, Rows
+from lorawave.kernels.spans import find_spans
 from lorawave.kernels.tuning import SLAB_QUERIES, head_parts, key_parts
 from lorawave.kernels.unseen import tame_unseen, zero_padding
 from lorawave.ops import dropout
@@ -82,6 +83,11 @@ class Inputs(NamedTuple):
         return masked or self.mod_hides or self.passes_over
 
     @property
+    def shares_segments(self) -> bool:
+        """Whether the queries' and the keys' are surely one tensor."""
+        return self.key_segments is not None and not self.passes_over and self.shard is None
+
+    @property
     def bias_shifts_rows(self) -> bool:
         """Whether the bias is the same for all keys, and so moves nothing but the lse."""
         dense = self.bias_kind == "dense" and self.score_mod is None
@@ -140,6 +146,7 @@ class Results(NamedTuple):
     rest: Any = None
     k: Any = None  # With `v`, the copies that the kernels read if keys are hidden.
     v: Any = None
+    spans: Any = None  # The queries'.
 
 
 def _empty_heads(like: Tensor, features: int) -> Tensor:
@@ -173,6 +180,24 @@ def _tamed(x: Inputs, options: Any) -> tuple[Tensor, Tensor]:
     return k, v
 
 
+def _spans(x: Inputs, by_key: bool = False) -> Tensor | None:
+    """The queries' or the keys'. A key's span takes no account of the key mask."""
+    rows, *masks = x.q, x.query_segments, x.key_segments, x.key_mask
+    if by_key:
+        rows, *masks = x.k, x.key_segments, x.query_segments, None
+    if all(mask is None for mask in masks):
+        return None
+    spans = rows.new_empty((rows.shape[0], LABEL + 1, rows.shape[2]), dtype=torch.int32)
+    find_spans(*masks, spans, x.key_segments if x.shares_segments else None)
+    return spans
+
+
+def _skipping(x: Inputs, options: Any, spans: Tensor | None) -> Any:
+    if spans is not None and x.shares_segments:
+        options = options._replace(query_segments=None, key_segments=None, labelled=True)
+    return options._replace(spans=spans)
+
+
 @operator(
     "attention",
     outputs=["out", "lse"],
@@ -188,13 +213,15 @@ def attend(x: Inputs) -> Results:
     decoding = bool(x.q.shape[2] == 1) and x.shard is None  # A size may be symbolic.
     alone = decoding and not x.mod_hides
     tamed = _tamed(x, options) if x.hides_keys and not alone else ()
-    rows = [x.q, out, lse, shift, rest]
+    rows: list[Any] = [x.q, out, lse, shift, rest]
     by_head = options.dense is not None and options.dense.stride(1) != 0
     if decoding and x.score_mod is None and options.slopes is None and not by_head:
         rows, options = _heads_as_rows(rows, options, x.k.shape[1])
     k, v = tamed or (x.k, x.v)
+    spans = None if decoding else _spans(x)
+    options = _skipping(x, options, spans)
     _forward(rows[0], k, v, Outputs(*rows[1:]), x.hides_keys and alone, options)
-    return Results(out, lse, shift, rest, *tamed)
+    return Results(out, lse, shift, rest, *tamed)._replace(spans=spans)
 
 
 def _parts(choose: Callable[..., int], *sizes: Any) -> int:
@@ -246,13 +273,17 @@ def backward(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) 
     }
     ordinary = None if x.q.dtype == torch.float32 else _ordinary(saved, x.k.shape[1])
     delta = x.q.new_empty(x.q.shape[:3], dtype=torch.float32)
-    rows = Rows._make([saved.shift, saved.rest, delta, ordinary, dlse is None])
+    lines = [row.flatten(0, 1) for row in (saved.shift, saved.rest, delta)]
+    rows = Rows._make([*lines, ordinary, dlse is None])
     sums = _zeroed_sums(x.q, options) if "bias" in wanted else (None, None, None)
     refine = x.q.dtype == torch.float32 and bool(x.q.shape[3] <= _NARROW_HEAD)
-    attention_dq(x.q, k, v, saved.out, dout, dlse, rows, found["q"], *sums, refine, options)
+    spans = _spans(x) if saved.spans is None else saved.spans
+    by_query = _skipping(x, options, spans)
+    attention_dq(x.q, k, v, saved.out, dout, dlse, rows, found["q"], *sums, refine, by_query)
     shared = x.q, k, v, dout, rows
     if wanted & {"k", "v"}:
-        _key_gradients(shared, [found["k"], found["v"]], options)
+        spans = spans if x.shares_segments and x.key_mask is None else _spans(x, by_key=True)
+        _key_gradients(shared, [found["k"], found["v"]], _skipping(x, options, spans))
     if "bias" in wanted and x.bias_shifts_rows:
         by_row = (
             torch.zeros_like(delta) if dlse is None else dlse.masked_fill(saved.lse.isneginf(), 0)

@@ -10,6 +10,7 @@ Skipping narrows a loop to the steps in which its `matters` hints can be true. S
 early steps and the late ones their own copies of the body, in which comparisons and clamps have one
 answer for the whole tile. The steps between run the original body, which is emitted only once.
 All of these take a `shortcut`. If its condition fails, one more copy runs every step instead.
+One whose condition changes from step to step is taken by the early and late copies alone.
 """
 
 from __future__ import annotations
@@ -33,19 +34,33 @@ Span = tuple[fx.Node, fx.Node]
 def skip_tiles(program: g.Program) -> g.Program:
     """Also notes how the work varies. After splitting, nearly every bound depends on the others."""
     program = _Skip(program).run()
-    uneven, by_stop = _deciding_axis(program, slice(2)), _deciding_axis(program, slice(1, 2))
-    return dataclasses.replace(program, uneven=uneven, grows=bool(uneven) and by_stop == uneven)
+    starts, stops = _bounds(program)
+    uneven, by_stop = _deciding_axis(program, [*starts, *stops]), _deciding_axis(program, stops)
+    reads = (x for x in g.ancestors(*starts, *stops) if x.target is ops.read)
+    irregular = any(x.target is ops.workgroup for x in g.ancestors(*reads))
+    grows = bool(uneven) and by_stop == uneven
+    return dataclasses.replace(program, uneven=uneven, grows=grows, irregular=irregular)
 
 
 def split_loops(program: g.Program) -> g.Program:
     return _Split(program).run()
 
 
-def _deciding_axis(program: g.Program, bounds: slice) -> str | None:
-    """A workgroup axis that loops' bounds depend on. If some loops multiply, only they count."""
+def _bounds(program: g.Program) -> tuple[list[fx.Node], list[fx.Node]]:
+    """The loops' starts and their stops. If some loops multiply, only they count."""
     loops = [node for node in g.walk(program.graph) if node.target is ops.loop]
     loops = [x for x in loops if any(y.target is ops.mma for y in g.walk(g.args(x)[-1]))] or loops
-    deciding = g.ancestors(*(x for node in loops for x in g.args(node)[bounds]))
+    return [g.args(x)[0] for x in loops], [g.args(x)[1] for x in loops]
+
+
+def _deciding_axis(program: g.Program, bounds: list[fx.Node]) -> str | None:
+    """A workgroup axis that the bounds depend on, other than through what is read."""
+
+    def operands(node: fx.Node) -> list[fx.Node]:
+        behind = g.ancestors(node) if node.target is ops.reduce else [node]
+        return [] if any(x.target is ops.read for x in behind) else g.inputs(node)
+
+    deciding = (x for bound in bounds for x in g.postorder(bound, operands))
     axes = {node.args[0] for node in deciding if node.target is ops.workgroup}
     return next((a for a in program.division.workgroup if a in axes and program.tiles[a] > 1), None)
 
@@ -66,9 +81,9 @@ def _is_solvable(form: Linear, body: fx.Graph) -> bool:
     return _counter(body) in form.terms and is_foreseen(form, body)
 
 
-def _hinted(ranges: Ranges, body: fx.Graph) -> Iterator[Linear]:
+def _hinted(ranges: Ranges, body: fx.Graph, *hints: ops.Op) -> Iterator[Linear]:
     for node in g.statements(body):
-        if node.target is ops.matters:
+        if node.target in hints:
             yield from (f for f in ranges.requirements(g.args(node)[0]) if is_foreseen(f, body))
 
 
@@ -103,7 +118,7 @@ class _Skip(_LoopPass):
             return self.clone(node)
         first, last, inits, body = self.operands(node)
         span = first, last
-        for form in _hinted(self.ranges, body):
+        for form in _hinted(self.ranges, body, ops.matters):
             span = self.narrowed(span, form, body, throughout=False)
         return self.run_span(span, body, inits)
 
@@ -126,7 +141,8 @@ class _Shortcuts(_LoopPass):
 
     def visit(self, node: fx.Node) -> Any:
         if node.target is ops.shortcut:
-            return self.b.spread(self.b.constant(node in self.taken, i1), ops.axes(node))
+            taken = node in self.taken or bool(g.literal(self.operands(node)[0]))
+            return self.b.spread(self.b.constant(taken, i1), ops.axes(node))
         return super().visit(node)
 
 
@@ -211,7 +227,8 @@ class _Split(_Shortcuts):
         """The early regime and the late one, as far as each exists and saves work."""
         if any(node.target is ops.loop for node in body.nodes):
             return []  # Copies of a nest would multiply. Its innermost loop is the one to split.
-        hints = [form for form in _hinted(self.ranges, body) if _is_solvable(form, body)]
+        hinted = _hinted(self.ranges, body, ops.matters, ops.shortcut)
+        hints = [form for form in hinted if _is_solvable(form, body)]
         found: list[Ranges] = []
         for side in (-1, 1):
             regime = self.regime(body, hints, side)

@@ -11,6 +11,7 @@ import torch
 from lorawave.codegen import targets
 from lorawave.codegen.abi import Entry
 from lorawave.codegen.tiling import with_tiles
+from lorawave.dsl.errors import EmulationError
 from lorawave.dsl.graph import Program
 from lorawave.dsl.interpreter import interpret
 from lorawave.dsl.types import i64, wrap
@@ -56,10 +57,9 @@ class LaneLauncher:
         def launch(
             tensors: Sequence[torch.Tensor], at: Sequence[int], scalars: Sequence[Any]
         ) -> None:
-            scratch = torch.empty(
-                count * self.entry.scratch_bytes + 128, dtype=torch.uint8, device="cpu"
-            )
+            scratch = torch.empty(self.entry.room(count) + 128, dtype=torch.uint8, device="cpu")
             scratch = scratch[-scratch.data_ptr() % 128 :]
+            counter = scratch[: self.entry.counter_bytes].zero_()
             regions = [Region("scratch", scratch.data_ptr(), span(scratch), True)]
             regions += [
                 Region(name, tensor.data_ptr(), span(tensor), name in self.interface.written)
@@ -69,5 +69,7 @@ class LaneLauncher:
             self.program.launch(
                 count, [scratch.data_ptr()], struct.unpack(f"<{len(slots) // 4}I", slots), regions
             )
+            if counter.any():
+                raise EmulationError("the kernel does not leave its counter of tiles at 0")
 
         return launch

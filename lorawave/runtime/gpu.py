@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from lorawave.codegen import targets
-from lorawave.codegen.abi import Entry
+from lorawave.codegen.abi import COUNTER_BYTES, Entry
 from lorawave.runtime.artifact import Artifact
 from lorawave.runtime.binding import Call
 from lorawave.runtime.launch import Launch, driver, grid, multiprocessors, packer
@@ -22,15 +22,17 @@ _KEPT_BYTES = 256 << 10
 _kept: dict[torch.device, torch.Tensor] = {}
 
 
-def _kept_scratch(device: torch.device) -> int:
+def _kept_scratch(device: torch.device, entry: Entry) -> int:
     """The address of the scratch that all launches on a device's default stream share.
 
     They run in turn, from whichever thread, and no graph can capture that stream. A launch on any
     other stream allocates, so that a graph's pool owns its scratch and keeps nothing else.
+    A kernel that has no counter starts after it.
     """
     if (kept := _kept.get(device)) is None:
-        kept = _kept.setdefault(device, torch.empty(_KEPT_BYTES, dtype=torch.uint8, device=device))
-    return kept.data_ptr()
+        fresh = torch.empty(COUNTER_BYTES + _KEPT_BYTES, dtype=torch.uint8, device=device)
+        kept = _kept.setdefault(device, fresh.zero_())
+    return kept.data_ptr() + COUNTER_BYTES - entry.counter_bytes
 
 
 class _Extra(threading.local):
@@ -63,7 +65,7 @@ class GpuLauncher:
                 self._functions[index] = vendor.load(self.code, entry)
         start = vendor.starter(self._functions[index], entry, count)
         extra, fill, pack = self._extra, self._layout.pack_into, packer(entry, call)
-        room, kept = count * entry.scratch_bytes, 0
+        room, kept = entry.room(count), 0
 
         def launch(
             tensors: Sequence[torch.Tensor], at: Sequence[int], scalars: Sequence[Any]
@@ -73,10 +75,10 @@ class GpuLauncher:
             if not room:
                 scratch = 0
             elif stream == 0 and room <= _KEPT_BYTES:
-                scratch = kept = kept or _kept_scratch(device)
+                scratch = kept = kept or _kept_scratch(device, entry)
             else:
                 owned = torch.empty(room, dtype=torch.uint8, device=device)
-                scratch = owned.data_ptr()
+                scratch = (owned.zero_() if entry.counter_bytes else owned).data_ptr()
             fill(extra.parameters, 0, scratch, pack(at, scalars))
             start(stream, extra.address)
 

@@ -44,6 +44,8 @@ def gemm(
     start = 0
     if way == "start from a tile":
         start = lw.min(lw.read(x))
+    if way == "start from a matrix":
+        start = lw.min(lw.read(x) + lw.self_index(N))
     if way == "start from a scalar":
         start = lw.read(x, {M: lw.min(lw.self_index(M))})
 
@@ -69,9 +71,10 @@ def test_a_plain_product_loses_nothing(losses, target):
     assert losses(gemm, *operands(), target=target) == []
 
 
-def test_a_bound_from_a_tile_loses_tma(losses):
-    found = losses(gemm, *operands("start from a tile"))
-    assert_are(found, r"start = lw.min\(lw.read\(x\)\) # No TMA for 'a', 'b': .* read one element")
+def test_only_a_bound_from_a_matrix_loses_tma(losses):
+    found = losses(gemm, *operands("start from a matrix"))
+    assert_are(found, r"start = lw.min\(.* # No TMA for 'a', 'b': .* reductions over one axis")
+    assert losses(gemm, *operands("start from a tile")) == []
     assert losses(gemm, *operands("start from a scalar")) == []
 
 

@@ -47,15 +47,61 @@ def test_each_tile_of_an_uneven_grid_runs_once(place, lower):
         assert_equal(c, (a.tril() if lower else a.triu()).float() @ b.float().T)
 
 
-def test_a_split_loop_does_not_hide_which_tiles_are_long(monkeypatch, tmp_path):
+@lw.kernel(CONSTRAINTS)
+def banded(
+    a: lw.Memory[B, M, K],
+    b: lw.Memory[N, K],
+    c: lw.Memory[B, M, N],
+    starts: lw.Memory[B, M],
+    lower: bool,
+):
+    start, column = lw.read(starts), lw.self_index(K)
+    below = column <= lw.self_index(M) if lower else True
+    some, every = (column >= lw.cast(bound(start, M), lw.i64) for bound in (lw.min, lw.max))
+
+    @lw.iterate(K, init_args=[lw.Register[B, M, N, lw.f32](0.0)], where=some & below)
+    def total(acc):
+        inside = (lw.shortcut(every) | (column >= start)) & below
+        return lw.mma(lw.select(inside, lw.read(a), 0), lw.read(b), acc)
+
+    lw.atomic_add(total, c)
+
+
+@pytest.mark.parametrize(("lower", "dtype"), [(True, lw.i64), (False, lw.f32)], ids=str)
+def test_each_tile_runs_once_if_data_decide_the_work(place, lower, dtype):
+    large = [(67, 320), (140, 448), (3, 6016)] if place.device == "cuda" else []
+    for batch, length in [(1, 8), (2, 192), (5, 136), *large]:
+        a, b = whole((batch, length, length), lw.bf16, place), whole((16, length), lw.bf16, place)
+        starts = torch.randint(-9, length, (batch, length), device=place.device).sort().values
+        c = torch.zeros(batch, length, 16, device=place.device)
+        banded(a, b, c, starts.to(dtype), lower)
+        a = a * (torch.arange(length, device=place.device) >= starts[..., None])
+        assert_equal(c, (a.tril() if lower else a).float() @ b.float().T)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="the emulator runs no saved file")
+@pytest.mark.parametrize("place", ["cuda"], indirect=True)
+def test_a_saved_kernel_takes_such_tiles_in_turn(place, tmp_path):
+    a, b = whole((5, 136, 136), lw.bf16, place), whole((16, 136), lw.bf16, place)
+    c, starts = (torch.zeros(5, 136, *n, device=place.device) for n in ([16], []))
+    compiled = lw.compile(banded, a, b, c, starts, True)
+    compiled.save(tmp_path / "banded.vmfb")
+    lw.load(tmp_path / "banded.vmfb")(a, b, c, starts + 70)
+    a[..., :70] = 0
+    assert_equal(c, a.tril().float() @ b.float().T)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_split_loop_does_not_hide_which_tiles_are_long(monkeypatch, tmp_path, packed):
     """Under a causal mask, later queries see more keys, and later keys fewer queries."""
     found = {}
 
     class Seen(Exception):
         pass
 
-    def note(group, program):
-        found[program.name] = program.uneven, program.grows
+    def note(group, solution):
+        program = solution.program
+        found[program.name] = program.uneven, program.grows, solution.claims
         raise Seen
 
     def lower(kernel, values):
@@ -67,11 +113,12 @@ def test_a_split_loop_does_not_hide_which_tiles_are_long(monkeypatch, tmp_path):
     q = torch.empty(1, 2, 300, 24, dtype=lw.bf16, requires_grad=True)
     token = jit.interceptor.set(lower)
     try:
-        ops.attention(q, q, q, causal=True).sum().backward()
+        ids = torch.zeros(1, 300, dtype=lw.i32) if packed else None
+        ops.attention(q, q, q, causal=True, segment_ids=ids).sum().backward()
     finally:
         jit.interceptor.reset(token)
-    by_queries = dict.fromkeys(["attention", "attention_dq"], ("M", True))
-    assert found == by_queries | {"attention_dkv": ("N", False), "find_ordinary": (None, False)}
+    by_queries = dict.fromkeys(["attention", "attention_dq"], ("M", True, packed))
+    assert found.items() >= (by_queries | {"attention_dkv": ("N", False, packed)}).items()
 
 
 @lw.kernel(CONSTRAINTS)

@@ -71,7 +71,7 @@ def device(monkeypatch):
         state.launches.append((workgroups, stream, *struct.unpack("<QQqq", parameters)))
 
     def empty(*arguments, allocate=torch.empty, **options):
-        state.allocated.append(allocate(*arguments, **options))
+        state.allocated.append(allocate(*arguments, **options).fill_(1))
         return state.allocated[-1]
 
     driver = SimpleNamespace(load=lambda *_: None, starter=lambda _, __, n: partial(launch, n))
@@ -84,20 +84,23 @@ def device(monkeypatch):
     return state
 
 
-def test_only_launches_on_the_default_stream_share_their_scratch(device):
+@pytest.mark.parametrize("counter", [0, 128])
+def test_only_launches_on_the_default_stream_share_their_scratch(device, counter):
     a = torch.zeros(100)
     slots = Slot("address", "a"), Slot("scalar", "by"), Slot("size", "M")
-    entry = Entry("k", Specialization({}, {}, ()), slots, {"M": 8}, 32, True, scratch_bytes=128)
+    entry = Entry("k", Specialization({}, {}, ()), slots, {"M": 8}, 32, True, 128, counter)
     launcher = gpu.GpuLauncher(SimpleNamespace(code={"k": b""}, target="sm_90a"), entry)
     launch = launcher.prepare(Call({"a": a}, {"by": 0}, {"M": 100}, a.device, ["a"]))
     for device.stream in (0, 7, 7, 0):
         launch((), [a.data_ptr()], [-3])
     kept, first, second = (x.data_ptr() for x in device.allocated)
+    kept += 128 - counter  # No other kernel's scratch lies over a counter.
+    assert not any(x[:counter].any() for x in device.allocated)
     assert device.launches == [
         (2, stream, scratch, a.data_ptr(), -3, 100)
         for stream, scratch in [(0, kept), (7, first), (7, second), (0, kept)]
     ]
-    assert min(x.nbytes for x in device.allocated) == 2 * 128
+    assert min(x.nbytes for x in device.allocated) == counter + 2 * 128
 
 
 @pytest.mark.parametrize(

@@ -59,8 +59,8 @@ class Allocation:
 
     At `staging`, each warp has room for `staging_blocks` blocks on their way to global memory. Then
     come `step_blocks` for a step's several stores, each at its own place in `step_places`, so that
-    none waits for another. The `tile_queue` carries the numbers of the next tiles. Its slots lie
-    where descriptors were built.
+    none waits for another. The `tile_queue` carries the next tiles' numbers and posted values. Its
+    slots lie where descriptors were built.
     """
 
     def __init__(self, solution: Solution) -> None:
@@ -166,6 +166,7 @@ class Allocation:
             default=0,
         )
         entry = 4 * (len(solution.program.division.workgroup) + 1)
+        entry += sum(ops.dtype(x).itemsize for x in solution.posted)
         descriptor_bytes = round_up(
             max(DESCRIPTOR_BYTES * DESCRIPTOR_WARPS, _QUEUE_SLOTS * entry), 16
         )

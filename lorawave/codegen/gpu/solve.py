@@ -38,7 +38,8 @@ class Solution:
     """`made[node]` are the forms a node is computed in, and `wanted[node]` those its users take.
 
     `at[node]` is the layout in which a store, a reduction or a copy takes its operands. `tma_loads`
-    are the reads that TMA copies, and `tma_stores` the stores.
+    are the reads that TMA copies, and `tma_stores` the stores. The producer needs `foreseen` for
+    those reads. It does the reductions among them for all, and they are `posted` to the consumers.
     """
 
     def __init__(
@@ -67,6 +68,11 @@ class Solution:
         }
         fed = target.tma and any(p.instruction for p in self.products.values())
         self.tma_loads = tma_loads(self.boxes, use) if fed else {}
+        self.foreseen = {x for load in self.tma_loads.items() for x in self.boxes.controls(*load)}
+        self.posted = [x for x in self.nodes if x in self.foreseen and x.target is ops.reduce]
+        self.dynamic = bool(self.tma_loads and (program.irregular or self.posted))
+        # IREE's runtime, which runs saved files, keeps no counter at 0. There tiles go in turn.
+        self.claims = self.dynamic and not spec.contiguous
         self.resident = self._resident(spare)
         self.pinned = self._pinned() if target.matrix_loads else {}
         accessed = [
@@ -166,6 +172,8 @@ class Solution:
             return self.products[node].c
         if node.target is ops.result:
             return self.anchor.get(g.carried(operands[0])[operands[1]][1])
+        if node in self.posted:
+            return self.at.setdefault(node, self.scalar)
         if node.target is ops.reduce:
             self.at[node] = self._held_in(operands[0]) or self.plain(operands[0])
             return self.at[node].only(axes)
@@ -253,7 +261,8 @@ class Solution:
                 self._want_inputs(node, self.at[node])
             elif g.is_tile(node):
                 self.made[node] = self._made(node)
-                self._request_operands(node)
+                if node not in self.posted:
+                    self._request_operands(node)
 
     def _want_inputs(self, node: fx.Node, layout: Layout) -> None:
         self._check(node, spanned(node), layout)

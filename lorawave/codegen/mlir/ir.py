@@ -249,6 +249,21 @@ class Ir:
             self._yield(body(counter, carried) or ())
         return [Value(f"{name}#{n}", init.type) for n, init in enumerate(inits)]
 
+    def repeat(
+        self, inits: Sequence[Value], body: Callable[[list[Value]], tuple[Value, Sequence[Value]]]
+    ) -> None:
+        """An `scf.while` that runs at least once. The body says whether to go on, and with what."""
+        carried, passed = ([self.fresh(x.type) for x in inits] for _ in range(2))
+        pairs = ", ".join(f"{inner} = {init}" for inner, init in zip(carried, inits))
+        kinds, name = ", ".join(x.type for x in inits), self.fresh("").name
+        with self.block(f"{name}:{len(inits)} = scf.while ({pairs}) : ({kinds}) -> ({kinds})"):
+            again, values = body(carried)
+            self.statement(f"scf.condition({again}) {', '.join(map(str, values))} : {kinds}")
+        self.lines.pop()
+        with self.block("} do"):
+            self.lines.append(f"^bb0({', '.join(f'{x}: {x.type}' for x in passed)}):")
+            self._yield(passed)
+
     def _yield(self, values: Sequence[Value]) -> list[str]:
         kinds = [value.type for value in values]
         if values:

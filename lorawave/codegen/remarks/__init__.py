@@ -40,6 +40,7 @@ def remarks(
         detail = f", of {resources['threads']} threads"
         if allocation.solution.tma_loads:
             detail += f". It is persistent, and TMA fills {allocation.stages} stages"
+            detail += ". Workgroups claim their tiles" * allocation.solution.claims
     tiled = dataclasses.replace(program, tiles=lowered.tiles, extents=lowered.extents)
     placed = {
         (where or program.location, text) for where, text in (*found, *skipping.remarks(tiled))

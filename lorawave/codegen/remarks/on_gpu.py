@@ -121,8 +121,8 @@ def _tma(solution: Solution) -> Iterator[Remark]:
         yield (
             g.location(cause),
             f"No TMA for {', '.join(names)}: a loop's bound or an offset comes from this tile or "
-            "carried value, and the producer warp computes only scalars. Pass an int, or read one "
-            "element, as in lw.read(starts, {M: lw.min(lw.self_index(M))}).",
+            "carried value. The producer warp computes only scalars and, outside loops, reductions "
+            "over one axis of up to 256 elements, as in lw.min(lw.read(starts), M).",
         )
 
 

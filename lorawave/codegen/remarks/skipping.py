@@ -56,7 +56,7 @@ def _unsolved(ranges: Ranges, hint: fx.Node) -> Iterator[Remark]:
         yield (
             g.location(part),
             f"No tile skipping {what}: it must compare sums of indices and scalars, joined by &. "
-            "For bounds from a tensor, read scalars and give them as start= and stop=.",
+            "Reduce bounds from a tensor before the loop, as in lw.min(lw.read(starts), M).",
         )
 
 

@@ -61,3 +61,22 @@ def shortcut(a: lw.Memory[M, N], out: lw.Memory[M], allowed: int):
         )
 
     lw.write(total, out)
+
+
+# Steps before and after the stretch share the copy that reads the mask. Those within need none.
+# CHECK-LABEL: kernel stretch
+# CHECK: loop(0, 2,
+# CHECK: loop(
+# CHECK: read(mask,
+# CHECK: loop(
+# CHECK-NOT: read(mask,
+@after("split_loops", lw.WorkgroupConstraint(M, 16), lw.TilingConstraint(N, 8))
+def stretch(a: lw.Memory[M, N], mask: lw.Memory[N], out: lw.Memory[M], first: int):
+    @lw.iterate(N, [lw.Register[M](0.0)])
+    def total(acc):
+        within = lw.self_index(N) >= first
+        return acc + lw.sum(
+            lw.select(lw.shortcut(within) | (lw.read(mask) > 0) | within, lw.read(a), 0), N
+        )
+
+    lw.write(total, out)

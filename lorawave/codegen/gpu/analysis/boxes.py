@@ -15,6 +15,7 @@ from lorawave.dsl.types import f32
 from lorawave.passes.ranges import INTERLEAVED, Linear, Ranges
 
 _MAX_RANK, _MAX_ROWS = 5, 256  # TMA's limits
+_LONGEST_FORESEEN = 256  # Elements of a row that the producer's warp reduces.
 
 
 class Box(NamedTuple):
@@ -107,9 +108,14 @@ class Boxes:
         return g.ancestors(*roots)
 
     def is_foreseeable(self, node: fx.Node) -> bool:
-        """Whether it is a scalar, or a memory, that does not depend on the tiles' work."""
+        """Whether the producer can have it: a memory, a scalar, or outside loops a short row."""
         if g.is_memory(node):
             return g.name(node) not in self.written
         if node.op == "placeholder":
             return node.graph not in self.loops or node is g.parameters(node.graph)[0]
-        return g.is_tile(node) and not ops.axes(node)
+        if not g.is_tile(node) or node.target is ops.mma:
+            return False
+        if not (axes := ops.axes(node)) and node.target is not ops.reduce:
+            return True
+        short = all(self.program.extents[axis] <= _LONGEST_FORESEEN for axis in axes)
+        return node.graph not in self.loops and len(axes) <= 1 and short

@@ -39,11 +39,11 @@ def _is_index(node: fx.Node) -> bool:
     return cheap and g.is_tile(node) and not ops.dtype(node).is_floating_point
 
 
-def _indices_of_place(graph: fx.Graph) -> list[fx.Node]:
-    """Those outside all loops that follow from the tile's place and the arguments alone."""
+def _indices_of_place(graph: fx.Graph, posted: list[fx.Node]) -> list[fx.Node]:
+    """Those outside all loops that follow from what is known of the tile, and the arguments."""
     found = dict.fromkeys(g.parameters(graph))
     for node in g.statements(graph):
-        if _is_index(node) and all(x in found for x in node.all_input_nodes):
+        if node in posted or (_is_index(node) and all(x in found for x in node.all_input_nodes)):
             found[node] = None
     return [x for x in found if x.op != "placeholder"]
 
@@ -74,7 +74,7 @@ class Consumer(Emitter):
         self.warp_group, self.slots = warp_group, dict[fx.Node, Slot]()
         self.factors: dict[fx.Node, list[Any]] = {}  # Of the products that are yet to be issued.
         self.outputs: dict[fx.Node, list[Held]] = {}
-        self.indices = _indices_of_place(self.solution.program.graph)
+        self.indices = _indices_of_place(self.solution.program.graph, self.solution.posted)
         rare = [x for x in self.solution.nodes if x.target is gpu.seldom]
         self.skippable = {x: _skippable(x, self.solution.made) for x in rare}
         self.in_branches = {x for nodes in self.skippable.values() for x in nodes}
@@ -199,6 +199,8 @@ class Consumer(Emitter):
         match node.target:
             case ops.mma:
                 return self.product(node)
+            case ops.reduce if node in solution.posted:
+                return Fragment((), ops.dtype(node), form, {(): self.facts(node)})
             case ops.reduce:
                 value, combine, over = operands
                 found = reductions.within_waves(

@@ -26,6 +26,8 @@ from lorawave.passes.ranges import Linear
 
 _FAR = 1 << 30  # An index beyond this is as much out of range as any.
 
+Facts = Callable[[Any], Value]  # A tile's number along an axis, or the value of a posted node.
+
 
 def _shuffled(values: Sequence[Element], operands: Sequence[Fragment]) -> Shuffled | None:
     """Work on scalars and on what one other lane holds is better done once, by that lane."""
@@ -62,9 +64,9 @@ class Emitter(abc.ABC):
         self.counts: dict[Hashable, Value] = {}
         self.held: dict[tuple[fx.Node, Form], Any] = {}
 
-    def work(self, numbers: Callable[[str], Value], counts: list[Value]) -> list[Value]:
-        """One tile of the grid, given its number along each axis and each counter's count."""
-        self.tile_number, self.counts = numbers, dict(zip(self.distinct_counters, counts))
+    def work(self, facts: Facts, counts: list[Value]) -> list[Value]:
+        """One tile of the grid, given each counter's count."""
+        self.facts, self.counts = facts, dict(zip(self.distinct_counters, counts))
         self.region(self.solution.program.graph)
         return list(self.counts.values())
 
@@ -157,7 +159,7 @@ class Emitter(abc.ABC):
             case ops.size:
                 return group.arguments.size(operands[0])
             case ops.workgroup:
-                return self.ir.resize(self.tile_number(operands[0]), "i64", signed=False)
+                return self.ir.resize(self.facts(operands[0]), "i64", signed=False)
             case ops.iota if mask := layout.mask(operands[0]):
                 start = self.ir.resize(group.start(layout, operands[0]), register_type(operands[1]))
                 return Shifted(start, offset, operands[1], mask)

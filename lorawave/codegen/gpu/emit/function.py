@@ -21,6 +21,7 @@ _VENDORS = {"cuda": Nvidia, "hip": Amd}
 # By the number of consumers: each of the producer's threads' registers, and of theirs. They add up
 # to what the launch gives all threads alike.
 _REGISTERS = {2: (24, 240), 4: (32, 112)}
+_FORESEEING = {**_REGISTERS, 2: (40, 232)}  # For a producer that holds bounds from memory.
 
 
 def emit_function(allocation: Allocation, symbol: str) -> abi.Function:
@@ -40,7 +41,7 @@ def emit_function(allocation: Allocation, symbol: str) -> abi.Function:
     number = ir.div(group.thread, WARP_GROUP)
     number = uniform(ir, number) if target.tma and solution.products else number
     consumer = Consumer(group, allocation, WarpGroup(group, number, threads // WARP_GROUP))
-    scheduler, scratch = TileScheduler(group, program), 0
+    scheduler, scratch = TileScheduler(group, solution), 0
     if solution.tma_loads:
         producer = Producer(group, allocation)
         _specialize(producer, consumer, scheduler)
@@ -55,6 +56,7 @@ def emit_function(allocation: Allocation, symbol: str) -> abi.Function:
         threads,
         persistent=bool(solution.tma_loads),
         scratch_bytes=scratch,
+        counter_bytes=consumer.descriptors.start,
         resources={"threads": threads, "shared_bytes": allocation.nbytes},
     )
     return abi.Function(entry, ir.text())
@@ -82,17 +84,18 @@ def _specialize(producer: Producer, consumer: Consumer, scheduler: TileScheduler
     assert isinstance(group.vendor, Nvidia)
     group.vendor.consumers = threads
 
+    shares = _FORESEEING if solution.dynamic and not solution.crowded else _REGISTERS
+
     def produce() -> None:
-        if warps.count in _REGISTERS:
-            ptx(ir, "setmaxnreg.dec.sync.aligned.u32 %0;", _REGISTERS[warps.count][0])
+        if warps.count in shares:
+            ptx(ir, "setmaxnreg.dec.sync.aligned.u32 %0;", shares[warps.count][0])
         with ir.when(ir.compare("eq", warp, threads // wave)):
             descriptors.acquire(solution.tma_loads)
-            with ir.when(ptx(ir, "elect.sync _|%out, -1;", results=["i1"])[0]):
-                persistent.produce(producer, scheduler)
+            persistent.produce(producer, scheduler)
 
     def consume() -> None:
-        if warps.count in _REGISTERS:
-            ptx(ir, "setmaxnreg.inc.sync.aligned.u32 %0;", _REGISTERS[warps.count][1])
+        if warps.count in shares:
+            ptx(ir, "setmaxnreg.inc.sync.aligned.u32 %0;", shares[warps.count][1])
         if any(node.target is ping_pong_wait for node in g.walk(solution.program.graph)):
             warps.start_ping_pong()
         descriptors.acquire(solution.tma_stores)

@@ -7,6 +7,10 @@ some idle for a whole pair at the end, so the last pairs are broken up, sorted b
 out forwards and backwards in turn.
 
 Otherwise tiles go in groups of a few columns, which keeps a product's operands in the L2 cache.
+
+If data decide the work, no share can be fixed. The schedule is then *dynamic*: after its first tile
+a workgroup claims each next one from a counter, at the start of the scratch memory. There is one
+claim for every tile, and the last one wraps the counter to 0, which the next launch needs.
 """
 
 from __future__ import annotations
@@ -16,7 +20,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from lorawave.codegen.gpu.emit.workgroup import Workgroup
-from lorawave.codegen.gpu.vendors.nvidia import ptx
+from lorawave.codegen.gpu.solve import Solution
+from lorawave.codegen.gpu.vendors.nvidia import ptx, uniform
 from lorawave.codegen.mlir.ir import Value
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
@@ -24,6 +29,7 @@ from lorawave.dsl import ops
 Numbers = dict[str, Value]  # A tile's number along each workgroup axis.
 
 _GROUP = 8
+_SORTED_ROUNDS = 3  # A dynamic schedule ends with so many tiles for each workgroup, longest first.
 
 
 class _Pairs(NamedTuple):
@@ -33,8 +39,9 @@ class _Pairs(NamedTuple):
 
 
 class TileScheduler:
-    def __init__(self, group: Workgroup, program: g.Program) -> None:
-        self.group, self.ir = group, group.ir
+    def __init__(self, group: Workgroup, solution: Solution) -> None:
+        self.group, self.ir, program = group, group.ir, solution.program
+        self.dynamic, self.claims = solution.dynamic, solution.claims
         self.tiles = {axis: program.tiles[axis] for axis in program.division.workgroup}
         self.uneven, self.grows = program.uneven, program.grows
         multiplies = any(node.target is ops.mma for node in g.walk(program.graph))
@@ -77,6 +84,41 @@ class TileScheduler:
         numbers = self._decode(ir.select(interleaved, remainder, quotient), counts)
         numbers[axis] = place if self.grows else self._mirrored(place, count)
         return numbers, ir.select(ir.compare("slt", place, 0), 0, exists)
+
+    def claimed_tile(self, number: Value) -> tuple[Numbers, Value]:
+        """The tile with this place in a dynamic schedule, or else the last, and which it is."""
+        ir, counts = self.ir, self._counts(number)
+        total = self._product(counts.values())
+        exists = ir.compare("ult", number, total)
+        number = ir.select(exists, number, ir.add(total, -1))
+        if not (axis := self.uneven):
+            return self._decode(number, counts), exists
+        count = counts.pop(axis)
+        lines = self._product(counts.values())
+        sorted_ = ir.op("arith.minui", self._ceil(ir.mul(self.size, _SORTED_ROUNDS), count), lines)
+        rank = ir.sub(number, ir.mul(ir.sub(lines, sorted_), count))
+        late = ir.compare("sge", rank, 0)
+        number, divisor = ir.select(late, rank, number), ir.select(late, sorted_, count)
+        quotient, remainder = ir.div(number, divisor), ir.rem(number, divisor)
+        line = ir.select(late, ir.add(ir.sub(lines, sorted_), remainder), quotient)
+        numbers, place = self._decode(line, counts), ir.select(late, quotient, remainder)
+        return numbers | {axis: self._mirrored(place, count) if self.grows else place}, exists
+
+    def claim(self, number: Value, wanted: Value) -> Value:
+        """For a whole warp: the place of the tile to take after this one."""
+        ir = self.ir
+        if not self.claims:
+            return ir.add(number, self.size)
+        first = ir.compare("eq", ir.op("arith.andi", self.group.thread, 31), 0)
+        (earlier,) = ptx(
+            ir,
+            "@%0 atom.relaxed.gpu.global.inc.u32 %out, [%1], %2;",
+            ir.op("arith.andi", first, wanted),
+            self.group.arguments.scratch,
+            ir.add(self._product(self._counts(number).values()), -1),
+            results=[ir.constant(0, "i32")],
+        )
+        return ir.add(uniform(ir, earlier), self.size)
 
     def _pair(self, iteration: Value, pairs: _Pairs) -> tuple[Value, Value, Value]:
         """A pair's number, whether to take its short tile, and whether it exists."""

@@ -19,19 +19,39 @@ def _trips(team: Team, *bounds: Lanes) -> Iterator[Lanes]:
     return map(bounds[0].dtype.type, range(start, stop, step))
 
 
+def _named(out: Translator, block: ir.Block) -> list[str]:
+    names = [out.fresh() for _ in block.arguments]
+    for argument, name in zip(block.arguments, names):
+        out.define(argument, name)
+    return names
+
+
 @rule("scf.for")
 def _for(out: Translator, op: ir.Operation, *operands: Variable) -> Sequence[str]:
     if attribute(op, "unsignedCmp") is not None:
         raise Fault("the emulator does not know unsigned loops")
     body = op.regions[0].blocks[0]
-    index, *carried = names = [out.fresh() for _ in body.arguments]
-    for argument, name in zip(body.arguments, names):
-        out.define(argument, name)
+    index, *carried = _named(out, body)
     out.assign(carried, operands[3:])
     out.blame(op)
     with out.block(f"for {index} in {out.call(_trips, 'team', *operands[:3])}"):
         out.assign(carried, out.block_of(body))
     return carried
+
+
+@rule("scf.while")
+def _while(out: Translator, op: ir.Operation, *inits: Variable) -> Sequence[str]:
+    before, after = (region.blocks[0] for region in op.regions)
+    carried, passed = _named(out, before), _named(out, after)
+    out.assign(carried, inits)
+    with out.block("while True"):
+        again, *values = out.block_of(before)
+        out.assign(passed, values)
+        out.blame(op)
+        with out.block(f"if not team.uniform({again}, 'the condition of a loop')"):
+            out.line("break")
+        out.assign(carried, out.block_of(after))
+    return passed
 
 
 @rule("scf.if")

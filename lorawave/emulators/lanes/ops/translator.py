@@ -96,7 +96,7 @@ class Translator(Source):
             name = op.name
             try:
                 operands = [self._variables[value] for value in op.operands]
-                if name in ("scf.yield", "func.return"):
+                if name in ("scf.yield", "scf.condition", "func.return"):
                     return operands
                 if name not in RULES:
                     raise Fault(f"the emulator does not know the op {name}")

@@ -19,7 +19,7 @@ from lorawave.emulators.lanes.ptx.table import (
     Slot,
     instruction,
 )
-from lorawave.emulators.lanes.values import I32, U8, Fault, Lanes, stack
+from lorawave.emulators.lanes.values import I32, U8, U32, Fault, Lanes, stack
 
 _SPACE = rf"{ORDERING}\.(global|{SHARED}){ORDERING}"
 _CACHING = r"(?:\.(?:nc|ca|cg|cs|cv|lu|wb|wt|L1::\w+|L2::\w+))*"
@@ -65,6 +65,21 @@ def _fetch_and_add(statement: Statement, space: str, kind: str) -> Form:
         return team.add(space != "global", address, stack(team.size, [value]), True)[:, 0]
 
     return Form(run, [ADDRESS, Slot(TYPES[kind])], Slot(TYPES[kind]))
+
+
+@instruction(rf"atom{_SPACE}\.inc\.u32")
+def _fetch_and_increment(statement: Statement, space: str) -> Form:
+    """The number that has reached `limit` is followed by 0."""
+
+    def run(team: Team, address: Lanes, limit: Lanes) -> Lanes:
+        if team.active.count > 1:
+            raise Fault("the emulator knows atom.inc only for one thread at a time")
+        found = team.load(space != "global", address, U32, 1, 4)[:, 0]
+        following = np.where(found >= limit, 0, found + 1).astype(U32)
+        team.store(space != "global", address, following[:, None], 4)
+        return found
+
+    return Form(run, [ADDRESS, Slot(U32)], Slot(U32))
 
 
 @instruction(rf"cp\.async\.(ca|cg)\.{SHARED}\.global(?:\.L2::\d+B)?")

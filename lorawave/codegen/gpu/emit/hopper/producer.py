@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
-import functools
-
 from torch import fx
 
-from lorawave.codegen.gpu.emit.emitter import Emitter
+from lorawave.codegen.gpu.analysis.layout import deal, filled
+from lorawave.codegen.gpu.emit.emitter import Emitter, Facts
+from lorawave.codegen.gpu.emit.reductions import within_waves
 from lorawave.codegen.mlir.ir import Value
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 
 
 class Producer(Emitter):
-    @functools.cached_property
-    def needed(self) -> set[fx.Node]:
-        tma_loads, boxes = self.solution.tma_loads, self.solution.boxes
-        return {x for node, box in tma_loads.items() for x in boxes.controls(node, box)}
+    def foresee(self, facts: Facts) -> list[Value]:
+        """The posted values of a tile. The producer's whole warp shares their rows."""
+        solution, self.facts = self.solution, facts
+        needed, lanes = g.ancestors(*solution.posted), solution.target.wave.bit_length() - 1
+        for node in (x for x in solution.nodes if x in needed and g.is_tile(x)):
+            self.ir.locate(g.location(node))
+            row = g.args(node)[0] if node.target is ops.reduce else node
+            bits = [bit for axis in ops.axes(row) for bit in deal(axis, solution.extents[axis], 1)]
+            layout = filled(bits[:lanes], solution.threads)
+            if row is node:
+                found = self.compute(node, layout)
+            else:
+                found = within_waves(self.group, self.fragment(row, layout), *g.args(node)[1:])
+            self.held[node, layout.only(ops.axes(node))] = found
+        return list(map(self.scalar, solution.posted))
 
     def region(self, region: fx.Graph) -> None:
         solution = self.solution
@@ -29,10 +40,12 @@ class Producer(Emitter):
             elif node.target is ops.loop:
                 if any(x in solution.tma_loads for x in g.walk(g.args(node)[-1])):
                     self.loop(node)
-            elif (
-                node in self.needed and g.is_tile(node) and (node, solution.scalar) not in self.held
-            ):
+            elif self.lacks(node):
                 self.held[node, solution.scalar] = self.compute(node, solution.scalar)
+
+    def lacks(self, node: fx.Node) -> bool:
+        needed = node in self.solution.foreseen and g.is_tile(node) and not ops.axes(node)
+        return needed and (node, self.solution.scalar) not in self.held
 
     def loop(self, node: fx.Node) -> None:
         first, last, _, body = g.args(node)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from torch import fx
 
+from lorawave.codegen.abi import COUNTER_BYTES
 from lorawave.codegen.gpu.allocate import DESCRIPTOR_BYTES, DESCRIPTOR_WARPS, Ring
 from lorawave.codegen.gpu.analysis.boxes import Box
 from lorawave.codegen.gpu.emit.workgroup import Workgroup
@@ -59,11 +60,12 @@ class Descriptors:
         }
         self.distinct = list(dict.fromkeys(self.of.values()))
         self.nbytes = len(self.distinct) * DESCRIPTOR_BYTES
+        self.start = COUNTER_BYTES * solution.claims
 
     def address(self, descriptor: Descriptor) -> Value:
         ir, arguments = self.group.ir, self.group.arguments
         own = ir.add(arguments.scratch, ir.mul(arguments.workgroup("id"), self.nbytes))
-        return ir.add(own, self.distinct.index(descriptor) * DESCRIPTOR_BYTES)
+        return ir.add(own, self.start + self.distinct.index(descriptor) * DESCRIPTOR_BYTES)
 
     def build(self, offset: int, warp: Value) -> None:
         """The warps share the work. A barrier must follow."""
