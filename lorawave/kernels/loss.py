@@ -53,15 +53,14 @@ class Packed(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    """What is known of each packed token. The last three are in units of exp(shift)."""
+    """What is known of each packed token. Its sums of exponentials are in units of exp(shift)."""
 
     target: lw.Memory[T, lw.i32]
-    logit: lw.Memory[T, lw.f32]  # The target's,
-    slope: lw.Memory[T, lw.f32]  # and its derivative by the product.
+    logit: lw.Memory[T, lw.f32]  # The target's.
     loss: lw.Memory[T, lw.f32]
     shift: lw.Memory[T, lw.f32]  # The highest of any block.
-    others: lw.Memory[T, lw.f32]  # The sum of all exponentials but the target's,
-    total: lw.Memory[T, lw.f32]  # and with it.
+    own: lw.Memory[T, lw.f32]  # Stands in for the target's exponential: minus all the others.
+    share: lw.Memory[T, lw.f32]  # Exponentials times this are the product's gradient.
 
 
 class Counts(NamedTuple):
@@ -78,17 +77,21 @@ def _groups(count: lw.Memory, first: Any) -> Value:
     return lw.clamp((lw.read(count) - first + M - 1) // M, 0, G)
 
 
-def _logits(product: Value, head: Head, word: Value) -> tuple[Value, Any]:
-    """With their derivative by the product, or None where that is 1."""
+def _logits(product: Value, head: Head, word: Value) -> Value:
     if head.bias is not None:
         product = product + lw.cast(lw.read(head.bias, {V: word}), lw.f32)
-    if head.scale is not None:
-        product = product * head.scale
     if head.softcap is None:
-        return product, head.scale
-    capped = lw.tanh(product * (1 / head.softcap))
-    slope = 1 - capped * capped
-    return capped * head.softcap, slope if head.scale is None else slope * head.scale
+        return product if head.scale is None else product * head.scale
+    scale = 1.0 if head.scale is None else head.scale
+    return lw.tanh(product * (scale / head.softcap)) * head.softcap
+
+
+def _times_slope(value: Value, logits: Value, softcap: Any) -> Value:
+    """The soft cap's. Taking it from the logits keeps one tile in registers, and not two."""
+    if softcap is None:
+        return value
+    capped = logits * (1 / softcap)
+    return value * lw.maximum(1 - capped * capped, 0.0)
 
 
 def _least_shift(logit: Value, dtype: Any) -> Value:
@@ -134,10 +137,9 @@ def loss_pack(
     product = moved(given.x, head.weight, packed.x)
     if head.b is not None:
         product = product + moved(given.down, head.b, packed.down)
-    logit, slope = _logits(product, head, word)
+    logit = _logits(product, head, word)
     lw.write(word, tokens.target, place)
     lw.write(lw.select(kept & ~known, math.nan, logit), tokens.logit, place)
-    lw.write(lw.Register[T, lw.f32](1.0) * (1.0 if slope is None else slope), tokens.slope, place)
     lw.write(lw.read(seen, {T: T - 1}), counts.tokens)
     lw.write(0, counts.shifted)
 
@@ -163,7 +165,7 @@ def loss_exponentials(
     grid: lw.Memory[U, N],
     first: int,
 ) -> None:
-    """The exponentials are stored times their logits' derivatives."""
+    """The exponentials are stored times the soft cap's slope."""
     number, groups = _scalar(U), _groups(count, first)
 
     @lw.conditional(number < groups * J)
@@ -181,14 +183,14 @@ def loss_exponentials(
         product = added(lw.Register[M, N, lw.f32](0.0), packed.x, head.weight)
         if head.b is not None:
             product = added(product, packed.down, head.b)
-        logits, slope = _logits(product, head, word)
-        logits = lw.select(word < V, logits, -math.inf)
+        logits = lw.select(word < V, _logits(product, head, word), -math.inf)
         shift = lw.maximum(least, lw.max(logits, N) - _headroom(packed.x.dtype))
         tile = lw.select(lw.cast(lw.self_index(N), lw.i32) == own, 0.0, lw.exp(logits - shift))
+        total = lw.sum(tile, N)  # Before the store, or two tiles would stay in registers.
         if exponentials is not None:
-            lw.write(tile if slope is None else tile * slope, exponentials, place)
+            lw.write(_times_slope(tile, logits, head.softcap), exponentials, place)
         lw.write(shift, shifts, place)
-        lw.write(lw.sum(tile, N), sums, place)
+        lw.write(total, sums, place)
 
 
 @lw.kernel([lw.WorkgroupConstraint(C, 16), lw.TilingConstraint(J)])
@@ -198,6 +200,8 @@ def loss_totals(
     tokens: Tokens,
     counts: Counts,
     first: int,
+    scale: float,
+    softcap: float | None,
     dtype: lw.Const,
 ) -> None:
     token = {T: first + lw.self_index(C)}
@@ -217,8 +221,8 @@ def loss_totals(
     near = lw.log1p(others * lw.exp(rise))  # Keeps its digits when the target is all but certain.
     lw.write(lw.select(rise < 16, near, rise + lw.log(total)), tokens.loss, token)
     lw.write(shift, tokens.shift, token)
-    lw.write(others, tokens.others, token)
-    lw.write(total, tokens.total, token)
+    lw.write(_times_slope(-others, logit, softcap), tokens.own, token)
+    lw.write(scale / total, tokens.share, token)
     shifted = (shift > least) & (token[T] < lw.read(counts.tokens))
     lw.atomic_add(lw.cast(lw.sum(shifted, C), lw.i32), counts.shifted)
 
@@ -294,8 +298,8 @@ def loss_direction(
             return acc + lw.read(partial, {U: _scalar(U) * groups + group})
 
         row = lw.cast(lw.read(weight, {V: lw.read(tokens.target, token)}), lw.f32)
-        own = lw.read(tokens.others, token) * lw.read(tokens.slope, token)
-        lw.write((total - own * row) * (1 / lw.read(tokens.total, token)), direction, token)
+        own, share = lw.read(tokens.own, token), lw.read(tokens.share, token)
+        lw.write((total + own * row) * share, direction, token)
 
 
 @lw.kernel([lw.WorkgroupConstraint(N), lw.WorkgroupConstraint(J, 1), lw.TilingConstraint(C)])
@@ -315,12 +319,10 @@ def loss_slopes(
     @lw.iterate(C, init_args=[lw.Register[J, N, lw.f32](0.0)], stop=_groups(count, first) * M)
     def columns(acc: Value) -> Value:
         token = {T: first + lw.self_index(C)}
-        share = (1.0 if grad is None else lw.read(grad, token)) / lw.read(tokens.total, token)
+        share = (1.0 if grad is None else lw.read(grad, token)) * lw.read(tokens.share, token)
         factor = lw.exp(lw.read(shifts) - lw.read(tokens.shift, token)) * share
-        own = lw.read(tokens.others, token) * lw.read(tokens.slope, token) * share
-        tile = lw.select(
-            word == lw.read(tokens.target, token), -own, lw.read(exponentials) * factor
-        )
+        own = lw.read(tokens.own, token) * share
+        tile = lw.select(word == lw.read(tokens.target, token), own, lw.read(exponentials) * factor)
         tile = lw.select(token[T] < lw.read(count), tile, 0.0)
         lw.write(tile, exponentials)
         return acc if dbias is None else acc + lw.sum(tile, C)

@@ -49,7 +49,7 @@ def sweep(
 
     packed = Packed(*(each.new_empty(each.shape) for each in given))
     tokens: Any = Tokens(
-        x.new_empty(length, dtype=torch.int32), *(floats(length) for _ in range(6))
+        x.new_empty(length, dtype=torch.int32), *(floats(length) for _ in range(5))
     )
     counts = Counts._make([count, torch.empty_like(count)])
     kernels.loss_pack(given, target, seen, head, packed, tokens, counts, ignore_index)
@@ -70,13 +70,14 @@ def sweep(
         slabs = loss_slabs(groups, blocks, width, processors)
         partials[name] = floats(slabs, rows, width)
 
+    form = 1.0 if head.scale is None else head.scale, head.softcap, x.dtype
     tiles, words = grid(blocks * groups, BLOCK), grid(blocks * BLOCK // depth, depth)
     chunk, steps = grid(groups, rows), grid(-(-groups * rows // depth), depth)
     for first in range(0, max(length, 1), groups * rows):
         kernels.loss_exponentials(
             packed, head, *tokens[:2], count, exponentials, shifts, sums, tiles, first
         )
-        kernels.loss_totals(shifts.flatten(1), sums.flatten(1), tokens, counts, first, x.dtype)
+        kernels.loss_totals(shifts.flatten(1), sums.flatten(1), tokens, counts, first, *form)
         for name, partial in partials.items():
             weight = tensors[FACTORS[name]]
             kernels.loss_product(

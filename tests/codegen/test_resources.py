@@ -75,6 +75,11 @@ def lora(rank, tokens=TOKENS, width=512):
     return ops.lora_linear(**inputs, dropout_p=0.1, seed=1)
 
 
+def loss(width):
+    target = torch.zeros(TOKENS, dtype=torch.int64)
+    return ops.linear_cross_entropy(trained(TOKENS, width), trained(4000, width).detach(), target)
+
+
 def quantizer(group):
     weight, shape = torch.zeros(512, 512, dtype=BF16), (512, 512 // group, group)
     low, span = torch.ones(2, *shape[:2], 1, requires_grad=True)
@@ -111,7 +116,7 @@ def faults(kernel):
 
 BY_HEAD = causal_t5, causal_grouped, padded_t5_with_dropout, dense_bias, qkv, output
 PROBLEMS = [(forward, size) for forward in BY_HEAD for size in (64, 128)]
-PROBLEMS += [(lora, 16), (lora, 64), (quantizer, 64)]
+PROBLEMS += [(lora, 16), (lora, 64), (loss, 2048), (quantizer, 64)]
 BRIEF = [("sm_90a", causal_t5, 128), ("gfx942", causal_t5, 128)]
 EVERY = [(target, *problem) for target in INSTRUCTIONS for problem in PROBLEMS]
 

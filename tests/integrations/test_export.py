@@ -151,6 +151,17 @@ def test_fused_projections_and_alibi(tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.full
+def test_the_loss(tmp_path):
+    def call(library, x, weight, target):
+        return library.linear_cross_entropy(x, weight, target, reduction="none")
+
+    inputs = torch.randn(3, 9, 16), torch.randn(300, 16), torch.randint(300, (3, 9))
+    inputs[2][:, :2] = -100
+    module = Function(call)
+    assert_matches(module, lw.export(module, *inputs), [inputs], tmp_path)
+
+
 def test_quantizers_give_the_bits_that_they_give_in_torch(tmp_path):
     def quantized(_, weight, a, b, scale):
         shared, levels = (weight, (12, 2, 16), a, b), (16, 1e-16)

@@ -90,16 +90,19 @@ def test_another_ignore_index_and_strided_inputs(place):
 
 
 @broadly
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_an_adapter_and_a_scale(place, reduction):
-    inputs = head(70, 40, 300) | {"down": torch.randn(70, 5), "b": torch.randn(300, 5) / 2}
+@pytest.mark.parametrize(("dtype", "reduction"), [(BF16, "mean"), (F16, "none")], ids=str)
+def test_an_adapter_and_a_scale(place, dtype, reduction):
+    inputs = head(70, 40, 300, dtype, size=0.3) | {
+        "down": torch.randn(70, 5),
+        "b": torch.randn(300, 5) / 2,
+    }
 
     def call(library, x, weight, target, down, b):
         down, b = down.to(x.dtype), b.to(x.dtype)
         if library is ops:
-            return head_loss(Logits(x, weight, None, down, b, 0.7, 4.0), target, -100, reduction)
-        x, weight = 0.7 * torch.cat([x, down], 1), torch.cat([weight, b], 1)
-        return library.linear_cross_entropy(x, weight, target, reduction=reduction, softcap=4.0)
+            return head_loss(Logits(x, weight, None, down, b, 4.0, 9.0), target, -100, reduction)
+        x, weight = 4 * torch.cat([x, down], 1), torch.cat([weight, b], 1)
+        return library.linear_cross_entropy(x, weight, target, reduction=reduction, softcap=9.0)
 
     assert_matches(call, inputs, place, frozen=("weight",))
 
