@@ -77,7 +77,9 @@ def lora(rank, tokens=TOKENS, width=512):
 
 def loss(width):
     target = torch.zeros(TOKENS, dtype=torch.int64)
-    return ops.linear_cross_entropy(trained(TOKENS, width), trained(4000, width).detach(), target)
+    x, weight = trained(TOKENS, width), trained(4000, width).detach()
+    with lw.emulate("sm_80"):  # For any GPU's chunks.
+        return ops.linear_cross_entropy(x, weight, target)
 
 
 def quantizer(group):
