@@ -44,7 +44,7 @@ class _Era:
 
     def __init__(self) -> None:
         self.cores = threading.Semaphore(cores())
-        self.threads: set[threading.Thread] = set()
+        self.threads: list[threading.Thread] = []
         self.supervisors: set[subprocess.Popen[bytes]] = set()
 
 
@@ -61,12 +61,15 @@ class Job(Generic[T]):
         self._results: list[T] = []
         self._error: BaseException = CancelledError()
         try:
-            threading.Thread(None, self._run, "lorawave", [work], daemon=True).start()
+            thread = threading.Thread(None, self._run, "lorawave", [work], daemon=True)
+            with _lock:  # Native code aborts if Python exits under it, so `stop` joins them all.
+                self._era = _era
+                thread.start()
+                _era.threads = [*filter(threading.Thread.is_alive, _era.threads), thread]
         except RuntimeError:  # Python is exiting, and starts no more threads.
             self._run(work)
 
     def _run(self, work: Callable[[], T]) -> None:
-        self._era.threads.add(thread := threading.current_thread())
         _local.era = self._era
         try:
             self._results.append(work())
@@ -75,7 +78,6 @@ class Job(Generic[T]):
         finally:
             del _local.era
             self._done.set()
-            self._era.threads.discard(thread)
 
     def result(self) -> T:
         """Raises `CancelledError` if it was stopped or left behind by a fork. Ctrl-C stops all."""
@@ -109,7 +111,7 @@ def _new_era() -> _Era:
 @atexit.register
 def stop() -> None:
     """Ends every job. When it returns, their tools and folders are gone."""
-    for thread in list(_new_era().threads):
+    for thread in _new_era().threads:
         if thread is not threading.current_thread():
             thread.join()
 

@@ -241,6 +241,22 @@ def test_a_process_with_its_own_handler_goes_on_when_a_scheduler_signals_all(slo
     assert forked(work) == [0]
 
 
+def test_stop_waits_until_a_job_has_freed_what_it_held():
+    freed = []
+
+    class Held:
+        def __del__(self):
+            time.sleep(0.2)
+            freed.append(True)
+
+    start = threading.Event()
+    job = jobs.Job(lambda held=Held(): start.wait())  # noqa: B008
+    start.set()
+    job.result()
+    jobs.stop()
+    assert freed
+
+
 def test_an_exit_does_not_wait_for_pending_compiles(slow):
     assert forked(lambda: start() and until(slow.tools)) == [0]
     until(lambda: not slow.left())
