@@ -20,7 +20,6 @@ from lorawave.codegen.mlir import toolchain
 from lorawave.dsl.errors import CompilerError
 from lorawave.integrations.turbine.linking import link
 from lorawave.integrations.turbine.tracing import trace
-from lorawave.kernels.identity import set_apart
 from lorawave.ops.arguments import invalid
 from lorawave.runtime.files import write_atomically
 
@@ -71,7 +70,7 @@ def export(
     if failed is not None:
         log = "\n".join(line[:300] for line in log.strip().splitlines()[:8])
         raise CompilerError(f"IREE could not compile {type(module).__name__} for {target}.\n{log}")
-    kernels = tuple(x.kernel for x in callees if x.kernel != set_apart._definition.name)
+    kernels = tuple(x.kernel for x in callees if x.kernel)
     return Exported(target, kernels, files["out"])
 
 

@@ -41,7 +41,7 @@ _TYPES = {"r": "Tensor", "w": "Tensor", "i": "SymInt", "f": "float"}  # "w" is w
 class Callee(NamedTuple):
     """A kernel as the graph calls it. `program` has a name of its own within the module."""
 
-    kernel: str
+    kernel: str | None  # Its author's name for it, unless the exporter added it.
     program: Program
     variants: list[abi.Specialization]
 
@@ -156,16 +156,20 @@ class _Recorder(TorchFunctionMode):
         tuned = kernel._with_tunings(program, self.target.name, call.sizes)
         variants = abi.saved_variants(program, spec)[: 1 + dynamic]
         choosers = [kernel._tuned(program, x, self.target.name, call.sizes)[1] for x in variants]
-        callee = self._callee(tuned, [chooser.choose(static) for chooser in choosers])
+        callee = self._callee(kernel, tuned, [chooser.choose(static) for chooser in choosers])
         kinds = {name: "w" if name in written else "r" for name in call.tensors}
         kinds |= {name: "f" if isinstance(x, float) else "i" for name, x in call.scalars.items()}
         op = _launch_op("".join(kinds[name] for name in values))
         results = op(callee.program.name, *values.values())
         return dict(zip(written, results if len(written) > 1 else [results]))
 
-    def _callee(self, program: Program, variants: list[abi.Specialization]) -> Callee:
+    def _callee(
+        self, kernel: jit.Kernel, program: Program, variants: list[abi.Specialization]
+    ) -> Callee:
         key = program.graph, repr((variants, program.division))
         if key not in self.callees:
             renamed = dataclasses.replace(program, name=f"k{len(self.callees)}_{program.name}")
-            self.callees[key] = Callee(program.name, renamed, variants)
+            self.callees[key] = Callee(
+                None if kernel is set_apart else program.name, renamed, variants
+            )
         return self.callees[key]
