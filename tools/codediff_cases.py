@@ -1,6 +1,6 @@
 """The kernels that codediff.py compares. It runs this file in each tree, to write their code.
 
-The cases use released names alone, so that they work at every commit. No kernel runs.
+No kernel runs. A case is left out at a commit that lacks its operator.
 """
 
 import json
@@ -84,6 +84,33 @@ def output(adapted: bool) -> None:
     step(True, ops.fused_output_projection_residual, *tensors, lora=lora)
 
 
+def half(kind: str, tokens: tuple[int, int], width: int, inner: int, p: float = 0.0) -> None:
+    """Of a Llama layer with adapters."""
+    from lorawave.ops import layer
+
+    def linear(features: int, outputs: int) -> Any:
+        lora, seed = adapter(features, outputs), torch.tensor(1) if p else None
+        return layer.Linear(
+            frozen(outputs, features), None, lora.a, lora.b, 2.0, layer.Dropout(seed, 0, p)
+        )
+
+    x, norm = leaf(*tokens, width), layer.Norm(frozen(width), eps=1e-5)
+    if kind == "mlp":
+        hidden = layer.Hidden("silu", norm, linear(width, inner), linear(width, inner))
+        return step(True, layer.mlp_half, x, hidden, layer.Output(linear(inner, width)))
+    three, (cos, sin) = (
+        [linear(width, n) for n in (width, inner, inner)],
+        frozen(2, 1, tokens[1], 64),
+    )
+    heads = layer.Heads(64, norm, *three, cos=cos, sin=sin)
+    step(True, layer.attention_half, x, heads, layer.Output(linear(width, width)), causal=True)
+
+
+def loss(tokens: int, width: int, vocabulary: int) -> None:
+    target = torch.zeros(tokens, dtype=torch.int64)
+    step(True, ops.linear_cross_entropy, leaf(tokens, width), frozen(vocabulary, width), target)
+
+
 def playground(file: str, kernel: str, *args: Any) -> Case:
     """A tuple stands for a tensor of that shape."""
     return lambda: runpy.run_path(f"playground/{file}.py")[kernel](
@@ -104,6 +131,9 @@ EVERYWHERE: dict[str, Case] = {
     "attention": partial(attention, (1, 2, 300, 64)),
     "lora": partial(lora, 300, 200),
     "int4": partial(int4, 128, 192, 16),
+    "layer-attention": partial(half, "attention", (1, 300), 256, 128),
+    "layer-mlp": partial(half, "mlp", (1, 300), 256, 512, 0.1),
+    "loss": partial(loss, 300, 256, 1000),
 }
 
 # The cases named "bench" have the shapes of benchmarks/run.py.
@@ -127,6 +157,9 @@ ONLY: dict[str, dict[str, Case]] = {
         "bench-qkv-adapters": partial(qkv, True),
         "bench-output": partial(output, False),
         "bench-output-adapters": partial(output, True),
+        "bench-layer-attention": partial(half, "attention", (4, 2048), 2048, 512),
+        "bench-layer-mlp": partial(half, "mlp", (4, 2048), 2048, 8192),
+        "bench-loss": partial(loss, 8192, 2048, 128256),
         "bench-gemm": playground("gemm", "gemm", *[(8192, 8192)] * 3, 1.0),
         "attention-options": lambda: attention(
             SHORT,
@@ -154,7 +187,9 @@ ONLY: dict[str, dict[str, Case]] = {
 def selected(names: list[str], words: list[str]) -> Iterator[tuple[str, str, Case]]:
     for target in map(targets.checked, names or targets.NAMES):
         for name, case in (EVERYWHERE | ONLY.get(target, {})).items():
-            if any(word in name for word in words or [""]):
+            new = "layer" in name or "loss" in name
+            known = not new or hasattr(ops, "linear_cross_entropy")
+            if known and any(word in name for word in words or [""]):
                 yield target, name, case
 
 

@@ -8,7 +8,10 @@ from operator_cases import BF16, F16, full, heads, layer, leaves
 
 import lorawave as lw
 from lorawave import jit, ops
+from lorawave.codegen import targets
 from lorawave.codegen.resources import find_ptxas, ptxas_log
+from lorawave.ops import layer as halves
+from lorawave.ops.layer import Dropout, Heads, Hidden, Linear, Norm, Output
 
 INSTRUCTIONS = {
     "sm_90a": "wgmma.mma_async",
@@ -89,6 +92,33 @@ def quantizer(group):
     return ops.asymmetric_quantize_lora(weight, shape, *adapters, low, span, 0, 15, 16, 1e-16)
 
 
+def linear(features, outputs, p):
+    made = adapter(features, outputs)
+    dropout = Dropout(torch.tensor(1), outputs, p) if p else Dropout()
+    return Linear(torch.zeros(outputs, features, dtype=BF16), None, made.a, made.b, 2.0, dropout)
+
+
+def norm(size):
+    return Norm(torch.ones(size, dtype=BF16), eps=1e-6)
+
+
+def attention_half(p, width=2048, size=128):
+    """With dropout, it also has Qwen 3's norms."""
+    three = [linear(width, n, p) for n in (width, width // 4, width // 4)]
+    turn = torch.ones(2, 1, TOKENS, size, dtype=BF16)
+    made = Heads(size, norm(width), *three, *[norm(size) if p else Norm()] * 2, *turn)
+    end = Output(linear(width, width, p))
+    return halves.attention_half(trained(2, TOKENS, width), made, end, causal=True)
+
+
+def mlp_half(p, width=2048):
+    """With dropout, it also has Gemma's activation and last norm."""
+    two = [linear(width, 4 * width, p) for _ in range(2)]
+    hidden = Hidden("gelu_tanh" if p else "silu", norm(width), *two)
+    end = Output(linear(4 * width, width, p), norm=norm(width) if p else Norm())
+    return halves.mlp_half(trained(2, TOKENS, width), hidden, end)
+
+
 def compiled_for(target, forward):
     """Every kernel of the forward and backward passes. None of them runs."""
     calls = []
@@ -119,6 +149,7 @@ def faults(kernel):
 BY_HEAD = causal_t5, causal_grouped, padded_t5_with_dropout, dense_bias, qkv, output
 PROBLEMS = [(forward, size) for forward in BY_HEAD for size in (64, 128)]
 PROBLEMS += [(lora, 16), (lora, 64), (loss, 2048), (quantizer, 64)]
+PROBLEMS += [(half, p) for half in (attention_half, mlp_half) for p in (0.0, 0.1)]
 BRIEF = [("sm_90a", causal_t5, 128), ("gfx942", causal_t5, 128)]
 EVERY = [(target, *problem) for target in INSTRUCTIONS for problem in PROBLEMS]
 
@@ -128,6 +159,13 @@ EVERY = [(target, *problem) for target in INSTRUCTIONS for problem in PROBLEMS]
 )
 def test_forward_and_backward(target, forward, size):
     assert_clean(target, forward, size)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("target", [name for name in targets.NAMES if name not in INSTRUCTIONS])
+@pytest.mark.parametrize(("forward", "size"), [(attention_half, 0.1), (mlp_half, 0.1), (loss, 512)])
+def test_a_layer_and_the_loss_compile_for_the_other_targets(target, forward, size):
+    assert len(compiled_for(target, lambda: forward(size))) > 3
 
 
 def narrow_lora(width):
