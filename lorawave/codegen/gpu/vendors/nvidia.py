@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 
@@ -72,6 +73,11 @@ def _shape(kind: str, count: int) -> str:
     return f"{f'.v{count}' if count > 1 else ''}.b{8 * size_of(kind)}"
 
 
+# tanh(x) / x as a polynomial in x^2, highest power first, for |x| below the range.
+_TANH = -0.00588313723, 0.020785071, -0.0537803769, 0.133318797, -0.333332956, 1.0
+_TANH_RANGE = 0.6
+
+
 class Nvidia(Vendor):
     """If `consumers` is set, only that many threads compute, and barriers leave the others out."""
 
@@ -101,6 +107,18 @@ class Nvidia(Vendor):
         return (
             self.ir.op("arith.divf", a, b) if self.exact else self._function("div.full.f32", a, b)
         )
+
+    def tanh(self, x: Value) -> Value:
+        """MLIR's form divides exactly, which costs each element a branch."""
+        ir = self.ir
+        size, square = ir.op("math.absf", x), ir.op("arith.mulf", x, x)
+        series = ir.constant(_TANH[0], "f32")
+        for coefficient in _TANH[1:]:
+            series = ir.op("math.fma", series, square, coefficient)
+        grown = ir.op("arith.addf", self.exp2(ir.op("arith.mulf", size, 2 / math.log(2))), 1.0)
+        far = ir.op("math.fma", self._function("rcp.approx.ftz.f32", grown), -2.0, 1.0)
+        near = ir.compare("olt", size, _TANH_RANGE)
+        return ir.select(near, ir.op("arith.mulf", x, series), ir.op("math.copysign", far, x))
 
     def extreme(self, which: str, a: Value, b: Value) -> Value:
         return self._function(f"{which}.NaN.f32", a, b)
