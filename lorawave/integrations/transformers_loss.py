@@ -57,7 +57,7 @@ def _unwrapped(name: str, head: nn.Module) -> Iterator[tuple[str, Any]]:
 def _install(head: nn.Module, config: Any) -> None:
     if type(head) is nn.Linear:
         head.__class__ = FusedHead
-    config = config.get_text_config()
+    config = getattr(config, "text_config", config)
     scales = (getattr(config, name, None) for name in ("logits_scaling", "logit_scale"))
     scaled, cap = (
         any(x not in (None, 1) for x in scales),
