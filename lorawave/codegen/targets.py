@@ -39,6 +39,7 @@ class GpuTarget:
     multiplies: int  # 16-bit multiply-adds of one processor in a clock
     memory_bytes: int  # one processor's share of what global memory moves in a clock
     tma: bool = False  # Has a copy engine for tiles, which a producer warp drives.
+    starts_early: bool = False  # A kernel can set itself up while the one before it ends.
     async_copy: bool = False  # Threads can copy from global to shared memory without waiting.
     matrix_loads: bool = False  # Has `ldmatrix`.
     votes: bool = False  # A wave can branch on whether any of its threads meets a condition.
@@ -103,6 +104,7 @@ GPUS = {
             accumulators=208,
             matrix=matrix.WGMMA,
             tma=True,
+            starts_early=True,
             processors=132,
             multiplies=2048,
         ),

@@ -31,6 +31,17 @@ def _bind_context() -> None:
         _checked("use its context", *driver.cuCtxSetCurrent(context))
 
 
+def _early(shape: tuple[int, ...]) -> Any:
+    """Programmatic dependent launch, on the default stream."""
+    config, attribute = driver.CUlaunchConfig(), driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    config.attrs, config.numAttrs = [attribute], 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = shape[:3]
+    config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = shape[3:]
+    return config
+
+
 class CudaDriver:
     def __init__(self) -> None:
         version = _checked("find its version", *driver.cuDriverGetVersion())
@@ -51,9 +62,12 @@ class CudaDriver:
         _checked(what, *driver.cuFuncSetAttribute(function, limit, entry.resources["shared_bytes"]))
         return function
 
-    def starter(self, function: Any, entry: Entry, workgroups: int) -> Start:
+    def starter(self, function: Any, entry: Entry, workgroups: int, early: bool = False) -> Start:
         shape = workgroups, 1, 1, entry.threads, 1, 1, entry.resources["shared_bytes"]
-        launch = functools.partial(driver.cuLaunchKernel, function, *shape)
+        launch: Any = functools.partial(driver.cuLaunchKernel, function, *shape)
+        if early:
+            config = _early(shape)
+            launch = lambda _, none, extra: driver.cuLaunchKernelEx(config, function, none, extra)  # noqa: E731
 
         def start(stream: int, extra: int) -> None:
             if launch(stream or _DEFAULT_STREAM, 0, extra)[0] != _SUCCESS:

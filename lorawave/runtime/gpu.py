@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,24 +16,23 @@ from lorawave.codegen.abi import COUNTER_BYTES, Entry
 from lorawave.runtime.artifact import Artifact
 from lorawave.runtime.binding import Call
 from lorawave.runtime.launch import Launch, driver, grid, multiprocessors, packer
-from lorawave.runtime.private import current_stream, on_device
+from lorawave.runtime.private import current_stream, on_device, profiling
 
 _END_OF_EXTRA = {"cuda": 0, "hip": 3}
 _KEPT_BYTES = 256 << 10
-_kept: dict[torch.device, torch.Tensor] = {}
+_kept: dict[torch.device, Iterator[int]] = {}
+_in_order = threading.Lock()
 
 
-def _kept_scratch(device: torch.device, entry: Entry) -> int:
-    """The address of the scratch that all launches on a device's default stream share.
+def _kept_scratch(device: torch.device) -> Iterator[int]:
+    """The addresses of the scratch that launches on a device's default stream take in turn.
 
-    They run in turn, from whichever thread, and no graph can capture that stream. A launch on any
-    other stream allocates, so that a graph's pool owns its scratch and keeps nothing else.
-    A kernel that has no counter starts after it.
+    There are two, since a kernel may start while the one before it ends. No graph can capture that
+    stream. A launch on any other allocates, so that a graph's pool owns its scratch and no more.
     """
-    if (kept := _kept.get(device)) is None:
-        fresh = torch.empty(COUNTER_BYTES + _KEPT_BYTES, dtype=torch.uint8, device=device)
-        kept = _kept.setdefault(device, fresh.zero_())
-    return kept.data_ptr() + COUNTER_BYTES - entry.counter_bytes
+    kept = torch.empty((2, COUNTER_BYTES + _KEPT_BYTES), dtype=torch.uint8, device=device).zero_()
+    torch.cuda.synchronize(device)  # A running kernel may still have that memory.
+    return _kept.setdefault(device, map(torch.Tensor.data_ptr, itertools.cycle(kept)))
 
 
 class _Extra(threading.local):
@@ -52,6 +52,7 @@ class GpuLauncher:
     def __init__(self, artifact: Artifact, entry: Entry) -> None:
         self.code, self.entry = artifact.code[entry.symbol], entry
         self.target = targets.GPUS[artifact.target]
+        self._may_start_early = b"griddepcontrol.wait" in self.code
         self._functions: dict[int, Any] = {}
         self._layout = struct.Struct(f"<Q{8 * len(entry.slots)}s")  # The scratch, then the slots.
         self._extra = _Extra(self._layout.size, _END_OF_EXTRA[self.target.driver])
@@ -63,23 +64,26 @@ class GpuLauncher:
         if index not in self._functions:
             with torch.cuda.device(index):
                 self._functions[index] = vendor.load(self.code, entry)
-        start = vendor.starter(self._functions[index], entry, count)
+        start = early = vendor.starter(self._functions[index], entry, count)
+        if self._may_start_early:
+            early = vendor.starter(self._functions[index], entry, count, early=True)
         extra, fill, pack = self._extra, self._layout.pack_into, packer(entry, call)
-        room, kept = entry.room(count), 0
+        room, skipped = entry.room(count), COUNTER_BYTES - entry.counter_bytes
 
         def launch(
             tensors: Sequence[torch.Tensor], at: Sequence[int], scalars: Sequence[Any]
         ) -> None:
-            nonlocal kept
-            stream = current_stream(index)
-            if not room:
+            if (stream := current_stream(index)) or room > _KEPT_BYTES:
                 scratch = 0
-            elif stream == 0 and room <= _KEPT_BYTES:
-                scratch = kept = kept or _kept_scratch(device, entry)
-            else:
-                owned = torch.empty(room, dtype=torch.uint8, device=device)
-                scratch = (owned.zero_() if entry.counter_bytes else owned).data_ptr()
-            fill(extra.parameters, 0, scratch, pack(at, scalars))
-            start(stream, extra.address)
+                if room:
+                    owned = torch.empty(room, dtype=torch.uint8, device=device)
+                    scratch = (owned.zero_() if entry.counter_bytes else owned).data_ptr()
+                fill(extra.parameters, 0, scratch, pack(at, scalars))
+                return start(stream, extra.address)
+            with _in_order:  # A kernel that has no counter leaves that of the others at zero.
+                scratch = next(_kept.get(device) or _kept_scratch(device)) + skipped if room else 0
+                fill(extra.parameters, 0, scratch, pack(at, scalars))
+                # A profile would count an early start's wait as the kernel's own time.
+                (start if profiling() else early)(0, extra.address)
 
         return on_device(device, launch)

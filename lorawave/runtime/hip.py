@@ -38,7 +38,7 @@ class HipDriver:
         )
         return function
 
-    def starter(self, function: Any, entry: Entry, workgroups: int) -> Start:
+    def starter(self, function: Any, entry: Entry, workgroups: int, early: bool = False) -> Start:
         shape = workgroups, 1, 1, entry.threads, 1, 1, 0  # Its shared memory is static.
         launch, what = self.hip.hipModuleLaunchKernel, f"launch {entry.symbol}"
         return lambda stream, extra: self._check(

@@ -35,7 +35,8 @@ class Driver(Protocol):
 
     def load(self, code: bytes, entry: Entry) -> Any: ...
 
-    def starter(self, function: Any, entry: Entry, workgroups: int) -> Start: ...
+    def starter(self, function: Any, entry: Entry, workgroups: int, early: bool = False) -> Start:
+        """An `early` kernel may start on the default stream before the last one has ended."""
 
 
 def run(launch: Launch, tensors: Iterable[torch.Tensor], scalars: Iterable[Any]) -> None:

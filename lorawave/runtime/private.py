@@ -109,7 +109,7 @@ function_modes: Callable[[], list[Any]] = _find(
 )
 _jit_tracing = _find("torch._C:_is_tracing", _maybe)
 _dynamo = _find("torch._C._dynamo.eval_frame:get_eval_frame_callback", _maybe)
-_profiling = _find("torch.autograd:_profiler_enabled", _maybe)
+profiling = _find("torch.autograd:_profiler_enabled", _maybe)
 _is_zero = _find("torch:Tensor._is_zerotensor", lambda _: False)
 _custom_ops = _find("torch._library.custom_ops:OPDEFS", {})
 _functorch_config = _find("torch._functorch.config")
@@ -128,7 +128,7 @@ def watched() -> bool:
         or _function_modes()
         or _jit_tracing()
         or _dynamo()
-        or _profiling()
+        or profiling()
         or transformed()
     )
 

@@ -77,6 +77,7 @@ def device(monkeypatch):
     driver = SimpleNamespace(load=lambda *_: None, starter=lambda _, __, n: partial(launch, n))
     monkeypatch.setattr(gpu, "driver", lambda name: driver)
     monkeypatch.setattr(gpu, "_kept", {})
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda _: None)
     monkeypatch.setattr(torch, "empty", empty)
     monkeypatch.setattr(gpu, "current_stream", lambda _: state.stream)
     monkeypatch.setattr(gpu, "multiprocessors", lambda _: 2)
@@ -91,14 +92,15 @@ def test_only_launches_on_the_default_stream_share_their_scratch(device, counter
     entry = Entry("k", Specialization({}, {}, ()), slots, {"M": 8}, 32, True, 128, counter)
     launcher = gpu.GpuLauncher(SimpleNamespace(code={"k": b""}, target="sm_90a"), entry)
     launch = launcher.prepare(Call({"a": a}, {"by": 0}, {"M": 100}, a.device, ["a"]))
-    for device.stream in (0, 7, 7, 0):
+    for device.stream in (0, 7, 7, 0, 0):
         launch((), [a.data_ptr()], [-3])
     kept, first, second = (x.data_ptr() for x in device.allocated)
     kept += 128 - counter  # No other kernel's scratch lies over a counter.
-    assert not any(x[:counter].any() for x in device.allocated)
+    assert not any(x[..., :counter].any() for x in device.allocated)
+    other = kept + device.allocated[0].stride(0)
     assert device.launches == [
         (2, stream, scratch, a.data_ptr(), -3, 100)
-        for stream, scratch in [(0, kept), (7, first), (7, second), (0, kept)]
+        for stream, scratch in [(0, kept), (7, first), (7, second), (0, other), (0, kept)]
     ]
     assert min(x.nbytes for x in device.allocated) == counter + 2 * 128
 

@@ -47,6 +47,8 @@ def emit_function(allocation: Allocation, symbol: str) -> abi.Function:
         _specialize(producer, consumer, scheduler)
         threads, scratch = threads + WARP_GROUP, producer.descriptors.nbytes
     else:
+        if target.starts_early:
+            _wait_for_predecessor(ir)
         consumer.work(scheduler.only_tile().__getitem__, [])
     entry = abi.Entry(
         symbol,
@@ -60,6 +62,14 @@ def emit_function(allocation: Allocation, symbol: str) -> abi.Function:
         resources={"threads": threads, "shared_bytes": allocation.nbytes},
     )
     return abi.Function(entry, ir.text())
+
+
+def _wait_for_predecessor(ir: Ir) -> None:
+    """Until here a kernel may run beside the stream's last one, and touches no tensor.
+
+    From here on the next one may start. So at most two are under way.
+    """
+    ptx(ir, "griddepcontrol.wait; griddepcontrol.launch_dependents;")
 
 
 def _shared_memory(ir: Ir, allocation: Allocation) -> Value:
@@ -91,6 +101,7 @@ def _specialize(producer: Producer, consumer: Consumer, scheduler: TileScheduler
             ptx(ir, "setmaxnreg.dec.sync.aligned.u32 %0;", shares[warps.count][0])
         with ir.when(ir.compare("eq", warp, threads // wave)):
             descriptors.acquire(solution.tma_loads)
+            _wait_for_predecessor(ir)
             persistent.produce(producer, scheduler)
 
     def consume() -> None:
@@ -99,6 +110,7 @@ def _specialize(producer: Producer, consumer: Consumer, scheduler: TileScheduler
         if any(node.target is ping_pong_wait for node in g.walk(solution.program.graph)):
             warps.start_ping_pong()
         descriptors.acquire(solution.tma_stores)
+        _wait_for_predecessor(ir)
         persistent.consume(consumer, scheduler)
         if solution.tma_stores:
             ptx(ir, "cp.async.bulk.wait_group 0;")

@@ -163,6 +163,7 @@ def _wait_all(statement: Statement) -> Form:
 
 
 @instruction(r"fence(?:\.sc|\.acq_rel)?\.(?:cta|gpu|sys)|membar\.\w+|prefetch\.global\S*")
+@instruction(r"griddepcontrol\.(?:wait|launch_dependents)", hopper=True)
 @instruction(r"fence\.(?:proxy|mbarrier_init)\S*|prefetch\.tensormap", hopper=True)
 @instruction(
     r"wgmma\.fence\.sync\.aligned|setmaxnreg\.(?:inc|dec)\.sync\.aligned\.u32", hopper=True
