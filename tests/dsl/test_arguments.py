@@ -16,7 +16,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 import lorawave as lw
 from lorawave.dsl.errors import ArgumentError, DefinitionError
 
-M = lw.symbols("M")
+M, K = lw.symbols("M K")
 ROWS = [lw.WorkgroupConstraint(M)]
 
 
@@ -179,3 +179,17 @@ def test_a_dtensor_is_refused(tmp_path):
             affine(x, Affine(2.0), torch.empty(5))
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_a_loop_over_an_optional_argument_lapses_without_it(place):
+    @lw.kernel([*ROWS, lw.TilingConstraint(K)])
+    def add_rows(x: lw.Memory[M], rows: lw.Memory[M, K] | None, y: lw.Memory[M]):
+        total = lw.read(x)
+        if rows is not None:
+            total = lw.iterate(K, [total])(lambda acc: acc + lw.sum(lw.read(rows), K))
+        lw.write(total, y)
+
+    x, y, rows = (torch.ones(shape, device=place.device) for shape in (5, 5, (5, 9)))
+    for given, expected in ((rows, 10), (None, 1)):
+        add_rows.tuned({K: 4})(x, given, y)
+        assert y.tolist() == [expected] * 5

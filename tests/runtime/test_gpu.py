@@ -42,6 +42,22 @@ def test_kernels_wait_their_turn_on_the_current_stream():
     assert_equal(found, expected)
 
 
+def test_a_kernel_that_starts_early_sees_all_that_the_last_one_wrote():
+    """The GPU is held back until the whole chain is queued. Each link reuses freed memory."""
+    given = {name: x.to(DEVICE) for name, x in layer(9000, 512, 512, 16, BF16).items()}
+
+    def chain(between):
+        x = given["x"]
+        for _ in range(40):
+            x = ops.lora_linear(**given | {"x": x}, scaling=0.1)
+            between()
+        return x
+
+    expected = chain(torch.cuda.synchronize)
+    torch.cuda._sleep(50_000_000)
+    assert_equal(chain(lambda: None), expected)
+
+
 def test_a_thread_that_has_not_used_the_gpu_can_launch():
     given = inputs()
     expected = step(**given)

@@ -35,3 +35,15 @@ def product(a: lw.Memory[M, D], b: lw.Memory[N, D], out: lw.Memory[M, N]):
 @after("mask_edges", lw.WorkgroupConstraint(M, 16), lw.WorkgroupConstraint(N, 16))
 def once(a: lw.Memory[M, N], out: lw.Memory[M]):
     lw.atomic_add(1.0, out)
+
+
+# A zero stays one beside a finite factor, but not beside log(0).
+# CHECK-LABEL: kernel factors
+# CHECK: [[KEPT:%[0-9]+]]: f32[D, M] = mul(
+# CHECK-NEXT: reduce([[KEPT]], add, [D])
+# CHECK: [[MASKED:%[0-9]+]]: f32[D, M] = select({{.*}}, 0.0)
+# CHECK-NEXT: reduce([[MASKED]], add, [D])
+@after("mask_edges", lw.WorkgroupConstraint(M, 16))
+def factors(a: lw.Memory[M, D], b: lw.Memory[M, D], out: lw.Memory[M]):
+    x, y = lw.read(a), lw.read(b)
+    lw.write(lw.sum(x * lw.exp(y), D) + (lw.sum(x * lw.log(abs(y)), D) > 0), out)

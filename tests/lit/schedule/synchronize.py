@@ -92,3 +92,24 @@ def buffered(a: Left, b: Right, c: Right, out: Out):
 def in_place(a: Memory[M, D], x: Memory[M, D]):
     total = lw.sum(lw.sum(lw.read(a), D), M)
     lw.write(lw.read(x, {M: M - 1 - lw.self_index(M)}) + total, x)
+
+
+# An operand that is also stored is computed once, and its logistic function needs no division.
+# CHECK-LABEL: kernel stored_operand
+# CHECK: load_shared(
+# CHECK-NOT: {{load_shared|div}}(
+# CHECK: reciprocal(
+# CHECK-NOT: load_shared(
+# CHECK: write(kept,
+@scheduled("sm_90a", lw.WorkgroupConstraint(M, 64), lw.TilingConstraint(N, 64))
+def stored_operand(
+    x: Memory[M, N, bf16], y: Memory[N, D, bf16], kept: Memory[M, N, bf16], out: Memory[M, D]
+):
+    @lw.iterate(N, [Register[M, D](0.0)])
+    def total(acc):
+        wide = lw.cast(lw.read(x), lw.f32)
+        tile = lw.cast(lw.roundeven(3 / 4 + 1 / (1 + lw.exp(64 * wide))), bf16)
+        lw.write(tile, kept)
+        return lw.mma(tile, lw.read(y), acc)
+
+    lw.write(total, out)
