@@ -101,6 +101,7 @@ class Entry:
     scratch_bytes: int = 0  # Of global memory, for each workgroup.
     counter_bytes: int = 0  # Before those. They are 0 at the launch, and again at its end.
     resources: dict[str, int] = field(default_factory=dict)
+    resident: int = 1  # Workgroups that share a processor.
 
     def workgroups(self, sizes: Mapping[str, int]) -> int:
         return math.prod(max(1, -(-sizes[axis] // tile)) for axis, tile in self.grid.items())

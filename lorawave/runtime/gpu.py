@@ -19,7 +19,7 @@ from lorawave.runtime.launch import Launch, driver, grid, multiprocessors, packe
 from lorawave.runtime.private import current_stream, on_device, profiling
 
 _END_OF_EXTRA = {"cuda": 0, "hip": 3}
-_KEPT_BYTES = 256 << 10
+_KEPT_BYTES = 512 << 10
 _kept: dict[torch.device, Iterator[int]] = {}
 _in_order = threading.Lock()
 

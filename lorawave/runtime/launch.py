@@ -78,7 +78,7 @@ def grid(entry: Entry, call: Call, limit: int, processors: int = 0) -> int:
             f"This call needs {count} workgroups ({tiles}), but the limit is {limit}. "
             "Use larger tiles."
         )
-    return min(count, processors) if entry.persistent else count
+    return min(count, processors * entry.resident) if entry.persistent else count
 
 
 @functools.cache

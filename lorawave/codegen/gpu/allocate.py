@@ -22,6 +22,7 @@ DESCRIPTOR_WARPS = 8  # So many warps build descriptors at once.
 WARP_BYTES = 16 * 128  # The largest `Tile.warp_block`.
 _ENOUGH_STAGES, _MAX_STAGES = 3, 8
 _QUEUE_SLOTS = 4
+_RESERVED_BYTES = 1024  # By the driver, for each workgroup.
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,15 @@ class Allocation:
             self._add_rings()
         if self.nbytes:
             self.nbytes += self.alignment - 16  # Room to align the start.
+
+    @property
+    def resident(self) -> int:
+        """Workgroups to a processor. One warp group has no other to hide its waits, but a second
+        workgroup, for which a hint of few stages can leave room."""
+        solution = self.solution
+        lone = self.rings and solution.threads == solution.target.matrix.threads
+        fits = 2 * self.nbytes + _RESERVED_BYTES <= solution.target.shared_bytes
+        return 2 if lone and fits and solution.program.division.stages else 1
 
     def last_use(self, node: fx.Node) -> fx.Node:
         """The statement of `node`'s own region that needs it in shared memory last."""

@@ -11,6 +11,7 @@ operands. The ops here say when they happen.
     ping_pong_wait()            waits until the other warp group has issued its cluster
     ping_pong_arrive()          lets the other warp group issue its cluster
     wait_copies()               waits for this thread's part of every `copy_async`
+    fence()                     shows this thread's stores to `wgmma`, which reads by another path
     barrier()                   joins the threads that compute
     shuffle(value, from, to)    gives a value another layout, within each wave
     alloc_shared(value, tile, offset), store_shared(value, layout, tile),
@@ -47,4 +48,4 @@ acquire, release, issue, wait = _effects("acquire", "release", "issue", "wait")
 ping_pong_wait, ping_pong_arrive = _effects("ping_pong_wait", "ping_pong_arrive")
 mma_cluster, wait_copies, barrier = _effects("mma_cluster", "wait_copies", "barrier")
 alloc_shared, store_shared, load_shared = _effects("alloc_shared", "store_shared", "load_shared")
-(shuffle,) = _effects("shuffle")
+shuffle, fence = _effects("shuffle", "fence")

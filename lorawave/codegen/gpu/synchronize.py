@@ -49,7 +49,7 @@ class _Synchronizer:
         self.ping_pong = (
             bool(solution.tma_loads) and solution.threads == 2 * solution.target.matrix.threads
         )
-        self.cluster_begins = self.has_tensor_cores = False
+        self.cluster_begins = self.has_tensor_cores = self.unfenced = False
 
     def run(self) -> None:
         solution = self.solution
@@ -207,6 +207,8 @@ class _Synchronizer:
         self.emit(gpu.alloc_shared, value, tile, self.allocation.offsets[value, tile])
         self.access(self.bytes([(value, tile)]), stores=True)
         self.emit(gpu.store_shared, value, layout, tile)
+        readers = (x for x, found in self.solution.products.items() if found.is_asynchronous)
+        self.unfenced |= any((value, tile) in self.operands(x) for x in readers)
 
     def from_shared(self, value: fx.Node, tile: Tile, layout: Form) -> None:
         self.load([(value, tile)])
@@ -228,6 +230,9 @@ class _Synchronizer:
         (self.stored if stores else self.loaded).extend(places)
 
     def barrier(self) -> None:
+        if self.unfenced:
+            self.emit(gpu.fence)
+            self.unfenced = False
         self.drain()
         self.emit(gpu.barrier)
         self.loaded, self.stored = [], []

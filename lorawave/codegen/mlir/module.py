@@ -89,7 +89,7 @@ def _executable(function: abi.Function, target: Target) -> str:
         ),
         launch=launch,
         # `setmaxnreg` needs this. Without it, ptxas also spills to fit in one more workgroup.
-        extra=", nvvm.minctasm = 1 : i32" if on_cuda else "",
+        extra=f", nvvm.minctasm = {entry.resident} : i32" if on_cuda else "",
         body=function.body,
     )
 
@@ -188,7 +188,7 @@ class _Stock:
                 count, ir.op("arith.maxui", ir.div(ir.add(self.sizes[axis], tile - 1), tile), 1)
             )
         if entry.persistent and isinstance(self.target, GpuTarget):
-            count = ir.op("arith.minui", count, self.target.processors)
+            count = ir.op("arith.minui", count, self.target.processors * entry.resident)
         room = ir.resize(ir.add(ir.mul(count, entry.scratch_bytes), abi.ALIGNMENT), "index")
         scratch = ir.effect(f"flow.tensor.empty : {BYTES}{{{room}}}", BYTES)
         words = [

@@ -65,7 +65,8 @@ def held(a: Memory[M, D, bf16], b: Memory[N, D, bf16], out: Memory[M, N]):
 # CHECK-NEXT: store_shared([[B]],
 # CHECK: ping_pong_wait()
 # CHECK-NEXT: issue([[FIRST:%[0-9]+]])
-# CHECK: ping_pong_arrive()
+# CHECK: fence()
+# CHECK-NEXT: ping_pong_arrive()
 # CHECK-NEXT: wait({{.}}[[FIRST]]], 0)
 # CHECK: barrier()
 # CHECK-NEXT: issue(

@@ -340,6 +340,9 @@ class Consumer(Emitter):
     def wait_copies(self) -> None:
         ptx(self.ir, "cp.async.commit_group; cp.async.wait_group 0;")
 
+    def fence(self) -> None:
+        ptx(self.ir, "fence.proxy.async.shared::cta;")
+
     def barrier(self) -> None:
         self.group.vendor.barrier(bool(self.solution.ordered))
 

@@ -22,6 +22,7 @@ _VENDORS = {"cuda": Nvidia, "hip": Amd}
 # to what the launch gives all threads alike.
 _REGISTERS = {2: (24, 240), 4: (32, 112)}
 _FORESEEING = {**_REGISTERS, 2: (40, 232)}  # For a producer that holds bounds from memory.
+_RESIDENT = {1: (24, 232)}  # With two workgroups to a processor.
 
 
 def emit_function(allocation: Allocation, symbol: str) -> abi.Function:
@@ -60,6 +61,7 @@ def emit_function(allocation: Allocation, symbol: str) -> abi.Function:
         scratch_bytes=scratch,
         counter_bytes=consumer.descriptors.start,
         resources={"threads": threads, "shared_bytes": allocation.nbytes},
+        resident=allocation.resident,
     )
     return abi.Function(entry, ir.text())
 
@@ -95,6 +97,7 @@ def _specialize(producer: Producer, consumer: Consumer, scheduler: TileScheduler
     group.vendor.consumers = threads
 
     shares = _FORESEEING if solution.dynamic and not solution.crowded else _REGISTERS
+    shares = _RESIDENT if allocation.resident > 1 else shares
 
     def produce() -> None:
         if warps.count in shares:

@@ -134,8 +134,6 @@ class SharedTile:
                 values = packed(group.elements, [fragment.elements[k] for k in keys], self.dtype)
                 address, offset = place(first)
                 group.vendor.write(values, address, SHARED, offset)
-        if group.target.tma:  # `wgmma` and TMA read through another path than ordinary loads.
-            ptx(group.ir, "fence.proxy.async.shared::cta;")
 
     def load(self, layout: Layout, window: Window) -> Fragment:
         group, ranges = self.group, self._ranges(layout, window)

@@ -76,7 +76,8 @@ def store_by_warps(
         assert sends is not None
         ptx(
             ir,
-            f"bar.warp.sync -1; @%0 cp.{copy}.bulk_group [%1, %2], [%3];",
+            "fence.proxy.async.shared::cta; bar.warp.sync -1;"
+            f" @%0 cp.{copy}.bulk_group [%1, %2], [%3];",
             sends,
             descriptor,
             at,
