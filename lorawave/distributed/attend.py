@@ -31,8 +31,8 @@ def context_parallel_attention(
 
     `q`, `k` and `v` are shards along dimension 2, as `shard` cuts them. A bias with a query axis
     holds the rank's rows, and a dense one all key columns in natural order. Any other bias is the
-    same on all ranks, and its gradient is the rank's share of the sum. `key_mask` and
-    `segment_ids` may be whole or shards. Dropout takes the seed of the group's first rank.
+    same on all ranks, as `sinks` are, and its gradient is the rank's share of the sum. `key_mask`
+    and `segment_ids` may be whole or shards. Dropout takes the seed of the group's first rank.
     """
     ranks = place(group)[1]
     return_lse = bool(attention_options.pop("return_lse", False))
@@ -43,8 +43,17 @@ def context_parallel_attention(
         if mode == "all_to_all":
             all_to_all.check_heads(x.q.shape[1], ranks)
         claims.update(mode=mode, causal=bool(attention_options.get("causal")), **x._asdict())
-    out, lse = _MODES[mode](_completed(x, group), group)
+    out, lse = _MODES[mode](_completed(x._replace(sinks=None), group), group)
+    if x.sinks is not None:
+        out, lse = _with_sinks(out, lse, x.sinks.float()[:, None])
     return (out, lse) if return_lse else out
+
+
+def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
+    """They join each row once, after all ranks' keys."""
+    lse = lse.masked_fill(empty := lse.isneginf(), 0)
+    out = (out * (lse - sinks).sigmoid()[..., None]).to(out.dtype)
+    return out, sinks.where(empty, lse.logaddexp(sinks))
 
 
 def _checked(

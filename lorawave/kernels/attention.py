@@ -30,10 +30,13 @@ Softmax = tuple[Value, Value, Value]  # The top score, and beside it the sums of
 
 
 class Outputs(NamedTuple):
+    """Also the sinks, which join a row's softmax only at its end."""
+
     out: lw.Memory[B, H, M, E]
     lse: lw.Memory[B, H, M, lw.f32] | None
     shift: lw.Memory[B, H, M, lw.f32]  # With `rest`, as in `Rows`.
     rest: lw.Memory[B, H, M, lw.f32]
+    sinks: lw.Memory[B, H, M] | None
 
 
 class Parts(NamedTuple):
@@ -79,7 +82,8 @@ def attention_part(
 def merge_parts(parts: Parts, outputs: Outputs, keep_scale: float | None) -> None:
     @lw.iterate(P, init_args=_nothing())
     def softmax(top: Value, total: Value, acc: Value) -> Softmax:
-        new_top, weight, decay = _weighed(lw.read(parts.top), top, P)
+        tops = lw.read(parts.top)
+        new_top, weight, decay = _weighed(tops, lw.max(tops, P), top)
         total = total * decay + lw.sum(weight * lw.read(parts.total), P)
         return new_top, total, acc * decay + lw.sum(weight * lw.read(parts.acc), P)
 
@@ -90,9 +94,9 @@ def _nothing() -> Softmax:
     return lw.Register[B, H, M](-math.inf), lw.Register[B, H, M](0), lw.Register[B, H, M, E](0)
 
 
-def _weighed(score: Value, top: Value, axis: Any) -> tuple[Value, Value, Value]:
+def _weighed(score: Value, best: Value, top: Value) -> tuple[Value, Value, Value]:
     """The new top score, the weights beside it, and the factor for all that came before."""
-    new_top = lw.maximum(top, lw.max(score, axis))
+    new_top = lw.maximum(top, best)
     shift = _finite(new_top)
     return new_top, lw.exp(score - shift), lw.exp(top - shift)
 
@@ -106,7 +110,7 @@ def _softmax(q: Any, k: Any, v: Any, hide_unseen: bool, scores: Scores) -> Softm
         score = scores.forward(query, lw.read(k, head))
         if (seen := only and only.visible()) is not None and options.dense is not None:
             score = lw.select(seen, score, -math.inf)
-        new_top, weight, decay = _weighed(score, top, N)
+        new_top, weight, decay = _weighed(score, lw.max(score, N), top)
         (kept,) = scores.dropped(weight)
         kept, value = lw.cast(kept, v.dtype), lw.read(v, head)
         acc = lw.mma(kept, value if seen is None else lw.select(seen, value, 0), acc * decay)
@@ -117,7 +121,12 @@ def _softmax(q: Any, k: Any, v: Any, hide_unseen: bool, scores: Scores) -> Softm
 
 def _finish(softmax: Softmax, outputs: Any, keep_scale: Any) -> None:
     top, total, acc = softmax
-    factor = lw.select(total == 0, 0, 1 / total)
+    decay: Value | int = 1
+    if outputs.sinks is not None:
+        sink = lw.cast(lw.read(outputs.sinks), lw.f32)
+        top, weight, decay = _weighed(sink, sink, top)
+        total = total * decay + weight
+    factor = lw.select(total == 0, 0, decay / total)
     lw.write(acc * (factor if keep_scale is None else factor * keep_scale), outputs.out)
     if outputs.lse is not None:
         lw.write(top + lw.log(total), outputs.lse)

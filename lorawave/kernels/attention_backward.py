@@ -75,19 +75,38 @@ def find_ordinary(
     lw.write((found[0] < LARGE_EXPONENT) & (found[1] > 0), ordinary)
 
 
+def _sink_weight(sinks: Any, shift: Any, rest: Any) -> Value:
+    return lw.exp(lw.read(sinks) - shift - rest)
+
+
+@lw.kernel([lw.WorkgroupConstraint(H, 1), lw.TilingConstraint(B, 1), lw.TilingConstraint(M, 4096)])
+def sink_gradient(
+    sinks: lw.Memory[H],
+    shifts: lw.Memory[B, H, M],
+    rests: lw.Memory[B, H, M],
+    deltas: lw.Memory[B, H, M],
+    dsinks: lw.Memory[H],
+) -> None:
+    """That of a score whose value is 0."""
+
+    def step(total: Value) -> Value:
+        weight = _sink_weight(sinks, lw.read(shifts), lw.read(rests))
+        return total - lw.sum(weight * lw.read(deltas), B, M)
+
+    lw.write(lw.iterate(B, [lw.Register[H](0)])(lambda x: lw.iterate(M, [x])(step)), dsinks)
+
+
 def _is_high(entry: Value) -> Value:
     """In a table of one entry, the low end has the tie."""
     return entry >= lw.maximum(R - 1, 1)
 
 
-def _balanced(sums: Sums, dlse: Any) -> Sums:
-    """Takes the error of `delta`, which came from the rounded output, out of a table's ends.
+def _balanced(sums: Sums, excess: Any) -> Sums:
+    """Takes the error of `delta` out of a table's ends.
 
-    A row's gradients add up to `dlse`, so any excess is that error, and each score holds its
-    weight's share of it. An end can have nearly all the weight and nearly no gradient. The high
-    end's weight is what remains, which keeps the tiles of the far past free of another sum.
+    An end can have nearly all the weight and nearly no gradient. The high end's weight is what
+    remains, which keeps the tiles of the far past free of another sum.
     """
-    excess = sums["all"] - dlse
     high_weight = lw.select(sums["high"] == 0, 0, 1 - sums["not_high_weight"])
     return {
         "low": sums["low"] - excess * sums["low_weight"],
@@ -101,6 +120,7 @@ def attention_dq(
     q: lw.Memory[B, H, M, D],
     k: lw.Memory[B, G, N, D],
     v: lw.Memory[B, G, N, E],
+    sinks: lw.Memory[H] | None,
     out: lw.Memory[B, H, M, E],
     dout: lw.Memory[B, H, M, E],
     dlse: lw.Memory[B, H, M] | None,
@@ -117,7 +137,7 @@ def attention_dq(
     Inside a table, an entry's gradient is a diagonal of the tile. The two ends of a clamped table
     take whole tiles far from the diagonal, so they are carried as row sums and added once.
 
-    `refine` spends one more product to take the error of `delta` out of `dq`, as `_balanced` does.
+    `refine` spends one more product to take the error of `delta` out of `dq`.
     """
     scores, query, grad, head = Scores(options), lw.read(q), lw.read(dout), shared_head()
     for_lse = lw.read(dlse) if dlse else 0
@@ -131,26 +151,32 @@ def attention_dq(
         first = lw.min(lw.self_index(M), M) // SLAB_QUERIES
         slab = {S: (lw.self_index(B) * ((M + SLAB_QUERIES - 1) // SLAB_QUERIES) + first) % S}
     ends = entries is not None and options.clamp
-    adds_up = options.first_key is None and options.score_mod is None
+    whole_rows = options.first_key is None
     # Under a causal mask the short first rows outweigh the gain of `_balanced`.
-    balance, refine = ends and adds_up and options.right is None, refine and adds_up and bool(dq)
-    start = {"dq": lw.Register[B, H, M, D](0)} if dq else {}
-    if refine:
-        start |= {"mean_key": start["dq"], "all": lw.Register[B, H, M](0)}
-    names = ["low", "high"] if ends else ["slope"] if dslopes else []
-    for name in [*names, "all", "low_weight", "not_high_weight"] if balance else names:
+    balance = ends and whole_rows and options.right is None and options.score_mod is None
+    refine = refine and whole_rows and bool(dq)
+    measures = balance or refine or (whole_rows and bool(dslopes))
+    start = dict.fromkeys(["dq"] * bool(dq) + ["mean_key"] * refine, lw.Register[B, H, M, D](0))
+    names = ["low", "high"] if ends else ["slope", "mean_distance"] if dslopes else []
+    for name in names + ["all"] * measures + ["low_weight", "not_high_weight"] * balance:
         start[name] = lw.Register[B, H, M](0)
+    if sinks and measures:
+        weight = _sink_weight(sinks, row.shift, row.rest)
+        start["all"] = -weight * row.delta
+        start |= {"not_high_weight": weight} if balance else {}
 
     def step(sums: Sums) -> Sums:
         key = lw.read(k, head)
-        weight, _, dscore = scores.backward(query, key, lw.read(v, head), grad, row)
+        weight, _, dscore, dmodified, share = scores.backward(
+            query, key, lw.read(v, head), grad, row
+        )
         if balance:  # First, so that the weights' registers are free for what follows.
             sums["low_weight"] += lw.sum(lw.select(entry <= 0, weight, 0), N)
             sums["not_high_weight"] += lw.sum(lw.select(_is_high(entry), 0, weight), N)
-        if balance or refine:
-            sums["all"] += lw.sum(dscore, N)
+        if measures:
+            sums["all"] += lw.sum(dmodified, N)
         if refine:
-            sums["mean_key"] = lw.mma(weight, key, sums["mean_key"])
+            sums["mean_key"] = lw.mma(share, key, sums["mean_key"])
         if dq:
             sums["dq"] = lw.mma(lw.cast(dscore, k.dtype), key, sums["dq"])
         if entries:
@@ -164,20 +190,24 @@ def attention_dq(
             sums["high"] += lw.sum(lw.select(_is_high(entry), dscore, 0), N)
         if dslopes:
             sums["slope"] -= lw.sum(dscore * abs(scores.distance), N)
+            sums["mean_distance"] += lw.sum(share * abs(scores.distance), N)
         return sums
 
     sums = _accumulate(N, start, step, where=scores.window)
+    # A row's gradients add up to `dlse`, so any excess is the error of `delta`, which came from the
+    # rounded output. Each score holds its weight's share of it.
+    excess = sums["all"] - for_lse if measures else 0
     if refine:
-        sums["dq"] -= (sums["all"] - for_lse) * sums["mean_key"]
+        sums["dq"] -= excess * sums["mean_key"]
     if dq:
         lw.write(sums["dq"] * scores.scale, dq)
     if entries and ends:
         if balance:
-            sums = _balanced(sums, for_lse)
+            sums = _balanced(sums, excess)
         lw.atomic_add(sums["low"], entries, slab | {R: 0})
         lw.atomic_add(sums["high"], entries, slab | {R: R - 1})
     if dslopes:
-        lw.atomic_add(sums["slope"], dslopes, slab)
+        lw.atomic_add(sums["slope"] + excess * sums["mean_distance"], dslopes, slab)
 
 
 @shipped
@@ -215,7 +245,7 @@ def attention_dkv(
 
     def step(sums: Sums) -> Sums:
         query, grad = lw.read(q), lw.read(dout)
-        _, kept, dscore = scores.backward(query, key, value, grad, _read(rows, group))
+        _, kept, dscore, *_ = scores.backward(query, key, value, grad, _read(rows, group))
         if dv:
             sums["dv"] = lw.mma(lw.cast(kept, dout.dtype), grad, sums["dv"])
         if dk:
@@ -310,7 +340,7 @@ def attention_dbias(by_query: bool, by_key: bool) -> lw.Kernel:
                 return _accumulate(axis, sums, functools.partial(step, depth=depth + 1), **limits)
             key, value = lw.read(k, shared_head()), lw.read(v, shared_head())
             row = _read(rows, shared_head())
-            *_, dscore = scores.backward(lw.read(q), key, value, lw.read(dout), row)
+            dscore = scores.backward(lw.read(q), key, value, lw.read(dout), row).dscore
             return {"dbias": sums["dbias"] + lw.sum(dscore, B, H, *summed)}
 
         total = step({"dbias": lw.Register[(DB, DH, *own)](0)})["dbias"]

@@ -88,6 +88,16 @@ class Span(NamedTuple):
 LABEL = len(Span._fields)  # In memory, the field that follows those.
 
 
+class Tile(NamedTuple):
+    """What the backward pass finds for a tile of scores. The last two serve to correct `delta`."""
+
+    weight: Value
+    kept: Value  # The weights that dropout leaves, before `rescaled`.
+    dscore: Value
+    dmodified: Value  # That of the score after `score_mod`. A row's add up to the lse's gradient.
+    share: Value  # How much `dscore` falls as `delta` rises.
+
+
 def _every(conditions: list[Value]) -> Value | None:
     return functools.reduce(operator.and_, conditions) if conditions else None
 
@@ -242,10 +252,8 @@ class Scores:
         biased = self.biased(product, self.table_bias())
         return self._masked(self.modified(biased), -math.inf, segments)
 
-    def backward(
-        self, query: Value, key: Value, value: Value, grad: Value, rows: Any
-    ) -> tuple[Value, Value, Value]:
-        """From `Rows` as read: the weights, the kept ones before `rescaled`, and dscore."""
+    def backward(self, query: Value, key: Value, value: Value, grad: Value, rows: Any) -> Tile:
+        """`rows` are `Rows` as read."""
         o, segments = self.options, self._segments()
         product, table = _product(query, key), self.table_bias()
         score = self.modified(biased := self.biased(product, table))
@@ -263,6 +271,8 @@ class Scores:
         if rows.zero_lone:
             whole = 1 if query.dtype == lw.f32 else 1 - SLACK
             dscore = lw.select((weight >= whole) & (quick ^ True), 0, dscore)
-        if self.options.score_mod is not None:  # A hidden score's slope may be anything.
-            dscore = lw.select(weight == 0, 0, dscore * derivative(score, biased))
-        return weight, kept, dscore
+        if o.score_mod is None:
+            return Tile(weight, kept, dscore, dscore, weight)
+        slope = derivative(score, biased)  # That of a hidden score may be anything.
+        inner, share = (lw.select(weight == 0, 0, x * slope) for x in (dscore, weight))
+        return Tile(weight, kept, inner, dscore, share)

@@ -46,6 +46,7 @@ def attention(
     dropout_p: float = 0.0,
     seed: int | Tensor | None = None,
     return_lse: bool = False,
+    sinks: Tensor | None = None,
 ) -> Any:
     """`softmax(scale * q @ k.mT + bias) @ v`, and with `return_lse` each row's log-sum-exp.
 
@@ -55,6 +56,7 @@ def attention(
     is true for real keys. `segment_ids`, [B, S] or a pair for queries and keys, must match.
     `score_mod(score, batch, head, query, key)` is an elementwise function in the kernel language,
     applied after the bias. A row with no visible key gives 0, an lse of -inf and no gradient.
+    `sinks`, [H], is one more logit in each row's softmax and lse, with no value.
     """
     given = checked(
         q,
@@ -71,6 +73,7 @@ def attention(
         dropout_p=dropout_p,
         seed=seed,
         return_lse=return_lse,
+        sinks=sinks,
     )
     found = attention_op.attend(given)
     return (found.out, found.lse) if return_lse else found.out
@@ -101,9 +104,10 @@ def prepared(
     dropout_p: float = 0.0,
     seed: int | Tensor | None = None,
     return_lse: bool = False,
+    sinks: Tensor | None = None,
 ) -> attention_op.Inputs:
     """The operator's inputs for scores of `shape`, [B, H, Sq, Sk], still without q, k and v."""
-    batch, _, queries, keys = shape
+    batch, heads, queries, keys = shape
     if scale is not None and (scale := number("scale", scale)) < 0:
         raise invalid("scale", f"is {scale}, but only ops.attention takes a negative one")
     flat = flatten(bias, shape, device)
@@ -120,6 +124,9 @@ def prepared(
         for ids, length in zip(segments, ({"Sq": queries}, {"Sk": keys})):
             check_tensor("segment_ids", ids, INTEGERS, device)
             check_shape("segment_ids", ids, B=batch, **length)
+    if sinks is not None:
+        check_tensor("sinks", sinks, FLOATS, device)
+        check_shape("sinks", sinks, H=heads)
     text = None if score_mod is None else recorded(score_mod)
     p = dropout.probability("dropout_p", dropout_p)
     return attention_op.Inputs(
@@ -141,6 +148,7 @@ def prepared(
         p,
         passes_over(offset, queries, keys, (left, right), segments),
         bool(return_lse),
+        sinks,
     )
 
 

@@ -17,6 +17,7 @@ from lorawave.kernels.attention_backward import (
     attention_dkv,
     attention_dq,
     find_ordinary,
+    sink_gradient,
 )
 from lorawave.kernels.buckets import expand_buckets, fold_buckets
 from lorawave.kernels.dropout import MOST_DROPPED
@@ -70,6 +71,7 @@ class Inputs(NamedTuple):
     dropout_p: float
     passes_over: bool  # Whether the window or the segments may hide a key from all queries.
     return_lse: bool
+    sinks: Any = None
     shard: tuple[int, ...] | None = None
 
     @property
@@ -90,7 +92,7 @@ class Inputs(NamedTuple):
     @property
     def bias_shifts_rows(self) -> bool:
         """Whether the bias is the same for all keys, and so moves nothing but the lse."""
-        dense = self.bias_kind == "dense" and self.score_mod is None
+        dense = self.bias_kind == "dense" and self.score_mod is None and self.sinks is None
         return dense and (self.bias.dim() == 0 or self.bias.shape[-1] == 1)
 
     @property
@@ -213,7 +215,8 @@ def attend(x: Inputs) -> Results:
     decoding = bool(x.q.shape[2] == 1) and x.shard is None  # A size may be symbolic.
     alone = decoding and not x.mod_hides
     tamed = _tamed(x, options) if x.hides_keys and not alone else ()
-    rows: list[Any] = [x.q, out, lse, shift, rest]
+    sinks = None if x.sinks is None else x.sinks[:, None].expand(shift.shape)
+    rows: list[Any] = [x.q, out, lse, shift, rest, sinks]
     by_head = options.dense is not None and options.dense.stride(1) != 0
     if decoding and x.score_mod is None and options.slopes is None and not by_head:
         rows, options = _heads_as_rows(rows, options, x.k.shape[1])
@@ -279,7 +282,11 @@ def backward(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) 
     refine = x.q.dtype == torch.float32 and bool(x.q.shape[3] <= _NARROW_HEAD)
     spans = _spans(x) if saved.spans is None else saved.spans
     by_query = _skipping(x, options, spans)
-    attention_dq(x.q, k, v, saved.out, dout, dlse, rows, found["q"], *sums, refine, by_query)
+    given = x.q, k, v, x.sinks, saved.out, dout, dlse
+    attention_dq(*given, rows, found["q"], *sums, refine, by_query)
+    if "sinks" in wanted:
+        found["sinks"] = x.sinks.new_empty(x.sinks.shape)
+        sink_gradient(x.sinks, saved.shift, saved.rest, delta, found["sinks"])
     shared = x.q, k, v, dout, rows
     if wanted & {"k", "v"}:
         spans = spans if x.shares_segments and x.key_mask is None else _spans(x, by_key=True)

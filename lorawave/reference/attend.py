@@ -39,6 +39,7 @@ def attention(
     dropout_p: float = 0.0,
     seed: int | Tensor | None = None,
     return_lse: bool = False,
+    sinks: Tensor | None = None,
 ) -> Any:
     """The twin of `ops.attention`. As under autocast, the softmax is in float32 or wider."""
     shape = (*q.shape[:3], k.shape[2])
@@ -69,9 +70,13 @@ def attention(
         of_query, of_key = segment_pair(segment_ids)
         visible = visible & (of_query[:, None, :, None] == of_key[:, None, None, :])
 
-    empty = ~visible.any(-1, keepdim=True)
-    score = score.masked_fill(~visible, -math.inf).masked_fill(empty, 0)
-    out = dropout(score.softmax(-1).masked_fill(empty, 0), dropout_p, seed).to(v.dtype) @ v
+    score = score.masked_fill(~visible, -math.inf)
+    if sinks is not None:
+        score = torch.cat([score, sinks.to(wide)[:, None, None].expand(*shape[:3], 1)], -1)
+    empty = (score == -math.inf).all(-1, keepdim=True)
+    score = score.masked_fill(empty, 0)
+    weights = score.softmax(-1).masked_fill(empty, 0)[..., : shape[3]]
+    out = dropout(weights, dropout_p, seed).to(v.dtype) @ v
     return (out, score.logsumexp(-1).masked_fill(empty[..., 0], -math.inf)) if return_lse else out
 
 

@@ -278,6 +278,7 @@ CASES = {
         t5_table, t5, sizes={"batch": 1, "kv_heads": 1, "value_size": 4}, causal=True
     ),
     "empty rows": matches(padding, causal=True),
+    "sinks": matches(lambda count: padding(count) | {"sinks": torch.randn(count)}, return_lse=True),
     "local masks": matches(packed, local=True),
     "whole masks": matches(packed),
     "offset": matches(t5_table, t5, sizes={"keys": 48}, query_offset=24, window=(9, 0)),

@@ -140,6 +140,16 @@ def test_the_rounded_output_does_not_spoil_a_tables_ends(place, first):
 
 
 @broadly
+@pytest.mark.parametrize("score_mod", [None, soft_cap])
+def test_nor_the_slopes_of_keys_that_are_all_far_away(place, score_mod):
+    def call(library, slopes, **x):
+        return library.attention(**x, bias=ops.Alibi(slopes), query_offset=900, score_mod=score_mod)
+
+    inputs = heads(1, 2, 40, 9, 64, BF16) | {"slopes": torch.tensor([0.001, 0.004])}
+    assert_matches(call, inputs, place, frozen=("q", "k", "v"))
+
+
+@broadly
 @pytest.mark.parametrize("shape", [(1, 9), (1, 2, 30, 9), (2, 1, 1, 9)], ids=str)
 def test_tables_broadcast(place, shape):
     def call(library, table, **x):

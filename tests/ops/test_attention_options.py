@@ -34,6 +34,7 @@ CHOICES = {
     "dropout": [False, True],
     "score_mod": [False, True],
     "lse": [False, True],
+    "sinks": [False, True],
 }
 
 
@@ -64,6 +65,8 @@ def check_combination(place, o, batch=2, kv_heads=2, size=16, view=lambda x: x):
     sizes = {"B": batch, "H": count, "M": queries, "N": keys, "R": 13, "C": 32, "1": 1}
     if letters:
         inputs["table"] = torch.randn([sizes[letter] for letter in letters])
+    if o["sinks"]:
+        inputs["sinks"] = torch.randn(count) + 2
     options = {
         "causal": o["mask"] == "causal",
         "window": (33, 6) if o["mask"] == "window" else None,
@@ -81,8 +84,9 @@ def check_combination(place, o, batch=2, kv_heads=2, size=16, view=lambda x: x):
         ids = [torch.randint(3, (batch, n)).sort().values.to(place.device) for n in o["lengths"]]
         options["segment_ids"] = ids[0] if queries == keys else tuple(ids)
 
-    def call(library, q, k, v, table=None):
-        return library.attention(view(q), view(k), view(v), wrap and wrap(table), **options)
+    def call(library, q, k, v, table=None, sinks=None):
+        bias = wrap and wrap(table)
+        return library.attention(view(q), view(k), view(v), bias, sinks=sinks, **options)
 
     assert_matches(call, inputs, place)
 

@@ -54,6 +54,7 @@ OPTIONS = {
     "table": lambda x: {"bias": ops.T5Bias(x), "causal": True},
     "parts without a visible key": lambda _: {"window": (300, 0)},
     "no visible key": lambda x: {"key_mask": x.new_zeros(2, 1100, dtype=torch.bool)},
+    "sinks": lambda x: {"sinks": x[0] + 6},
     "dropout": lambda _: {"dropout_p": 0.3, "seed": 1, "score_mod": soft_cap},
 }
 
@@ -66,7 +67,7 @@ def test_parts_of_the_keys_take_every_option(place, short_loops, name, queries):
         return library.attention(**x, **OPTIONS[name](table), query_offset=1090, return_lse=True)
 
     inputs = heads(2, 2, queries, 1100, 16, kv_heads=1) | {"table": torch.randn(32, 2)}
-    assert_matches(call, inputs, place, frozen=() if name == "table" else ("table",))
+    assert_matches(call, inputs, place, frozen=() if name in ("table", "sinks") else ("table",))
 
 
 @broadly
