@@ -72,8 +72,7 @@ def attention_part(
 ) -> None:
     """For too few queries to fill a device. `merge_parts` follows."""
     scores, length = Scores(options), (N + P * PART_KEYS - 1) // (P * PART_KEYS) * PART_KEYS
-    first = lw.minimum(scalar_index(P) * length, N)
-    scores.confine(first, lw.minimum(first + length, N))
+    scores.confine(*(lw.clamp((scalar_index(P) + n) * length, 0, N) for n in (0, 1)))
     for value, memory in zip(_softmax(q, k, v, hide_unseen, scores), parts):
         lw.write(value, memory)
 

@@ -156,7 +156,7 @@ def attention_dq(
     balance = ends and whole_rows and options.right is None and options.score_mod is None
     refine = refine and whole_rows and bool(dq)
     measures = balance or refine or (whole_rows and bool(dslopes))
-    start = dict.fromkeys(["dq"] * bool(dq) + ["mean_key"] * refine, lw.Register[B, H, M, D](0))
+    start = {name: lw.Register[B, H, M, D](0) for name in ["dq"] * bool(dq) + ["mean_key"] * refine}
     names = ["low", "high"] if ends else ["slope", "mean_distance"] if dslopes else []
     for name in names + ["all"] * measures + ["low_weight", "not_high_weight"] * balance:
         start[name] = lw.Register[B, H, M](0)

@@ -24,11 +24,13 @@ from torch import fx
 
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
-from lorawave.dsl.types import i1, i64
+from lorawave.dsl.types import i1, i32, i64
 from lorawave.passes.ranges import Linear, Ranges, contrary
 from lorawave.passes.simplify import Simplifier
 
 Span = tuple[fx.Node, fx.Node]
+
+_FAR = 1 << 61
 
 
 def skip_tiles(program: g.Program) -> g.Program:
@@ -77,6 +79,23 @@ def is_foreseen(form: Linear, body: fx.Graph) -> bool:
     )
 
 
+def _reach(ranges: Ranges, form: Linear) -> int:
+    return max(map(abs, ranges.bounds(form)))
+
+
+def _dominant(ranges: Ranges, form: Linear) -> fx.Node | None:
+    """An atom, such as an i64 from memory, that decides the form's sign alone beyond `_FAR`."""
+    large = (x for x, n in form.terms.items() if abs(n) == 1 and not ranges.fits(x, i32))
+    others = {x: form - Linear({x: form.terms[x]}) for x in large}
+    fitting = (x for x, rest in others.items() if _reach(ranges, rest) < _FAR)
+    return next(fitting, None) if _reach(ranges, form) >= 2 * _FAR else None
+
+
+def may_overflow(ranges: Ranges, form: Linear) -> bool:
+    """Whether solving it for the step could."""
+    return _reach(ranges, form) >= 2 * _FAR and _dominant(ranges, form) is None
+
+
 def _is_solvable(form: Linear, body: fx.Graph) -> bool:
     return _counter(body) in form.terms and is_foreseen(form, body)
 
@@ -94,12 +113,14 @@ class _LoopPass(Simplifier):
         within = form.within_tile()
         rest = form - within - Linear({_counter(body): slope})
         rest += self.ranges.bounds(within)[0 if throughout else 1]
-        if max(map(abs, self.ranges.bounds(rest))) >= 1 << 62:  # Solving it could overflow.
+        if may_overflow(self.ranges, form):
             return (first, first) if throughout else span
         total = b.constant(rest.constant, i64)
         for atom, factor in rest.terms.items():
             value = self.new[atom]
             value = value if ops.dtype(value) == i64 else b.emit(ops.cast, value, i64)
+            if atom is _dominant(self.ranges, form):
+                value = b.apply(ops.minimum, b.apply(ops.maximum, value, -_FAR), _FAR)
             total = b.emit(ops.add, total, b.apply(ops.mul, value, factor))
         if slope == 0:
             return first, b.emit(ops.select, b.apply(ops.le, 0, total), last, first)

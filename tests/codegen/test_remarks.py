@@ -136,7 +136,10 @@ def test_the_cpu_minds_gathers_but_not_alignment(losses):
 def lower_sums(x: lw.Memory[M, N], out: lw.Memory[M], way: lw.Const):
     below = lw.self_index(M) >= lw.self_index(N)
     curved = lw.self_index(M) * lw.self_index(M) >= lw.self_index(N)
-    where = {"linear": below, "curved": curved, "both": below & curved}.get(way)
+    low, high = (lw.cast(bound(lw.read(x, {N: 0}), M), lw.i64) for bound in (lw.min, lw.max))
+    where = {"linear": below, "curved": curved, "both": below & curved}
+    where |= {"any i64": lw.self_index(N) < high, "two of them": low < high}
+    where = where.get(way)
 
     @lw.iterate(N, init_args=[lw.Register[M](0.0)], where=where)
     def total(acc):
@@ -150,6 +153,8 @@ def lower_sums(x: lw.Memory[M, N], out: lw.Memory[M], way: lw.Const):
     ("way", "expected"),
     [
         ("linear", []),
+        ("any i64", []),
+        ("two of them", ["low < high.* # No tile skipping: .* overflow"]),
         ("curved", ["^curved = .* # No tile skipping by where="]),
         ("both", ["^curved = .* # No tile skipping by this part of where="]),
         ("no where", [r"lw.select.* # No tile skipping: .* as where="]),

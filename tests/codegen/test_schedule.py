@@ -73,6 +73,7 @@ def test_each_tile_runs_once_if_data_decide_the_work(place, lower, dtype):
     for batch, length in [(1, 8), (2, 192), (5, 136), *large]:
         a, b = whole((batch, length, length), lw.bf16, place), whole((16, length), lw.bf16, place)
         starts = torch.randint(-9, length, (batch, length), device=place.device).sort().values
+        starts[0, 0], starts[-1, -1] = -(2**63), 2**63 - 1
         c = torch.zeros(batch, length, 16, device=place.device)
         banded(a, b, c, starts.to(dtype), lower)
         a = a * (torch.arange(length, device=place.device) >= starts[..., None])

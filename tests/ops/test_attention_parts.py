@@ -42,6 +42,12 @@ def test_only_few_long_loops_are_cut():
     assert "add_parts" not in kernels_for(4, 32, 8, 2048, 2048)
 
 
+def test_a_part_visits_only_its_own_keys():
+    with lw.emulate("cpu") as launched:
+        ops.attention(*heads(1, 6, 1, 9001, 64, BF16, 2).values(), causal=True, query_offset=9000)
+    assert not [remark for remark in launched[0].remarks if "skipping" in remark]
+
+
 @pytest.mark.parametrize("keys", [full(4096), 9001])
 def test_decoding_with_a_long_cache(place, keys):
     def call(library, **x):

@@ -10,7 +10,7 @@ from lorawave.codegen.remarks.accesses import Remark
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.passes import hoist, lower_tiles, mask_edges, simplify
-from lorawave.passes.loops import is_foreseen
+from lorawave.passes.loops import is_foreseen, may_overflow
 from lorawave.passes.ranges import Ranges
 
 
@@ -51,6 +51,9 @@ def _takes_every_tile(loop: fx.Node) -> bool:
 def _unsolved(ranges: Ranges, hint: fx.Node) -> Iterator[Remark]:
     parts = [x for x in g.leaves(g.args(hint)[0], ops.and_, ops.broadcast) if g.literal(x) is None]
     lost = [x for x in parts if not any(is_foreseen(f, hint.graph) for f in ranges.requirements(x))]
+    for part in parts:
+        if part not in lost and all(may_overflow(ranges, f) for f in ranges.requirements(part)):
+            yield g.location(part), "No tile skipping: these bounds might overflow. Clamp them."
     for part in lost:
         what = "by this part of where=" if len(lost) < len(parts) else "by where="
         yield (
