@@ -203,6 +203,6 @@ def measure(
         result["gib"] = torch.cuda.max_memory_allocated() / 2**30
     if kernels:
         result["kernels"] = _kernels(step)
-    if setup == "lorawave" and report.unfused:
+    if setup == "lorawave" and any(r.unfused for r in (report, report.layers, report.loss)):
         result["note"] = str(report)
     return result
