@@ -135,3 +135,8 @@ def family_of(layer: Any) -> Family | None:
         if cls.__name__ in FAMILIES and cls.__module__.startswith("transformers.models."):
             return FAMILIES[cls.__name__]
     return None
+
+
+def rotates(family: Family, attention: Any) -> bool:
+    rotary = family.rotary
+    return rotary if isinstance(rotary, bool) else bool(getattr(attention, rotary))

@@ -49,7 +49,8 @@ def obstacle(layer: Any, own: Any, reading: Reading) -> str | None:
         if owner := _foreign(cls.forward):
             return f"the forward of {cls.__name__} is from {owner}"
     holders = layer, reading.parts[0].module.config, *reading.modules
-    key = code_of(own, reading), *map(_settings, holders)
+    sizes = [x.shape for module in reading.modules for x in module.parameters(False)]
+    key = code_of(own, reading), *map(_settings, holders), *sizes
     if key not in outcomes:
         outcomes[key] = private.unobserved(partial(_outcome, layer, own, reading.family))
     return outcomes[key]

@@ -17,15 +17,46 @@ from lorawave import ops
 from lorawave.dsl.errors import KernelError
 from lorawave.integrations import transformers_attention as attention
 from lorawave.integrations import transformers_t5 as t5
+from lorawave.integrations.families import family_of, rotates
 from lorawave.integrations.layer_parts import Reading
 from lorawave.integrations.layer_run import Call, Run
-from lorawave.integrations.transformers_masks import Visibility
+from lorawave.integrations.transformers_masks import Visibility, running
 from lorawave.ops import layer as operators
 
 
 def rehearsal(reading: Reading, call: Call) -> Any:
     seed = call.x.new_empty((), dtype=torch.int64) if reading.drops else None
     return _Rehearsed(_Operators(), reading.family, call, seed).result(reading.parts)
+
+
+def guesses(layers: list[Any], first: Any, call: Call, learns: bool) -> Iterator[Any]:
+    """Rehearsals of `first`, which is about to get `call`, and of the layers like it, with keys."""
+    family: Any = family_of(first)
+    leading, x = Reading(first, family), call.x.detach().requires_grad_(learns)
+    yield None, partial(rehearsal, leading, call)
+    for layer in layers:
+        if layer is first or type(layer) is not type(first):
+            continue
+        reading = Reading(layer, family)
+        module, guess = reading.parts[0].module, call._replace(x=x)
+        if len(reading.parts) != len(leading.parts):
+            # A decoder that has yet to start is taken to get as many tokens, but only in training.
+            if not (learns and module.is_decoder and module.has_relative_attention_bias):
+                continue
+            causal = Visibility((len(x), 1, x.shape[1], x.shape[1]), right=0)
+            guess = guess._replace(mask=causal, source=x, source_mask=call.mask)
+        elif family.table == "shared":
+            guess = guess._replace(bias=t5.empty_table(leading.parts[0].module, x))
+        elif family.table is None and len(masks := getattr(running, "masks", ())) > 1:
+            slides = getattr(module, "sliding_window", None) is not None
+            fitting = (mask for mask in masks if (mask.left is not None) == slides)
+            guess = guess._replace(mask=next(fitting, call.mask))
+        weights = [
+            (y.shape, y.dtype, y.requires_grad) if isinstance(y, Tensor) else y
+            for y in _leaves([part[2:] for part in reading.parts])
+        ]
+        key = *weights, getattr(guess.mask, "left", None), rotates(family, module)
+        yield key, partial(rehearsal, reading, guess)
 
 
 def small_call(reading: Reading, device: torch.device, dtype: torch.dtype) -> Call:
@@ -37,10 +68,10 @@ def small_call(reading: Reading, device: torch.device, dtype: torch.dtype) -> Ca
     return Call(x, mask, turns, source=x if len(reading.parts) > 2 else None, options={})
 
 
-def leaves(value: Any) -> Iterator[Any]:
+def _leaves(value: Any) -> Iterator[Any]:
     if isinstance(value, tuple | list):
         for part in value:
-            yield from leaves(part)
+            yield from _leaves(part)
     else:
         yield value
 
@@ -53,9 +84,9 @@ class _Operators:
 def _followed(operator: Any, *arguments: Any, **options: Any) -> Any:
     """Autograd does not see a rehearsal, so this says which results would need a gradient."""
     results = operator(*arguments, **options)
-    if not any(getattr(x, "requires_grad", False) for x in leaves(arguments)):
+    if not any(getattr(x, "requires_grad", False) for x in _leaves(arguments)):
         return results
-    marked = [x if x is None else x.detach().requires_grad_() for x in leaves(results)]
+    marked = [x if x is None else x.detach().requires_grad_() for x in _leaves(results)]
     return marked[0] if isinstance(results, Tensor) else marked
 
 

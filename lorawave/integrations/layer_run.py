@@ -13,7 +13,7 @@ from transformers import EncoderDecoderCache
 from lorawave.dsl.errors import ArgumentError, KernelError, TargetError
 from lorawave.integrations import transformers_attention as attention
 from lorawave.integrations import transformers_t5 as t5
-from lorawave.integrations.families import Family
+from lorawave.integrations.families import Family, rotates
 from lorawave.integrations.layer_parts import Part, seeded
 from lorawave.integrations.report import SITE, Site
 from lorawave.ops.layer import Heads, Linear, Norm
@@ -107,7 +107,7 @@ class Run:
     def _attention(self, part: Part, x: Tensor, source: Any, mask: Any, bias: Any) -> Tensor:
         _, module, heads, output = part
         family, call, seed = self.family, self.call, self.seed
-        if family.rotary is True or (family.rotary and getattr(module, family.rotary)):
+        if rotates(family, module):
             heads = Heads(*heads[:-2], *call.turns)
         options = {
             **call.options,

@@ -1,7 +1,8 @@
 """Starts a whole model's compiles at its first fused call, instead of one layer after another.
 
-It guesses the other modules' calls from that one's input, and rehearses them on empty tensors. No
-module runs and nothing is launched, so a wrong guess costs only its compile.
+It guesses the other layers' or modules' calls, and the loss's, from that one's input, and
+rehearses them on empty tensors. No module runs and nothing is launched, so a wrong guess costs only
+its compile.
 """
 
 from __future__ import annotations
@@ -46,7 +47,9 @@ def look_ahead(modules: list[weakref.ref[nn.Module]], given: Any) -> None:
             passes, (_, first) = {False, learns}, next(_linears(rest, x))
             guesses = chain(_attentions(rest, x, learns), _linears(rest, x))  # The longest first.
         else:
-            guesses = _layers(layers, given[0], given[1], learns)
+            from lorawave.integrations import layer_rehearsal
+
+            guesses = layer_rehearsal.guesses(layers, given[0], given[1], learns)
             passes, (_, first) = {learns}, next(guesses)
         if not any(rehearse(first, backward) for backward in sorted(passes)):
             return
@@ -55,46 +58,6 @@ def look_ahead(modules: list[weakref.ref[nn.Module]], given: Any) -> None:
             for call in calls.values():
                 with contextlib.suppress(Exception):
                     rehearse(call, backward)
-
-
-def _layers(layers: list[Any], first: Any, call: Any, learns: bool) -> Guesses:
-    """`first` and the later layers. In training, a decoder is taken to get as many tokens."""
-    from lorawave.integrations import transformers_t5 as t5
-    from lorawave.integrations.families import family_of
-    from lorawave.integrations.layer_parts import Reading
-    from lorawave.integrations.layer_rehearsal import leaves, rehearsal
-    from lorawave.integrations.transformers_masks import Visibility, running
-
-    family: Any = family_of(first)
-    yield None, partial(rehearsal, Reading(first, family), call)
-    x, masks = call.x.detach().requires_grad_(learns), getattr(running, "masks", ())
-    for layer in layers:
-        if layer is first or type(layer) is not type(first):
-            continue
-        reading, guess = Reading(layer, family), call._replace(x=x)
-        attention = reading.parts[0].module
-        if len(reading.parts) > 2 and call.source is None:
-            if not learns:
-                continue
-            causal = Visibility((len(x), 1, x.shape[1], x.shape[1]), right=0)
-            guess = guess._replace(mask=causal, source=x, source_mask=call.mask)
-        elif len(reading.parts) == 2 and call.source is not None:
-            continue
-        elif len(masks) > 1 and not family.table:
-            slides = getattr(attention, "sliding_window", None) is not None
-            fitting = (mask for mask in masks if (mask.left is not None) == slides)
-            guess = guess._replace(mask=next(fitting, call.mask))
-        if family.table == "shared" and attention.layer_idx:
-            if guess.source is not call.source:
-                continue  # The decoder's first block stands for the others.
-            owner = Reading(first, family).parts[0].module
-            guess = guess._replace(bias=t5.empty_table(owner, x))
-        key = [
-            (y.shape, y.dtype, y.requires_grad) if isinstance(y, Tensor) else y
-            for y in leaves([part[2:] for part in reading.parts])
-        ]
-        rules = getattr(guess.mask, "left", None), getattr(attention, "use_rope", None)
-        yield (*key, *rules), partial(rehearsal, reading, guess)
 
 
 def _losses(modules: list[Any], x: Tensor) -> Guesses:

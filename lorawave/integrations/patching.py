@@ -39,7 +39,7 @@ def patch(model: nn.Module, strict: bool = False) -> Report:
     if "nncf.torch" in integrations:
         found = integrations["nncf.torch"].guarded(model, found)
     verdicts = Verdicts()
-    verdicts.look_ahead = partial(look_ahead, [weakref.ref(c.module) for c in found])
+    verdicts.look_ahead = partial(look_ahead, verdicts.modules)
     sites = [_site(candidate, strict, verdicts) for candidate in found]
     if strict and ((report := Report(sites)).unfused or not report.fused):
         raise PatchError(f"The patch is strict, but {report}")
@@ -72,6 +72,7 @@ def _site(candidate: Candidate, strict: bool, verdicts: Verdicts) -> Site:
     name, module, kind, obstacle, _ = candidate
     if obstacle is None and (parameter := next(module.parameters(), None)) is not None:
         obstacle = verdicts.on(parameter.device)
+    verdicts.modules.append(weakref.ref(module))
     strict = strict and kind not in (LAYER, LOSS)
     return Site(name or type(module).__name__, kind, strict, verdicts, obstacle)
 

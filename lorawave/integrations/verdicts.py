@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,9 @@ class Verdicts(dict[Any, str | None]):
     """The reason against each device and case met so far, or None. One serves a whole model."""
 
     look_ahead: Callable[[Any], None] | None = None
+
+    def __init__(self) -> None:
+        self.modules: list[weakref.ref[Any]] = []  # For `look_ahead`.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Verdicts, ()  # A saved model may wake on another machine.

@@ -71,16 +71,48 @@ def assert_exact(kernels):
     assert names(set(kernels.early) - set(kernels.launched)) == []
 
 
+@pytest.mark.filterwarnings("ignore:lorawave left")
+@pytest.mark.parametrize("whole", [True, pytest.param(False, marks=pytest.mark.full)])
 @pytest.mark.parametrize("side", [None, pytest.param("right", marks=pytest.mark.full)])
 @pytest.mark.parametrize("kind", ["qwen2", pytest.param("t5", marks=pytest.mark.full)])
-def test_it_starts_exactly_the_kernels_of_the_step(kernels, processors, kind, side):
+def test_it_starts_exactly_the_kernels_of_the_step(kernels, processors, kind, side, whole):
     processors(None)
     model, _ = patched(kind, dict(r=16), **WIDE[kind])
+    if not whole:
+        for name, module in model.named_modules():
+            if name.endswith(("mlp", "DenseReluDense")):
+                module.register_forward_hook(lambda *_: None)
+        lw.patch(model)
     with torch.autocast("cpu", torch.bfloat16):
         run(model, side)
     assert_exact(kernels)
     order = [kernel.name for kernel in kernels.early]
-    assert "attention" not in order[order.index("attention_dq") :]
+    assert whole or "attention" not in order[order.index("attention_dq") :]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        (
+            "gemma3_text",
+            dict(sliding_window=5, layer_types=["sliding_attention", "full_attention"]),
+        ),
+        ("smollm3", dict(no_rope_layers=[0, 1])),
+        ("umt5", {}),
+    ],
+)
+def test_it_knows_layers_that_differ_from_the_first(kernels, kind, settings):
+    run(patched(kind, **settings)[0])
+    assert_exact(kernels)
+
+
+@pytest.mark.full
+def test_it_starts_the_kernels_of_a_step_with_a_cache_and_later_adapters(kernels):
+    lw.patch(base := base_model("llama").bfloat16())
+    model = with_lora(base).train()
+    model(**batch(model, None, length=40), use_cache=True).loss.backward()
+    assert_exact(kernels)
 
 
 @pytest.mark.parametrize("kind", families("t5"))
@@ -127,8 +159,8 @@ def test_it_does_not_look_where_that_cannot_pay(kernels, monkeypatch, cause):
         kernels.kind._pending = False
     else:
         monkeypatch.setattr(jobs, "cores", lambda: 2)
-    run(patched("qwen2")[0])
-    assert "attention" in set(names(kernels.launched)) - set(names(kernels.early))
+    run(patched("t5")[0])
+    assert "attention" in names(set(kernels.launched) - set(kernels.early))
 
 
 def test_it_looks_once_and_hides_its_errors(kernels, monkeypatch):
@@ -141,7 +173,7 @@ def test_it_looks_once_and_hides_its_errors(kernels, monkeypatch):
         return rehearse(*args)
 
     monkeypatch.setattr(lookahead, "rehearse", failing)
-    model, report = patched("qwen2")
+    model, report = patched("t5")
     run(model)
     count = len(calls)
     run(model)

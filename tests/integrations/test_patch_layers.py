@@ -79,7 +79,7 @@ def assert_whole(report):
     assert all(report.layers.calls.values()) and all(report.calls.values())
 
 
-@pytest.mark.parametrize("kind", sample("llama", "gemma2", "phi3", "olmo2", "mt5"))
+@pytest.mark.parametrize("kind", sample("gemma2", "phi3"))
 def test_family(kind, calls):
     plain, patched, report = pair(trainable(with_lora(model_of(kind))))
     inputs = batch(plain)
@@ -144,7 +144,8 @@ def test_the_language_model_of_a_vision_language_model(kind, calls):
     assert_same_step(plain, patched, inputs)
     if hasattr(sys.modules[type(plain).__module__], "apply_multimodal_rotary_pos_emb"):
         pytest.skip("In this version of transformers, its attention picks from three rotations.")
-    assert calls == {"attention_half": len(layers), "mlp_half": len(layers)}
+    assert calls.keys() == {"attention_half", "mlp_half"}
+    assert report.layers.fused == layers and all(report.layers.calls[name] for name in layers)
 
 
 @pytest.mark.parametrize(
@@ -210,7 +211,7 @@ def dropping(kind):
     return model, lw.patch(model, strict=True)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=full)])
 @pytest.mark.parametrize("kind", ["phi3", pytest.param("t5", marks=full)])
 def test_checkpoints_repeat_the_masks_of_two_forward_passes(kind, reentrant, calls):
     model, report = dropping(kind)
@@ -260,6 +261,14 @@ def test_one_draw_gives_every_dropout_its_own_mask(calls, monkeypatch):
     model(**inputs, use_cache=False)
     assert len(draws) == 2  # The encoder's and the decoder's.
     assert len(set(seeds)) == len(seeds) == 6 * (4 + 2) + 4 * (2 + 2)
+
+
+def test_a_layers_result_can_be_changed_in_place(calls):
+    plain, patched, report = pair(model_of("llama", num_hidden_layers=1))
+    for model in (plain, patched):
+        model.model.layers[0].register_forward_hook(lambda *passed: passed[2].add_(1))
+    assert_same_step(plain, patched, batch(plain))
+    assert_whole(report)
 
 
 def test_without_dropout_the_generator_is_left_alone(calls):

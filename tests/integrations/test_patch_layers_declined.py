@@ -71,14 +71,17 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("when", ["before", "after"])
-@pytest.mark.parametrize("reason", CHANGES)
+@pytest.mark.parametrize(
+    ("reason", "when"),
+    [
+        *((reason, "before") for reason in CHANGES),
+        *(pytest.param(reason, "after", marks=full) for reason in [*CHANGES][1:]),
+    ],
+)
 def test_a_layer_that_was_changed(reason, when):
     model = base_model("gemma" if "compute" in reason else "llama", num_hidden_layers=1)
     if when == "before":
         CHANGES[reason](model.model.layers[0])
-    elif "is from" in reason:
-        pytest.skip("Another class replaces the patch.")
     plain, patched, report = pair(model)
     if when == "after":
         patched(**batch(patched))
