@@ -24,6 +24,7 @@ from lorawave.dsl.constraints import MAX_TILE, Constraint, is_count, is_tile_siz
 from lorawave.dsl.definition import Definition
 from lorawave.dsl.errors import ArgumentError, DefinitionError
 from lorawave.dsl.graph import Program
+from lorawave.dsl.sizes import operators_held
 from lorawave.dsl.types import Const, MemoryType
 from lorawave.passes.split import SplitDefinition
 from lorawave.runtime import overlap
@@ -50,7 +51,8 @@ interceptor: ContextVar[Callable[[Kernel, Sequence[Any]], None] | None] = Contex
 def intercepted(launch: Callable[[Kernel, Sequence[Any]], None] | None) -> Iterator[None]:
     token = interceptor.set(launch)
     try:
-        yield
+        with operators_held():
+            yield
     finally:
         interceptor.reset(token)
 

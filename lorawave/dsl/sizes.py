@@ -138,24 +138,37 @@ _METHODS = [
     for kind, name, rule in _rules()
 ]
 _tracing, _lock = ContextVar("tracing", default=False), threading.Lock()
-_traces: list[object] = []  # Of all threads.
+_holders: list[object] = []  # Of all threads.
+_replaced: list[tuple[type, str, Any]] = []  # Each with sympy's own method.
 
 
 @contextlib.contextmanager
-def size_operators() -> Iterator[None]:
-    token = _tracing.set(True)
+def operators_held() -> Iterator[None]:
+    """Replacing them takes longer than most traces. Within this, only the first trace does it."""
     with _lock:
-        _traces.append(token)
-        for kind, name, method, _ in _METHODS:
-            setattr(kind, name, method)
+        _holders.append(holder := object())
     try:
         yield
     finally:
-        _tracing.reset(token)
         with _lock:
-            _traces.remove(token)
-            for kind, name, _, own in [] if _traces else _METHODS:
+            _holders.remove(holder)
+            while _replaced and not _holders:
+                kind, name, own = _replaced.pop()
                 if own:
                     setattr(kind, name, own)
                 else:
                     delattr(kind, name)
+
+
+@contextlib.contextmanager
+def size_operators() -> Iterator[None]:
+    with operators_held():
+        with _lock:
+            for kind, name, method, own in _METHODS[len(_replaced) :]:
+                setattr(kind, name, method)
+                _replaced.append((kind, name, own))
+        token = _tracing.set(True)
+        try:
+            yield
+        finally:
+            _tracing.reset(token)
