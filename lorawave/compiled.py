@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -87,7 +87,7 @@ def native_launcher(artifact: Artifact, entry: abi.Entry) -> Launcher:
 
 def _nki_module(
     program: Program, spec: abi.Specialization, target: str
-) -> tuple[NkiModule, dict[str, str]]:
+) -> tuple[NkiModule, dict[str, object]]:
     """With its stages. Printing it takes too little time to be worth a place in the disk cache."""
     generate = functools.partial(nki.generate, specialized(program, spec), spec)
     source, function, orders, stages, _ = builds.lowered(
@@ -100,12 +100,22 @@ def _nki_module(
     return module, stages
 
 
-class _Stages(collections.UserDict):
-    """A function stands for a text that is worth making only when it is read."""
+class _Stages(Mapping[str, str]):
+    """Texts that are made when they are read. The names of the `early` ones take a run too."""
+
+    def __init__(
+        self, early: Callable[[], Mapping[str, object]], **late: Callable[[], str]
+    ) -> None:
+        self._early, self._late = early, late
 
     def __getitem__(self, name: str) -> str:
-        text = self.data[name]
-        return text() if callable(text) else text
+        return self._late[name]() if name in self._late else str(self._early()[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return itertools.chain(self._early(), self._late)
+
+    def __len__(self) -> int:
+        return len(self._early()) + len(self._late)
 
 
 class Origin(Protocol):
@@ -136,7 +146,7 @@ class CompiledKernel:
         self._loading: Job[Any] | None = None
         in_iree = target != INTERPRETER and target not in targets.NEURON
         self._build = builds.started(program, [spec], target) if in_iree else None
-        self._printed: tuple[NkiModule, dict[str, str]] | None = None
+        self._printed: tuple[NkiModule, dict[str, object]] | None = None
 
     def __repr__(self) -> str:
         return f"<CompiledKernel {self.name} for {self.target}>"
@@ -177,15 +187,24 @@ class CompiledKernel:
     def stages(self) -> Mapping[str, str]:
         """The text after each stage of the compiler, in order."""
         if (artifact := self.wait()._artifact) is None:
-            return dict(self._printed[1]) if self._printed else {"graph": str(self._program)}
-        return _Stages(artifact.stages, asm=artifact.stages["asm"] or (lambda: self._listing))
+            printed = self._printed
+            return _Stages(lambda: printed[1]) if printed else {"graph": str(self._program)}
+        return _Stages(
+            lambda: self._back_end_stages,
+            mlir=lambda: artifact.stages["mlir"],
+            asm=lambda: artifact.stages["asm"] or self._listing,
+        )
+
+    @functools.cached_property
+    def _back_end_stages(self) -> dict[str, str]:
+        return build.stages(self._program, self._spec, targets.named(self.target))
 
     @functools.cached_property
     def _listing(self) -> str:
         artifact, target = self._artifact, targets.named(self.target)
         assert artifact is not None
         symbol = artifact.entries[0].symbol
-        return build.listing(artifact.stages["emitted"], symbol, target, self._program.location)
+        return build.listing(self.stages["emitted"], symbol, target, self._program.location)
 
     @functools.cached_property
     def resources(self) -> dict[str, int]:

@@ -15,18 +15,19 @@ from lorawave.codegen.targets import CpuTarget, Target
 from lorawave.codegen.tiling import specialized
 from lorawave.dsl.errors import Location
 from lorawave.dsl.graph import Program
+from lorawave.passes import Show
 
 
 class Source(NamedTuple):
-    """What the back end hands to IREE: the last of the `stages`."""
+    """What the back end hands to IREE."""
 
     entries: tuple[abi.Entry, ...]
-    stages: dict[str, str]
+    text: str
     location: Location
 
 
 class Binary(NamedTuple):
-    """`code` holds each GPU variant's code object. `stages` shows the first variant's graphs."""
+    """`code` holds each GPU variant's code object, and `stages` those that IREE makes."""
 
     vmfb: bytes
     entries: tuple[abi.Entry, ...]
@@ -34,26 +35,29 @@ class Binary(NamedTuple):
     stages: dict[str, str]
 
 
-def generate(
-    program: Program, variants: Sequence[abi.Specialization], target: Target, stages: dict[str, str]
-) -> list[abi.Function]:
-    """Runs the back end on each variant, and adds the first one's graphs to `stages`."""
+def emit(
+    program: Program,
+    variants: Sequence[abi.Specialization],
+    target: Target,
+    show: Show = lambda _: None,
+) -> Source:
+    """Runs the back end on each variant."""
     functions: list[abi.Function] = []
     for number, spec in enumerate(variants):
         symbol = f"lw_{re.sub('[^A-Za-z0-9]+', '_', program.name)[:64]}_v{number}"
-        graphs = {} if functions else stages
         if isinstance(target, CpuTarget):
-            functions.append(cpu.generate(specialized(program, spec), spec, target, symbol, graphs))
+            functions.append(cpu.generate(specialized(program, spec), spec, target, symbol, show))
         else:
-            functions.append(gpu.generate(specialized(program, spec), spec, target, symbol, graphs))
-    return functions
+            functions.append(gpu.generate(specialized(program, spec), spec, target, symbol, show))
+    entries = tuple(function.entry for function in functions)
+    return Source(entries, module(program, functions, target), program.location)
 
 
-def emit(program: Program, variants: Sequence[abi.Specialization], target: Target) -> Source:
-    stages = {"graph": str(program)}
-    functions = generate(program, variants, target, stages)
-    stages["emitted"] = module(program, functions, target)
-    return Source(tuple(function.entry for function in functions), stages, program.location)
+def stages(program: Program, spec: abi.Specialization, target: Target) -> dict[str, str]:
+    """Those before IREE's. Printing them would slow every compile, so this runs them again."""
+    texts = {"graph": str(program)}
+    source = emit(program, [spec], target, lambda new: texts.update({k: str(new[k]) for k in new}))
+    return texts | {"emitted": source.text}
 
 
 def listing(source: str, symbol: str, target: Target, where: Location) -> str:
@@ -65,10 +69,8 @@ def listing(source: str, symbol: str, target: Target, where: Location) -> str:
 def finish(source: Source, target: Target) -> Binary:
     symbols = [entry.symbol for entry in source.entries]
     saved = source.entries[0].specialization.contiguous
-    output = toolchain.compile_module(
-        source.stages["emitted"], symbols, target, source.location, whole=saved
-    )
-    stages = source.stages | {"mlir": output.mlir, "asm": "\n".join(output.assembly.values())}
+    output = toolchain.compile_module(source.text, symbols, target, source.location, whole=saved)
+    texts = {"mlir": output.mlir, "asm": "\n".join(output.assembly.values())}
     entries = tuple(
         dataclasses.replace(
             entry, resources=entry.resources | reported(output.assembly.get(entry.symbol, ""))
@@ -76,4 +78,4 @@ def finish(source: Source, target: Target) -> Binary:
         for entry in source.entries
         if entry.symbol in output.mlir  # If the first variant fits every call, the second is dead.
     )
-    return Binary(output.vmfb, entries, output.code, stages)
+    return Binary(output.vmfb, entries, output.code, texts)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -67,7 +68,7 @@ class Program:
     def scalars(self) -> dict[str, torch.dtype]:
         return {name(n): ops.dtype(n) for n in parameters(self.graph) if not is_memory(n)}
 
-    @property
+    @functools.cached_property
     def written(self) -> frozenset[str]:
         """The names of the memories that the kernel stores to."""
         return frozenset(name(n.args[0]) for n in walk(self.graph) if n.target in ops.STORES)
@@ -140,8 +141,7 @@ def literal(node: fx.Node) -> Any:
 
 
 def body(node: fx.Node) -> fx.Graph | None:
-    operands = node.args
-    return operands[-1] if operands and isinstance(operands[-1], fx.Graph) else None
+    return args(node)[-1] if node.target in ops.NESTS else None
 
 
 def parameters(graph: fx.Graph) -> list[fx.Node]:
@@ -167,8 +167,8 @@ def walk(graph: fx.Graph) -> Iterator[fx.Node]:
     """Every node in program order; a loop comes before its body."""
     for node in graph.nodes:
         yield node
-        if (inner := body(node)) is not None:
-            yield from walk(inner)
+        if node.target in ops.NESTS:
+            yield from walk(node.args[-1])
 
 
 def inputs(node: fx.Node) -> list[fx.Node]:
@@ -303,7 +303,8 @@ class Builder:
         return [self.emit(ops.result, node, position) for position in range(len(inits))]
 
     def _typed(self, node: fx.Node, kind: Any) -> fx.Node:
-        node.meta.update(type=kind, location=self.location)
+        meta = node.meta
+        meta["type"], meta["location"] = kind, self.location
         return node
 
 

@@ -512,6 +512,9 @@ def loop(
     return inits
 
 
+NESTS = frozenset((iterate, conditional, loop))
+
+
 @define(lambda source, position: source.meta["type"][position])
 def result(frame: Frame, source: tuple[Tensor, ...], position: int) -> Tensor:
     return source[position]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from lorawave.dsl.graph import Program
 from lorawave.dsl.verify import verify
@@ -16,11 +16,13 @@ from lorawave.passes.simplify import simplify
 from lorawave.passes.tiles import lower_tiles
 
 Pass = Callable[[Program], Program]
+Show = Callable[[Mapping[str, object]], None]
+"""Is handed stages by name. Their `str` is their text, until a later step changes them."""
 
 
 def lower(
     program: Program,
-    stages: dict[str, str],
+    stages: dict[str, object],
     schedule: Sequence[Pass] = (),
     finish: Sequence[Pass] = (),
 ) -> Program:
@@ -47,14 +49,14 @@ def lower(
 
 
 def run(
-    program: Program, pipeline: Sequence[Pass], stages: dict[str, str], verified: bool = True
+    program: Program, pipeline: Sequence[Pass], stages: dict[str, object], verified: bool = True
 ) -> Program:
     """Adds each pass's result to `stages`, under its function's name."""
     for step in pipeline:
         name = getattr(step, "func", step).__name__
         name += "_again" * (name in stages)
-        program = step(program)
-        if verified:
+        before, program = program, step(program)
+        if verified and program.graph is not before.graph:
             verify(program, name)
-        stages[name] = str(program)
+        stages[name] = program
     return program

@@ -22,11 +22,21 @@ def contract(program: g.Program) -> g.Program:
     return program if program.exact else _MultiplyAdd(program).run()
 
 
+def _terms(node: fx.Node) -> tuple[fx.Node, fx.Node] | None:
+    """Of a sum that can be fused, the product and the other term."""
+    if node.target is ops.add and ops.dtype(node) == f32:
+        for product, other in (g.args(node), g.args(node)[::-1]):
+            alone = len(product.users) == 1 and product.graph is node.graph
+            if product.target is ops.mul and alone and ops.axes(product) == ops.axes(node):
+                return product, other
+    return None
+
+
 class _MultiplyAdd(Rewriter):
+    def concerns(self, node: fx.Node) -> bool:
+        return _terms(node) is not None
+
     def visit(self, node: fx.Node) -> Any:
-        if node.target is ops.add and ops.dtype(node) == f32:
-            for product, other in (g.args(node), g.args(node)[::-1]):
-                alone = len(product.users) == 1 and product.graph is node.graph
-                if product.target is ops.mul and alone and ops.axes(product) == ops.axes(node):
-                    return self.b.emit(ops.fma, *self.operands(product), self.new[other])
-        return self.clone(node)
+        if (terms := _terms(node)) is None:
+            return self.clone(node)
+        return self.b.emit(ops.fma, *self.operands(terms[0]), self.new[terms[1]])

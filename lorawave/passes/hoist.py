@@ -31,6 +31,9 @@ class _Hoist(Rewriter):
         bodies = (g.args(node)[-1] for node in g.walk(program.graph) if node.target is ops.loop)
         self.once = {x for x in bodies if len(set(ranges.interval(g.parameters(x)[0]))) == 1}
 
+    def concerns(self, node: fx.Node) -> bool:
+        return node.target is ops.loop
+
     def visit(self, node: fx.Node) -> Any:
         if node.target is ops.loop:
             self.visit_all(self.invariant(g.args(node)[-1]))

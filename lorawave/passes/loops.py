@@ -134,6 +134,9 @@ class _LoopPass(Simplifier):
 
 
 class _Skip(_LoopPass):
+    def concerns(self, node: fx.Node) -> bool:
+        return node.target is ops.matters
+
     def visit(self, node: fx.Node) -> Any:
         if node.target is not ops.loop:
             return self.clone(node)

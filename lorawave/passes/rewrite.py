@@ -26,7 +26,13 @@ class Rewriter:
         self.added: dict[str, int] = {}
 
     def run(self) -> g.Program:
+        if not any(map(self.concerns, g.walk(self.program.graph))):
+            return self.program
         return _Sweep(self.copy()).swept()
+
+    def concerns(self, node: fx.Node) -> bool:
+        """False if the node is sure to stay as it is. A graph of such nodes is not copied."""
+        return True
 
     def visit(self, node: fx.Node) -> Any:
         return self.clone(node)

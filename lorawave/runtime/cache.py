@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import importlib.metadata
@@ -58,7 +59,7 @@ def _toolchain() -> str:
 def key(program: g.Program, *options: object) -> str:
     """Derived from the whole program and the `repr` of each option."""
     lines = [g.location(node) for node in g.walk(program.graph)]
-    fields = {name: value for name, value in vars(program).items() if name != "graph"}
+    fields = [getattr(program, x.name) for x in dataclasses.fields(program) if x.name != "graph"]
     return hashlib.sha256(
         repr((_toolchain(), str(program), lines, fields, options)).encode()
     ).hexdigest()

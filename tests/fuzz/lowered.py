@@ -16,7 +16,7 @@ PADDINGS = (
 
 
 def lowered(kernel, seed=0):
-    """A function that is called like `kernel`, and gives the text after each pass.
+    """A function that is called like `kernel`, and gives the program after each pass.
 
     The seed picks the tile sizes that are left to the target, and how tiles are padded.
     """

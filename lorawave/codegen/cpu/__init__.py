@@ -31,21 +31,21 @@ def generate(
     spec: abi.Specialization,
     target: CpuTarget,
     symbol: str,
-    stages: dict[str, str],
+    show: passes.Show,
 ) -> abi.Function:
     emitter, body, graphs = first_that_fits(program, spec, target)
-    stages |= graphs | {"plan": str(emitter.plan)}
+    show(graphs | {"plan": emitter.plan})
     grid = {axis: emitter.plan.program.tiles[axis] for axis in program.division.workgroup}
     return abi.Function(abi.Entry(symbol, spec, emitter.arguments.slots, grid), body)
 
 
 def first_that_fits(
     program: Program, spec: abi.Specialization, target: CpuTarget
-) -> tuple[Emitter, str, dict[str, str]]:
+) -> tuple[Emitter, str, dict[str, object]]:
     """Takes the first choice of tiles that fits the budget, or else the smallest."""
     budget = tiles.budget(spec)
     for tiled in tiles.candidates(program, spec, target):
-        graphs: dict[str, str] = {}
+        graphs: dict[str, object] = {}
         plan = best_plan(widen_operands(passes.lower(tiled, graphs)), spec, target)
         emitter = Emitter(plan, spec, target)
         body, used = emitter.function(), emitter.scratch.size

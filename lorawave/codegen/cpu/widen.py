@@ -24,6 +24,9 @@ def widen_operands(program: g.Program) -> g.Program:
 
 
 class _Widen(Rewriter):
+    def concerns(self, node: fx.Node) -> bool:
+        return node.target is ops.mma
+
     def visit(self, node: fx.Node) -> Any:
         if node.target is not ops.mma:
             return self.clone(node)

@@ -15,7 +15,7 @@ from lorawave.codegen.gpu.synchronize import synchronize
 from lorawave.codegen.targets import GpuTarget
 from lorawave.dsl.errors import ResourceError
 from lorawave.dsl.graph import Program
-from lorawave.passes import lower
+from lorawave.passes import Show, lower
 
 
 def generate(
@@ -23,22 +23,22 @@ def generate(
     spec: abi.Specialization,
     target: GpuTarget,
     symbol: str,
-    stages: dict[str, str],
+    show: Show,
 ) -> abi.Function:
     allocation, graphs = first_that_fits(program, spec, target)
-    stages |= graphs | {"layouts": str(allocation.solution)}
+    show(graphs | {"layouts": allocation.solution})
     synchronize(allocation)
-    stages["synchronize"] = str(allocation.solution.program)
+    show({"synchronize": allocation.solution.program})
     return emit_function(allocation, symbol)
 
 
 def first_that_fits(
     program: Program, spec: abi.Specialization, target: GpuTarget
-) -> tuple[Allocation, dict[str, str]]:
+) -> tuple[Allocation, dict[str, object]]:
     """Prefers a configuration with room to copy one step ahead."""
     cramped, errors, ordered = [], [], ordered_memories(program)
     for configuration in configurations(program, spec, target):
-        graphs: dict[str, str] = {}
+        graphs: dict[str, object] = {}
         schedule, finish = pipeline.passes(configuration, spec, target)
         finish = [fast_paths, *finish] if target.votes else finish
         lowered = lower(configuration.program, graphs, schedule, finish)

@@ -96,6 +96,10 @@ def _is_nonnegative(node: fx.Node) -> bool:
 
 
 class _FastPaths(Rewriter):
+    def concerns(self, node: fx.Node) -> bool:
+        extreme = node.target is ops.reduce and node.args[1] is not ops.add
+        return extreme or node.target in (ops.exp, ops.exp2)
+
     def visit(self, node: fx.Node) -> Any:
         if _is_logistic(node):
             return self.b.emit(gpu.reciprocal, self.new[g.args(node)[1]])

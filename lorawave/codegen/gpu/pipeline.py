@@ -21,6 +21,7 @@ The prologue and the epilogue there are loops of at most one step. `synchronize`
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -198,7 +199,11 @@ class _Expander(Rewriter):
 
     def __init__(self, program: g.Program, plan: Callable[[fx.Graph], _Schedule]) -> None:
         super().__init__(program)
-        self.plan, self.buffers = plan, dict[fx.Node, int]()
+        self.plan, self.buffers = functools.cache(plan), dict[fx.Node, int]()
+
+    def concerns(self, node: fx.Node) -> bool:
+        schedule = self.plan(g.args(node)[-1]) if node.target is ops.loop else _Schedule([])
+        return bool(schedule.cluster or schedule.ahead)
 
     def visit(self, node: fx.Node) -> Any:
         if node.target is not ops.loop:

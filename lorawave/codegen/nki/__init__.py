@@ -46,7 +46,7 @@ class Module(NamedTuple):
     source: str
     function: str
     orders: dict[str, list[int]]
-    stages: dict[str, str]
+    stages: dict[str, object]
     tiled: Program
 
 
@@ -54,11 +54,11 @@ def generate(program: Program, spec: abi.Specialization, target: NkiTarget) -> M
     """Takes the first choice of tiles that fits SBUF."""
     orders = tiles.orders(program, spec)
     for tiled in tiles.candidates(program, orders):
-        stages = {"graph": str(program)}
+        stages: dict[str, object] = {"graph": program}
         plan = best_plan(_lower(tiled, orders, stages))
         source, function, used = print_module(plan, tiled, target.sbuf_bytes)
         if used <= target.sbuf_bytes:
-            stages |= {"plan": str(plan), "nki": source}
+            stages |= {"plan": plan, "nki": source}
             return Module(source, function, orders, stages, tiled)
     sizes = ", ".join(f"{axis} = {tile}" for axis, tile in tiled.tiles.items())
     raise ResourceError(
@@ -69,7 +69,7 @@ def generate(program: Program, spec: abi.Specialization, target: NkiTarget) -> M
     )
 
 
-def _lower(program: Program, orders: dict[str, list[int]], stages: dict[str, str]) -> Program:
+def _lower(program: Program, orders: dict[str, list[int]], stages: dict[str, object]) -> Program:
     """Loops are not split: a mask costs nothing where Python sees that it hides nothing."""
     order = tiles.workgroup_order(program)
     pipeline: list[Pass] = [

@@ -11,9 +11,8 @@ from typing import Any
 
 from iree.compiler import ir
 
-from lorawave.codegen.build import generate
+from lorawave.codegen.build import emit
 from lorawave.codegen.mlir import toolchain
-from lorawave.codegen.mlir.module import module as kernel_module
 from lorawave.codegen.targets import Target
 from lorawave.integrations.turbine.tracing import NAMESPACE, Callee
 
@@ -22,7 +21,7 @@ def link(module: ir.Operation, callees: Sequence[Callee], target: Target) -> Non
     with module.context, ir.Location.unknown():
         launches = _launches(module)
         for _, program, variants in callees:
-            text = kernel_module(program, generate(program, variants, target, {}), target)
+            text = emit(program, variants, target).text
             _merge(ir.Module.parse(toolchain.clean(text, program.location)), module)
         symbols = ir.SymbolTable(module)
         for launch in launches:
