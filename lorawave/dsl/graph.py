@@ -137,7 +137,7 @@ def bare(node: fx.Node) -> fx.Node:
 
 def literal(node: fx.Node) -> Any:
     """The value of a constant, broadcast or not; None for any other node."""
-    return bare(node).args[0] if bare(node).target is ops.constant else None
+    return node.args[0] if (node := bare(node)).target is ops.constant else None
 
 
 def body(node: fx.Node) -> fx.Graph | None:
@@ -145,7 +145,7 @@ def body(node: fx.Node) -> fx.Graph | None:
 
 
 def parameters(graph: fx.Graph) -> list[fx.Node]:
-    return [node for node in graph.nodes if node.op == "placeholder"]
+    return graph.find_nodes(op="placeholder", sort=False)
 
 
 def statements(graph: fx.Graph) -> list[fx.Node]:
@@ -269,7 +269,7 @@ class Builder:
 
     def spread(self, value: fx.Node, axes: Sequence[str]) -> fx.Node:
         """`value` with at least these axes."""
-        missing = union(set(axes) - set(ops.axes(value)))
+        missing = axes != (own := ops.axes(value)) and union(set(axes) - set(own))
         return self.emit(ops.broadcast, value, missing) if missing else value
 
     @contextlib.contextmanager

@@ -10,6 +10,7 @@ the tile lacks the axis, so torch's broadcasting is broadcasting by name.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -151,10 +152,11 @@ def elementwise(
     name: str, meaning: Callable[..., Tensor], takes: tuple[torch.dtype, ...], **fields: Any
 ) -> Elementwise:
     def infer(*operands: fx.Node) -> TileType:
-        first, *others = [x.meta["type"] for x in operands]
-        _require(first.dtype in takes, name, *operands)
-        for other in others:
-            _require(other.dtype == first.dtype, name, *operands)
+        first = operands[0].meta["type"]
+        for operand in operands:
+            other = operand.meta["type"]
+            if other.dtype is not first.dtype or other.dtype not in takes:
+                _require(False, name, *operands)
             if other.axes and other.axes != first.axes:
                 first = TileType(union(first.axes, other.axes), first.dtype)
         return TileType(first.axes, op.gives) if op.gives else first
@@ -294,12 +296,17 @@ def _cast(frame: Frame, value: Tensor, to: torch.dtype) -> Tensor:
     return value.to(to)
 
 
-def _cast_type(value: fx.Node, to: torch.dtype) -> TileType:
+@functools.cache
+def _converts(source: torch.dtype, to: torch.dtype) -> bool:
     """16-bit floats convert to and from f32 alone; 8- and 16-bit integers, i32 and i64."""
-    ends = {dtype(value), to}
+    ends = {source, to}
     direct = ends <= {*NUMBERS, i1} or ends in ({f32, torch.float16}, {f32, torch.bfloat16})
     integers = bool(ends & {i32, i64}) and not any(end.is_floating_point for end in ends)
-    _require(direct or integers, f"a single cast to {DTYPE_NAMES[to]}", value)
+    return direct or integers
+
+
+def _cast_type(value: fx.Node, to: torch.dtype) -> TileType:
+    _require(_converts(dtype(value), to), f"a single cast to {DTYPE_NAMES[to]}", value)
     return TileType(axes(value), to)
 
 

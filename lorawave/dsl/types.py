@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, dataclass_transform
 
 import sympy
 import torch
@@ -32,6 +32,13 @@ DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 LARGE_EXPONENT = 256.0
 
 Axes = tuple[str, ...]
+T = TypeVar("T")
+
+
+@dataclass_transform(frozen_default=True)
+def record(cls: type[T]) -> type[T]:
+    """A dataclass that only mypy holds to be frozen. It is three times as quick to make."""
+    return dataclass(slots=True, unsafe_hash=True)(cls)
 
 
 def symbols(names: str) -> Any:
@@ -49,8 +56,9 @@ def is_integer(dtype: torch.dtype) -> bool:
 
 def wrap(number: int, dtype: torch.dtype) -> int:
     """`number` as an integer dtype holds it."""
-    limits = torch.iinfo(dtype)
-    return (number - limits.min) % (1 << limits.bits) + limits.min
+    count = 1 << 8 * dtype.itemsize
+    half = count >> 1 if dtype.is_signed else 0
+    return (number + half) % count - half
 
 
 def union(*groups: Iterable[str]) -> Axes:
@@ -61,7 +69,7 @@ def show_axes(axes: Iterable[str]) -> str:
     return f"({', '.join(axes)})"
 
 
-@dataclass(frozen=True)
+@record
 class TileType:
     """A value's axes and dtype. A tile has no axis order, so the axes are kept sorted."""
 

@@ -34,8 +34,13 @@ class _Narrow(Rewriter):
         return all(ops.dtype(x) != i64 or self.ranges.fits(x, i32) for x in nodes)
 
     def small(self, node: fx.Node) -> fx.Node:
-        fits = ops.dtype(node) == i64 and self.fits(node)
-        return self.b.emit(ops.cast, self.new[node], i32) if fits else self.new[node]
+        new = self.new[node]
+        if ops.dtype(node) != i64 or not self.fits(node):
+            return new
+        if new.target is ops.constant:
+            return self.b.constant(new.args[0], i32)
+        widened = new.target is ops.cast and ops.dtype(new.args[0]) == i32
+        return new.args[0] if widened else self.b.emit(ops.cast, new, i32)
 
     def visit(self, node: fx.Node) -> Any:
         b, old, new = self.b, g.args(node), self.operands(node)

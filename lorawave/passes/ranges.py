@@ -10,14 +10,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import torch
 from torch import fx
 
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
-from lorawave.dsl.types import i1, is_integer
+from lorawave.dsl.types import i1, is_integer, record
 
 Interval = tuple[int, int]
 
@@ -25,7 +25,7 @@ INTERLEAVED = (2, 4)  # A read with such a step loads whole vectors, and picks f
 _LARGEST_SIZE = 1 << 60
 
 
-@dataclass(frozen=True)
+@record
 class Linear:
     """`constant + sum(factor * atom)`."""
 

@@ -64,6 +64,25 @@ def quoted(text: str) -> str:
     )
 
 
+def _bits(number: float) -> int:
+    return struct.unpack("<I", struct.pack("<f", number))[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def _constant(number: int, kind: str) -> str:
+    element = element_type(kind)
+    if element == "f32":
+        text = f"0x{number:08X}"
+    elif element == "i1":
+        text = str(bool(number)).lower()
+    else:
+        half = 1 << 63 if element == "index" else 1 << int(element[1:]) - 1
+        text = str((number + half) % (2 * half) - half)
+    if kind == "i1":
+        return f"arith.constant {text}"
+    return f"arith.constant {text if kind == element else f'dense<{text}>'} : {kind}"
+
+
 def _type_among(operands: Sequence[Value | float]) -> str:
     first = operands[0]
     return first.type if isinstance(first, Value) else _type_among(operands[1:])
@@ -96,9 +115,9 @@ class Ir:
 
     def effect(self, text: str, kind: str) -> Value:
         """An op with a result that must run each time it is asked for, such as a load."""
-        value = self.fresh(kind)
-        self.lines.append(f"{value.name} = {text}{self._suffix}")
-        return value
+        name = f"%v{next(self._numbers)}"
+        self.lines.append(f"{name} = {text}{self._suffix}")
+        return tuple.__new__(Value, (name, kind))  # Twice as quick as `Value(name, kind)`.
 
     def pure(self, text: str, kind: str) -> Value:
         if (value := self._known.get(text)) is None:
@@ -113,21 +132,9 @@ class Ir:
 
     def constant(self, number: float, kind: str) -> Value:
         """A scalar, or a vector filled with it."""
-        element = element_type(kind)
-        if element == "f32":
-            text = f"0x{struct.unpack('<I', struct.pack('<f', number))[0]:08X}"
-        else:
-            half = 1 << 63 if element == "index" else 1 << int(element[1:]) - 1
-            text = (
-                str(bool(number)).lower()
-                if element == "i1"
-                else str((int(number) + half) % (2 * half) - half)
-            )
-        if kind == "i1":
-            return self.pure(f"arith.constant {text}", kind)
-        return self.pure(
-            f"arith.constant {text if kind == element else f'dense<{text}>'} : {kind}", kind
-        )
+        # Floats go by their bits, since 0.0 == -0.0.
+        whole = _bits(number) if kind.endswith(("f32", "f32>")) else int(number)
+        return self.pure(_constant(whole, kind), kind)
 
     def value(self, operand: Value | float, kind: str) -> Value:
         return operand if isinstance(operand, Value) else self.constant(operand, kind)
@@ -135,15 +142,16 @@ class Ir:
     def op(self, name: str, *operands: Value | float) -> Value:
         """An op whose operands and result have one type. Numbers take it from the others."""
         kind = _type_among(operands)
-        names = [(x if isinstance(x, Value) else self.constant(x, kind)).name for x in operands]
-        return self.pure(f"{name} {', '.join(names)} : {kind}", kind)
+        for x in operands:
+            name += f" {(x if isinstance(x, Value) else self.constant(x, kind)).name},"
+        return self.pure(f"{name[:-1]} : {kind}", kind)
 
     def convert(self, name: str, value: Value, element: str) -> Value:
         kind = retyped(value.type, element)
         return (
             value
             if kind == value.type
-            else self.pure(f"{name} {value} : {value.type} to {kind}", kind)
+            else self.pure(f"{name} {value.name} : {value.type} to {kind}", kind)
         )
 
     def resize(self, value: Value, element: str, signed: bool = True) -> Value:

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,10 +19,10 @@ from lorawave.codegen.gpu.vendors.base import Vendor
 from lorawave.codegen.gpu.vendors.nvidia import ptx
 from lorawave.codegen.mlir.ir import Value, register_type
 from lorawave.dsl import ops
-from lorawave.dsl.types import bf16, f16, i1, i32, i64, wrap
+from lorawave.dsl.types import bf16, f16, i1, i32, i64, record, wrap
 
 
-@dataclass(frozen=True)
+@record
 class Shifted:
     """`base + offset`. `bits` are those that `base` may have set. With no base it is a constant."""
 
@@ -38,13 +37,13 @@ class Shifted:
         return self.bits & -self.bits or 1 << 62
 
 
-@dataclass(frozen=True)
+@record
 class Half:
     word: Value
     high: bool
 
 
-@dataclass(frozen=True)
+@record
 class Zeroed:
     """A half where `kept` is true, and else zero."""
 
@@ -52,13 +51,13 @@ class Zeroed:
     kept: Value
 
 
-@dataclass(frozen=True)
+@record
 class Rounded:
     value: Value
     dtype: torch.dtype
 
 
-@dataclass(frozen=True)
+@record
 class Shuffled:
     """What another lane holds in `value`. Its number is `lane`, with our bits in `own`."""
 
@@ -67,7 +66,7 @@ class Shuffled:
     own: int = 0
 
 
-@dataclass(frozen=True)
+@record
 class Flag:
     word: Value
     bit: int

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -30,29 +32,15 @@ def ptx(
     A result is a type, or a value that the instruction updates in place.
     """
     inputs = [x for x in results if isinstance(x, Value)]
-    kinds = [x.type if isinstance(x, Value) else x for x in results]
-    rules = [f"={_CONSTRAINTS[kind]}" for kind in kinds] + [str(n) for n in range(len(inputs))]
-
-    def listed(first: int, count: int) -> str:
-        names = ",".join(f"${n}" for n in range(first, first + count))
-        return names if count == 1 else f"{{{names}}}"
-
-    names = {"out": listed(0, len(kinds))}
-    for number, operand in enumerate(operands):
-        values = (
-            [] if isinstance(operand, int) else [operand] if isinstance(operand, Value) else operand
-        )
-        names[str(number)] = listed(len(rules), len(values)) if values else str(operand)
-        rules += [_CONSTRAINTS[x.type] for x in values]
-        inputs += values
-    text = re.sub(r"%(out|\d+)", lambda match: names[match[1]], text)
-    kind = kinds[0] if len(kinds) == 1 else f"!llvm.struct<({', '.join(kinds)})>" if kinds else "()"
-    fixed = not pure or ".sync" in text  # What a whole warp does together must not be moved.
-    constraints = ",".join(rules if pure else [*rules, "~{memory}"])
-    call = (
-        f'llvm.inline_asm {"has_side_effects " * fixed}"{text}", "{constraints}" '
-        f"{', '.join(x.name for x in inputs)} : ({', '.join(x.type for x in inputs)}) -> {kind}"
-    )
+    tied, shapes = len(inputs), list[int | str]()
+    for operand in operands:
+        values = [operand] if isinstance(operand, Value) else operand
+        shapes.append(str(values) if isinstance(values, int) else len(values))
+        inputs += () if isinstance(values, int) else values
+    kinds = tuple([x.type if isinstance(x, Value) else x for x in results])
+    names, types = zip(*inputs) if inputs else ((), ())
+    head, tail, kind = _call(text, tuple(shapes), types, kinds, tied, pure)
+    call = f"{head} {', '.join(names)} : {tail}"
     if not kinds:
         ir.statement(call)
         return []
@@ -60,8 +48,38 @@ def ptx(
     if len(kinds) == 1:
         return [whole]
     return [
-        ir.effect(f"llvm.extractvalue {whole}[{n}] : {kind}", each) for n, each in enumerate(kinds)
+        ir.effect(f"llvm.extractvalue {whole.name}[{n}] : {kind}", x) for n, x in enumerate(kinds)
     ]
+
+
+@functools.lru_cache(maxsize=1024)
+def _call(
+    text: str,
+    shapes: tuple[int | str, ...],
+    types: tuple[str, ...],
+    kinds: tuple[str, ...],
+    tied: int,
+    pure: bool,
+) -> tuple[str, str, str]:
+    """The text before and after the inputs, and the result's type.
+
+    An operand's shape is the number of its registers, or an immediate's text.
+    """
+    registers = (f"${n}" for n in itertools.count())
+
+    def listed(count: int) -> str:
+        names = ",".join(itertools.islice(registers, count))
+        return names if count == 1 else f"{{{names}}}"
+
+    names, _ = {"out": listed(len(kinds))}, listed(tied)
+    names |= {str(n): x if isinstance(x, str) else listed(x) for n, x in enumerate(shapes)}
+    text = re.sub(r"%(out|\d+)", lambda match: names[match[1]], text)
+    rules = [f"={_CONSTRAINTS[kind]}" for kind in kinds] + [str(n) for n in range(tied)]
+    rules += [_CONSTRAINTS[kind] for kind in types[tied:]] + ["~{memory}"] * (not pure)
+    kind = kinds[0] if len(kinds) == 1 else f"!llvm.struct<({', '.join(kinds)})>" if kinds else "()"
+    fixed = not pure or ".sync" in text  # What a whole warp does together must not be moved.
+    head = f'llvm.inline_asm {"has_side_effects " * fixed}"{text}", "{",".join(rules)}"'
+    return head, f"({', '.join(types)}) -> {kind}", kind
 
 
 def uniform(ir: Ir, value: Value) -> Value:
@@ -84,8 +102,7 @@ class Nvidia(Vendor):
     consumers = 0
 
     def _function(self, instruction: str, *operands: Value, kind: str = "f32") -> Value:
-        listed = ", ".join(f"%{n}" for n in range(len(operands)))
-        text = f"{instruction} %out, {listed};"
+        text = f"{instruction} %out, {'%0, %1' if operands[1:] else '%0'};"
         return ptx(self.ir, text, *operands, results=[kind], pure=True)[0]
 
     def exp2(self, x: Value) -> Value:
