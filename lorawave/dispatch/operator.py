@@ -107,13 +107,16 @@ class Operator(Generic[In, Out]):
     def _flat(self, inputs: In) -> list[Any]:
         values = self.inputs.flatten(inputs)
         if torch.compiler.is_compiling() or private.any_autocast():
+            right = None
             for place in self._cast:
-                values[place] = _autocast(values[place])
+                if isinstance(x := values[place], Tensor) and x.dtype != right:
+                    values[place] = x = _autocast(x)
+                    right = x.dtype
         return values
 
 
-def _autocast(x: Any) -> Any:
-    if isinstance(x, Tensor) and x.dtype in _FLOATS:
+def _autocast(x: Tensor) -> Tensor:
+    if x.dtype in _FLOATS:
         kind = "cuda" if x.is_cuda else x.device.type
         if kind != "meta" and torch.is_autocast_enabled(kind):
             return x if x.dtype == (dtype := torch.get_autocast_dtype(kind)) else x.to(dtype)

@@ -21,6 +21,7 @@ from lorawave import jit
 from lorawave.compiled import CompiledKernel, emulation
 from lorawave.dsl.errors import TraceError
 from lorawave.runtime import private
+from lorawave.runtime.binding import span
 from lorawave.runtime.launch import run
 from lorawave.runtime.signatures import picker
 
@@ -158,6 +159,8 @@ class _Recorder(TorchFunctionMode):
             for n, x in enumerate(arguments)
         ]
         self._allocators: dict[int, Callable[[], Tensor]] = {}
+        self._zeros: set[int] = set()
+        self._needed: set[int] = set()  # In the layout that they were made with.
         self._steps: list[tuple[Getter | _Launch, Collection[int]]] = []
         self._used: set[int] = set()  # By the step that is being made.
 
@@ -182,6 +185,7 @@ class _Recorder(TorchFunctionMode):
             self._marked(result, slot := self._new_slot())
             if func in _EMPTY or func in _ZEROS:
                 self._allocators[slot] = _allocator(result, func in _ZEROS)
+                self._zeros.update([slot] if func in _ZEROS else ())
             else:
                 self._torch_step(func, args, kwargs, slot)
         return result
@@ -199,8 +203,13 @@ class _Recorder(TorchFunctionMode):
         """Ends the recording."""
         absent = self._new_slot()
         slots = [absent if x is None else _base(x).slot for x in results]
-        for n, x in enumerate(results):
-            if x is not None and not _is_whole(x):
+        free = {x for x in slots if slots.count(x) == 1 and x in self._allocators} - self._needed
+        for n, (x, slot) in enumerate(zip(results, slots)):
+            if x is None or _is_whole(x):
+                continue
+            if slot in free and span(x) == x.untyped_storage().nbytes():
+                self._allocators[slot] = _allocator(x, slot in self._zeros)  # It saves the view.
+            else:
                 slots[n] = self._new_slot()
                 self._assign(slots[n], self._getter(x))
         self._steps.append((len, slots))  # It does nothing, but counts as a use.
@@ -243,6 +252,7 @@ class _Recorder(TorchFunctionMode):
             return lambda _: value
         slot, layout, shift = self._slot(value), (value.shape, value.stride()), _shift(value)
         if _is_whole(value):
+            self._needed.add(slot)
             return operator.itemgetter(slot)
         return lambda slots: slots[slot].as_strided(*layout, slots[slot].storage_offset() + shift)
 

@@ -53,6 +53,7 @@ BODIES = {
     "pieces": lambda a, b, n: difference(torch.cat([b, a.split(1)[2]]), a.new_ones(4, 4), n),
     "assigned": assigned,
     "chain": chain,
+    "turned": lambda a, b, n: difference(a, b, n).T,
     "out": lambda a, b, n: torch.neg(difference(a, b, n), out=torch.empty_like(a)),
     "unwritten": lambda a, b, n: torch.empty_like(a),
     "reads": lambda a, b, n: difference(a, b, int(b[0, 0] > 0)),
