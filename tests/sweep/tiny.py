@@ -81,6 +81,8 @@ _SPECIAL = {
     **{kind: dict(image_size=32) for kind in ("convnext", "convnextv2", "dinov3_convnext")},
     "sam3_lite_text_text_model": dict(num_hidden_layers=3),
     "xmod": dict(default_language="en_XX"),
+    # Of its three million ReLUs, rounding flips one whatever the weights.
+    "efficientloftr": dict(activation_function="gelu", mlp_activation_function="gelu"),
     "yolos": dict(image_size=[64, 64], num_detection_tokens=4),
     "vits": dict(speaking_rate=1e4),
     "glm5_next_text": dict(index_kpool=2),
