@@ -18,7 +18,7 @@ from lorawave.codegen.jobs import after_fork
 from lorawave.runtime.artifact import Artifact
 from lorawave.runtime.binding import Call, span
 from lorawave.runtime.files import reading
-from lorawave.runtime.launch import Launch, grid, packer
+from lorawave.runtime.launch import Launch, Slots, grid
 
 _MAX_WORKGROUPS = (1 << 31) - 1
 _MAX_WORKERS = 64
@@ -109,7 +109,7 @@ class CpuLauncher:
         self._modules: dict[_Device, _Module] = {}
 
     def prepare(self, call: Call) -> Launch:
-        count, pack = grid(self.entry, call, _MAX_WORKGROUPS), packer(self.entry, call)
+        count, pack = grid(self.entry, call, _MAX_WORKGROUPS), Slots(self.entry, call).pack
 
         def launch(
             tensors: Sequence[torch.Tensor], at: Sequence[int], scalars: Sequence[Any]

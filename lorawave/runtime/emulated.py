@@ -18,7 +18,7 @@ from lorawave.dsl.types import i64, wrap
 from lorawave.emulators.lanes import LaneProgram, Region
 from lorawave.runtime.artifact import Artifact
 from lorawave.runtime.binding import Call, span
-from lorawave.runtime.launch import Launch, grid, packer
+from lorawave.runtime.launch import Launch, Slots, grid
 
 # For axes left to the target. It is unlike any target's, which exposes dependence on it.
 _TILE = 48
@@ -52,7 +52,7 @@ class LaneLauncher:
 
     def prepare(self, call: Call) -> Launch:
         count = grid(self.entry, call, self.target.max_workgroups, _PROCESSORS)
-        pack = packer(self.entry, call)
+        pack = Slots(self.entry, call).pack
 
         def launch(
             tensors: Sequence[torch.Tensor], at: Sequence[int], scalars: Sequence[Any]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import itertools
 import struct
 import threading
@@ -15,13 +16,15 @@ from lorawave.codegen import targets
 from lorawave.codegen.abi import COUNTER_BYTES, Entry
 from lorawave.runtime.artifact import Artifact
 from lorawave.runtime.binding import Call
-from lorawave.runtime.launch import Launch, driver, grid, multiprocessors, packer
+from lorawave.runtime.launch import Launch, Slots, driver, grid, multiprocessors
 from lorawave.runtime.private import current_stream, on_device, profiling
 
 _END_OF_EXTRA = {"cuda": 0, "hip": 3}
 _KEPT_BYTES = 512 << 10
-_kept: dict[torch.device, Iterator[int]] = {}
-_in_order = threading.Lock()
+_LIST_BYTES = 48
+_kept: dict[int, Iterator[int]] = {}  # By the device's number.
+# A device's lock also guards each launch's parameters until the driver has copied them.
+_in_order: dict[int, threading.Lock] = {}
 
 
 def _kept_scratch(device: torch.device) -> Iterator[int]:
@@ -32,20 +35,18 @@ def _kept_scratch(device: torch.device) -> Iterator[int]:
     """
     kept = torch.empty((2, COUNTER_BYTES + _KEPT_BYTES), dtype=torch.uint8, device=device).zero_()
     torch.cuda.synchronize(device)  # A running kernel may still have that memory.
-    return _kept.setdefault(device, map(torch.Tensor.data_ptr, itertools.cycle(kept)))
+    return _kept.setdefault(device.index, map(torch.Tensor.data_ptr, itertools.cycle(kept)))
 
 
-class _Extra(threading.local):
-    """The list through which both drivers take packed parameters. They copy them at the launch.
+def _extra(size: int, fixed: bytes, end: int) -> tuple[memoryview, int]:
+    """The list through which both drivers take packed parameters, and its address.
 
-    Here it is followed by what it points to: their size, and then the parameters themselves.
+    It is followed by what it points to: their size, room for `size` bytes, and the `fixed` ones.
     """
-
-    def __init__(self, size: int, end: int) -> None:
-        buffer = ctypes.create_string_buffer(48 + size)
-        self.address = at = ctypes.addressof(buffer)
-        struct.pack_into("<6Q", buffer, 0, 1, at + 48, 2, at + 40, end, size)
-        self.parameters = memoryview(buffer).cast("B")[48:]
+    buffer = bytearray(_LIST_BYTES + size) + fixed
+    at = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+    struct.pack_into("<6Q", buffer, 0, 1, at + _LIST_BYTES, 2, at + 40, end, size + len(fixed))
+    return memoryview(buffer)[_LIST_BYTES:], at
 
 
 class GpuLauncher:
@@ -54,8 +55,6 @@ class GpuLauncher:
         self.target = targets.GPUS[artifact.target]
         self._may_start_early = b"griddepcontrol.wait" in self.code
         self._functions: dict[int, Any] = {}
-        self._layout = struct.Struct(f"<Q{8 * len(entry.slots)}s")  # The scratch, then the slots.
-        self._extra = _Extra(self._layout.size, _END_OF_EXTRA[self.target.driver])
 
     def prepare(self, call: Call) -> Launch:
         entry, device, index = self.entry, call.device, call.device.index
@@ -67,23 +66,28 @@ class GpuLauncher:
         start = early = vendor.starter(self._functions[index], entry, count)
         if self._may_start_early:
             early = vendor.starter(self._functions[index], entry, count, early=True)
-        extra, fill, pack = self._extra, self._layout.pack_into, packer(entry, call)
+        slots = Slots(entry, call)
+        layout = struct.Struct(f"<Q{slots.codes}")  # The scratch comes first.
+        parameters, extra = _extra(layout.size, slots.fixed, _END_OF_EXTRA[self.target.driver])
+        fill = functools.partial(layout.pack_into, parameters, 0)
+        in_order = _in_order.setdefault(index, threading.Lock())
         room, skipped = entry.room(count), COUNTER_BYTES - entry.counter_bytes
 
         def launch(
             tensors: Sequence[torch.Tensor], at: Sequence[int], scalars: Sequence[Any]
         ) -> None:
-            if (stream := current_stream(index)) or room > _KEPT_BYTES:
-                scratch = 0
-                if room:
-                    owned = torch.empty(room, dtype=torch.uint8, device=device)
-                    scratch = (owned.zero_() if entry.counter_bytes else owned).data_ptr()
-                fill(extra.parameters, 0, scratch, pack(at, scalars))
-                return start(stream, extra.address)
-            with _in_order:  # A kernel that has no counter leaves that of the others at zero.
-                scratch = next(_kept.get(device) or _kept_scratch(device)) + skipped if room else 0
-                fill(extra.parameters, 0, scratch, pack(at, scalars))
+            stream, scratch = current_stream(index), 0
+            if not (usual := not stream and room <= _KEPT_BYTES) and room:
+                owned = torch.empty(room, dtype=torch.uint8, device=device)
+                scratch = (owned.zero_() if entry.counter_bytes else owned).data_ptr()
+            with in_order:
+                if usual and room:  # A kernel without a counter leaves that of the others at zero.
+                    scratch = next(_kept.get(index) or _kept_scratch(device)) + skipped
+                try:
+                    fill(scratch, *at, *scalars)
+                except (struct.error, OverflowError):
+                    fill(scratch, *at, *slots.fitted(scalars))
                 # A profile would count an early start's wait as the kernel's own time.
-                (start if profiling() else early)(0, extra.address)
+                (early if usual and not profiling() else start)(stream, extra)
 
         return on_device(device, launch)

@@ -43,29 +43,27 @@ def run(launch: Launch, tensors: Iterable[torch.Tensor], scalars: Iterable[Any])
     launch(given := list(tensors), [x.data_ptr() for x in given], list(scalars))
 
 
-def packer(entry: Entry, call: Call) -> Callable[[Sequence[int], Sequence[Any]], bytes]:
-    """From addresses and scalars to the slots' bytes. Sizes and strides are packed once, here."""
-    steps = {name: strides(tensor) for name, tensor in call.tensors.items()}
-    fixed = [
-        call.sizes[slot.name] if slot.kind == "size" else steps[slot.name][slot.dim]
-        for slot in entry.slots
-        if slot.kind in ("size", "stride")
-    ]
-    tail = struct.pack(f"<{len(fixed)}q", *fixed)
-    floats = [isinstance(value, float) for value in call.scalars.values()]
-    codes = "".join("f4x" if f else "q" for f in floats)
-    layout = struct.Struct(f"<{len(call.tensors)}Q{codes}{len(tail)}s").pack
+class Slots:
+    """A call's slots: addresses and scalars, in `struct`'s `codes`, and then what is `fixed`."""
 
-    def pack(addresses: Sequence[int], scalars: Sequence[Any]) -> bytes:
-        try:
-            return layout(*addresses, *scalars, tail)
-        except (struct.error, OverflowError):  # An unsigned integer, or too large a float.
-            fits = [
-                ctypes.c_float(x).value if f else wrap(int(x), i64) for x, f in zip(scalars, floats)
-            ]
-            return layout(*addresses, *fits, tail)
+    def __init__(self, entry: Entry, call: Call) -> None:
+        steps = {name: strides(tensor) for name, tensor in call.tensors.items()}
+        fixed = [
+            call.sizes[slot.name] if slot.kind == "size" else steps[slot.name][slot.dim]
+            for slot in entry.slots
+            if slot.kind in ("size", "stride")
+        ]
+        self.fixed = struct.pack(f"<{len(fixed)}q", *fixed)
+        self._floats = [isinstance(value, float) for value in call.scalars.values()]
+        self.codes = "Q" * len(call.tensors) + "".join("f4x" if f else "q" for f in self._floats)
 
-    return pack
+    def fitted(self, scalars: Sequence[Any]) -> list[Any]:
+        """`struct` refuses an unsigned integer, and too large a float."""
+        pairs = zip(scalars, self._floats)
+        return [ctypes.c_float(x).value if f else wrap(int(x), i64) for x, f in pairs]
+
+    def pack(self, addresses: Sequence[int], scalars: Sequence[Any]) -> bytes:
+        return struct.pack(f"<{self.codes}", *addresses, *self.fitted(scalars)) + self.fixed
 
 
 def grid(entry: Entry, call: Call, limit: int, processors: int = 0) -> int:
