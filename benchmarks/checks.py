@@ -70,3 +70,16 @@ def lora(x: Tensor, weight: Tensor, a: Tensor, b: Tensor, dropout: float) -> Pai
     wide = {name: _widened(leaf) for name, leaf in leaves.items()}
     expected = _results(through(reference.lora_linear), wide, grad)
     return {name: (found[name], expected[name]) for name in found}
+
+
+def loss(x: Tensor, weight: Tensor, target: Tensor) -> Pairs:
+    """Of every 16th token."""
+
+    def through(function: Callable[..., Tensor], target: Tensor) -> Callable[..., Tensor]:
+        return lambda x: function(x, weight.to(x.dtype), target, reduction="none")
+
+    grad = torch.randn(len(x), device=x.device)
+    found = _results(through(ops.linear_cross_entropy, target), {"x": x}, grad)
+    exact = through(reference.linear_cross_entropy, target[::16])
+    expected = _results(exact, {"x": _widened(x[::16])}, grad[::16])
+    return {name: (found[name][::16], expected[name]) for name in found}

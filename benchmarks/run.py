@@ -25,12 +25,13 @@ import torch
 from layers import int4, output, qkv
 from measure import BRIEF_TIME, COMPILE, HOST, MEMORY, Result, Row, measure
 from overheads import attention_launch, cold_compile
-from workloads import attention, decoding, dense_attention, gemm, lora
+from workloads import attention, decoding, dense_attention, gemm, lora, loss
 
 LONG, SHORT, LARGE = (4, 16, 4096, 128), (16, 12, 1024, 64), (8192, 4096, 4096)
 SMALL, CPU_HEADS, CPU_LINEAR = (16384, 1024, 1024), (1, 8, 2048, 64), (1024, 1024, 1024)
 TINY, CACHE = (128, 512, 512), (8, 8, 8192, 128)  # The cache is 256 MiB, five times an H100's L2.
 QKV, MERGED = (4, 2048, 4096, 32, 8, 128), (4, 32, 2048, 128)
+HEAD = (8192, 2048, 128256)  # Tokens, features and words.
 FLEX_LENGTHS = (512, 4096, 16384)  # FlexAttention compiles anew for each.
 
 
@@ -53,6 +54,10 @@ def attention_row(
 def lora_row(device: str, shape: tuple[int, ...], backward: bool, goal: float) -> Row:
     make = partial(lora, shape=shape, backward=backward, dropout=0.1 * backward)
     return Row(device, _name("LoRA", shape, backward, ", dropout 0.1" * backward), goal, make)
+
+
+def loss_row(device: str, shape: tuple[int, ...], goal: float | None = None) -> Row:
+    return Row(device, _name("loss", shape, True), goal, partial(loss, shape=shape))
 
 
 def int4_row(shape: tuple[int, ...], backward: bool, goal: float, symmetric: bool = False) -> Row:
@@ -102,6 +107,11 @@ ROWS = [
     lora_row("cuda", LARGE, False, 1.3),
     lora_row("cuda", LARGE, True, 1.2),
     lora_row("cuda", SMALL, True, 1.8),
+    loss_row("cuda", HEAD, 1.1),
+    loss_row("cuda", (4096, 4096, 128256), 1.1),
+    loss_row("cuda", (1024, 2048, 128256), 1.1),
+    loss_row("cuda", (4096, 896, 151936)),
+    loss_row("cuda", (8192, 768, 32128)),
     int4_row((4096, 4096, 32), True, 1 / 3),
     int4_row((4096, 4096, 32), True, 1 / 3, symmetric=True),
     int4_row((14336, 4096, 256), True, 1 / 3),
@@ -125,6 +135,7 @@ ROWS = [
     ),
     memory_row(attention_row("cuda", LONG, True, 1.1)),
     memory_row(lora_row("cuda", LARGE, True, 1.1)),
+    memory_row(loss_row("cuda", HEAD)),
     memory_row(int4_row((4096, 4096, 32), True, 0.5)),
     memory_row(int4_row((14336, 4096, 256), True, 0.5)),
     Row("cuda", "host time: one GEMM launch", 15, partial(gemm, size=128, alone=True), HOST),
@@ -135,6 +146,7 @@ ROWS = [
     attention_row("cpu", CPU_HEADS, True, 0.5),
     lora_row("cpu", CPU_LINEAR, False, 1.3),
     lora_row("cpu", CPU_LINEAR, True, 1.0),
+    loss_row("cpu", (512, 256, 32128), 1.0),
     *(compile_row(work, target) for target in ("cpu", "sm_90a") for work in ("attention", "LoRA")),
 ]
 

@@ -201,6 +201,22 @@ def lora(
     )
 
 
+def loss(device: str, shape: tuple[int, int, int]) -> Workload:
+    """A frozen head. The yardstick is torch's whole loss on a CPU, else its two products alone."""
+    tokens, features, words = shape
+    x = torch.randn(tokens, features, device=device, dtype=_dtype(device), requires_grad=True)
+    weight = torch.randn(words, features, device=device, dtype=x.dtype) * (2 / features**0.5)
+    target = torch.randint(words, (tokens,), device=device)
+    ours, plain = (
+        _step(partial(library.linear_cross_entropy, x, weight, target), [x], True)
+        for library in (ops, reference)
+    )
+    peers = {"two products": _step(lambda: x @ weight.T @ weight, [], False), "torch": plain}
+    if device == "cpu":
+        peers = dict(reversed(peers.items()))
+    return Workload({"lorawave": ours, **peers}, None, partial(checks.loss, x, weight, target))
+
+
 def gemm(device: str, size: int, alone: bool = False) -> Workload:
     """The playground's kernel, as a user would write it."""
     kernel = runpy.run_path(str(PLAYGROUND / "gemm.py"))["gemm"]
