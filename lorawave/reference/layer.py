@@ -22,12 +22,12 @@ _ACTIVATIONS: dict[str, Any] = {
 
 
 def project_heads(x: Tensor, heads: Heads) -> tuple[Any, Any, Any]:
-    z = _norm(x, heads.norm)
+    z = normalize(x, heads.norm)
 
     def part(linear: Linear, norm: Norm, turns: bool) -> Tensor | None:
         if linear.weight is None:
             return None
-        y = _norm(_linear(z, linear), norm).unflatten(2, (-1, heads.size)).transpose(1, 2)
+        y = normalize(_linear(z, linear), norm).unflatten(2, (-1, heads.size)).transpose(1, 2)
         if heads.cos is None or heads.sin is None or not turns:
             return y
         turned, rest = y.tensor_split([heads.cos.shape[2]], 3)
@@ -55,7 +55,7 @@ def attention_half(
 
 
 def mlp_half(x: Tensor, hidden: Hidden, output: Output) -> Tensor:
-    z, activation = _norm(x, hidden.norm), _ACTIVATIONS[hidden.activation]
+    z, activation = normalize(x, hidden.norm), _ACTIVATIONS[hidden.activation]
     up = _linear(z, hidden.up)
     h = activation(up) if hidden.gate.weight is None else activation(_linear(z, hidden.gate)) * up
     return _output(_dropout(h, hidden.dropout), output, x)
@@ -63,7 +63,7 @@ def mlp_half(x: Tensor, hidden: Hidden, output: Output) -> Tensor:
 
 def _output(h: Tensor, output: Output, residual: Tensor) -> Tensor:
     y = _dropout(_linear(h, output.linear), output.dropout) * output.scale
-    return residual + _norm(y, output.norm)
+    return residual + normalize(y, output.norm)
 
 
 def _dropout(x: Tensor, how: Dropout) -> Tensor:
@@ -80,7 +80,7 @@ def _linear(x: Tensor, linear: Linear) -> Tensor:
     return y + scaling * functional.linear(down, b.to(x.dtype))
 
 
-def _norm(x: Tensor, norm: Norm) -> Tensor:
+def normalize(x: Tensor, norm: Norm) -> Tensor:
     if norm.weight is None:
         return x
     wide = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(-1, (-1, len(norm.weight)))

@@ -235,6 +235,16 @@ def test_the_parts_around_a_cache(place, used):
     assert_matches(call, parts.inputs, place, TABLES)
 
 
+@pytest.mark.parametrize(("width", "centred"), [(896, False), full(5120, True), full(16384, False)])
+def test_a_norm_alone(place, width, centred):
+    parts = Parts(tokens=(3, 7), width=width, centred=centred).normed()
+
+    def call(library, **x):
+        return halves(library).normalize(x["x"][:, 2:], parts.norm_of(x, "pre"))
+
+    assert_matches(call, parts.inputs, place)
+
+
 @interpreted
 @pytest.mark.parametrize("tokens", [(0, 5), (2, 0)])
 def test_no_tokens(place, tokens):

@@ -3,6 +3,7 @@
 from lorawave.ops.layer.attention import attention_half, project_output
 from lorawave.ops.layer.heads import project_heads
 from lorawave.ops.layer.mlp import mlp_half
+from lorawave.ops.layer.norms import normalize
 from lorawave.ops.layer.records import Dropout, Heads, Hidden, Linear, Norm, Output
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "Output",
     "attention_half",
     "mlp_half",
+    "normalize",
     "project_heads",
     "project_output",
 ]

@@ -51,11 +51,21 @@ def _norm(name: str, norm: Norm, x: Tensor, features: int) -> None:
         _tensor(f"{name}.bias", norm.bias, x, K=norm.weight.shape[0])
 
 
-def hidden(x: Tensor, given: Hidden) -> int:
-    """Gives its features."""
+def _input(x: Tensor) -> None:
     check_tensor("x", x, FLOATS)
     if x.dim() == 0:
         raise invalid("x", "has shape [], but must be [..., E]")
+
+
+def normed(x: Tensor, given: Norm) -> None:
+    _input(x)
+    check_tensor("norm.weight", given.weight, FLOATS)
+    _norm("norm", given, x, x.shape[-1])
+
+
+def hidden(x: Tensor, given: Hidden) -> int:
+    """Gives its features."""
+    _input(x)
     if given.activation not in ACTIVATIONS:
         known = ", ".join(ACTIVATIONS)
         raise invalid("hidden.activation", f"is {given.activation!r}, but must be one of {known}")

@@ -1,14 +1,17 @@
-"""The launches of a norm, and of linear layers after one. Activations have a row for each token."""
+"""The launches of a norm and of linear layers after one, and the operator of a norm alone."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lorawave.dispatch import operator
 from lorawave.kernels import norm as kernels
 from lorawave.ops import sums
+from lorawave.ops.arguments import with_unit_stride
+from lorawave.ops.layer import checks
 from lorawave.ops.layer.gradients import Gradients
 from lorawave.ops.layer.linears import Backward
 from lorawave.ops.layer.records import Norm
@@ -66,3 +69,29 @@ def through(
         z = forward(x, norm, dtype) if layers.needs_input else None
     layers.to_parameters(z)
     return dx
+
+
+class Inputs(NamedTuple):
+    x: Tensor
+    norm: Norm
+
+
+class Results(NamedTuple):
+    y: Tensor
+
+
+def normalize(x: Tensor, norm: Norm) -> Tensor:
+    """A norm on its own, such as the one after a model's last layer."""
+    return _normalize(Inputs(x, norm)).y
+
+
+@operator("normalize", outputs=["y"], unsaved=["y"], check=lambda given: checks.normed(*given))
+def _normalize(given: Inputs) -> Results:
+    return Results(into(given.x.new_empty(given.x.shape), *given))
+
+
+@_normalize.backward
+def _(given: Inputs, _: Results, grads: Results, wanted: frozenset[str]) -> dict[str, Any]:
+    book = Gradients(wanted, {})
+    dx = backward(book, "norm", given.norm, given.x, with_unit_stride(grads.y))
+    return book.finished() | {"x": dx}
