@@ -308,3 +308,10 @@ def test_parts_that_do_not_fit_are_named(name, shape, message):
     parts = Parts().attention().normed()
     with pytest.raises(lw.KernelError, match=message):
         parts.attention_call()(ops, **parts.inputs | {name: torch.zeros(shape, dtype=BF16)})
+
+
+def test_a_trained_rotary_embedding_is_refused():
+    parts = Parts().attention()
+    parts.inputs["sin"].requires_grad_()
+    with pytest.raises(lw.KernelError, match=r"'heads\.sin' requires a gradient"):
+        parts.attention_call()(ops, **parts.inputs)

@@ -112,6 +112,8 @@ def heads(x: Tensor, given: Heads) -> None:
 def _tables(x: Tensor, cos: Any, sin: Any, size: int) -> None:
     for name, table in (("heads.cos", cos), ("heads.sin", sin)):
         _tensor(name, table, x, B=None, S=x.shape[1], rotated=None)
+        if table.requires_grad and torch.is_grad_enabled():
+            raise invalid(name, "requires a gradient, which the rotary embedding does not give")
         batch, _, turned = table.shape
         if batch not in (1, x.shape[0]) or turned % 2 or not 0 < turned <= size:
             wanted = f"[1 or {x.shape[0]}, {x.shape[1]}, an even number up to {size}]"
