@@ -56,7 +56,7 @@ def seed_tensor(seed: Any, device: torch.device) -> Tensor:
         check_tensor("seed", seed, [torch.int64])
         if seed.numel() != 1:
             raise invalid("seed", f"must have one element, but its shape is {list(seed.shape)}")
-        return seed.reshape(()).to(device)
+        return seed if not seed.dim() and seed.device == device else seed.reshape(()).to(device)
     seed = integer("seed", seed)
     if not -(1 << 63) <= seed < 1 << 64:
         raise invalid("seed", f"is {seed}, which does not fit 64 bits")

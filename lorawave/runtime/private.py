@@ -33,14 +33,10 @@ _guards = _find("torch._C._dynamo.guards:TensorGuards")
 
 
 def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A test that passes only tensors of these types, dtypes, devices, shapes and strides."""
+    """A test that passes only distinct tensors of these types, dtypes, devices and layouts."""
     if _guards is None:
         return lambda *_: False
-    make = functools.partial(_guards, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    if len(set(map(id, tensors))) == len(tensors):
-        return make(*tensors).check
-    each, check = list(map(make, tensors)), _guards.check  # One guard takes no tensor twice.
-    return lambda *others: all(map(check, each, others))
+    return _guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def allocator(like: Tensor) -> Callable[[], Tensor]:

@@ -72,8 +72,18 @@ class BySignature(Generic[T]):
             return make()
         value = remember(self._exact, exact, make)
         alike = remember(self._guarded, key, list)
-        alike[:] = [(guard(tensors), value), *alike[: _ALIKE - 1]]
+        alike[:] = [(_guard(tensors), value), *alike[: _ALIKE - 1]]
         return value
+
+
+def _guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Torch's takes no tensor twice, so one that repeats here has to repeat in the same places."""
+    firsts: dict[int, int] = {}
+    owners = picker([firsts.setdefault(id(x), n) for n, x in enumerate(tensors)])
+    passes = guard((distinct := picker(list(firsts.values())))(tensors))
+    if len(firsts) == len(tensors):
+        return passes
+    return lambda *xs: all(map(operator.is_, xs, owners(xs))) and passes(*distinct(xs))
 
 
 def addresses(tensors: Sequence[Tensor]) -> list[int] | None:
