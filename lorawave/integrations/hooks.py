@@ -12,8 +12,6 @@ from torch.nn.modules import module as everywhere
 
 from lorawave.runtime import private
 
-OWN_CLASS = "_lorawave_own_class"  # Where a patched layer's class keeps the one that it replaced.
-
 # Their hooks and layers hand masks on unread.
 _TRUSTED = ("transformers.", "torch.", "lorawave.", "peft.", "accelerate.", "deepspeed.")
 

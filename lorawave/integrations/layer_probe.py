@@ -8,6 +8,7 @@ with `reference.layer`. That takes a few milliseconds for each class and configu
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -21,8 +22,10 @@ from lorawave.integrations.families import Family
 from lorawave.integrations.layer_parts import Reading, inputs_of, located
 from lorawave.integrations.layer_run import Call, Run, source_of
 from lorawave.integrations.report import SITE
+from lorawave.integrations.subclasses import OWN_CLASS
 from lorawave.integrations.transformers_attention import SEED, STAND_IN
 from lorawave.integrations.transformers_masks import Visibility
+from lorawave.ops.layer import Norm
 from lorawave.reference import layer as twins
 from lorawave.reference.dropout import dropout
 from lorawave.runtime import private
@@ -52,8 +55,26 @@ def obstacle(layer: Any, own: Any, reading: Reading) -> str | None:
     sizes = [x.shape for module in reading.modules for x in module.parameters(False)]
     key = code_of(own, reading), *map(_settings, holders), *sizes
     if key not in outcomes:
-        outcomes[key] = private.unobserved(partial(_outcome, layer, own, reading.family))
+        outcomes[key] = private.unobserved(
+            partial(_outcome, own, lambda: _StandIn(layer, own, reading.family).agrees())
+        )
     return outcomes[key]
+
+
+def norm_obstacle(norm: Any, family: Family) -> str | None:
+    """The same check for a norm on its own."""
+    own = getattr(norm, OWN_CLASS, type(norm))
+    if owner := _foreign(own.forward):
+        return f"the forward of {own.__name__} is from {owner}"
+
+    def agrees() -> bool:
+        copy, random = _hollow(norm, own), _generator()
+        _shrink(copy, family, random(_WIDTH))
+        x, eps = random(2, _TOKENS, _WIDTH), getattr(copy, family.eps)
+        found = twins.normalize(x, Norm(copy.weight, None, eps, family.offset))
+        return _close(found, copy.forward(x))
+
+    return private.unobserved(partial(_outcome, own, agrees))
 
 
 def _classes(own: Any, reading: Reading) -> list[Any]:
@@ -78,11 +99,11 @@ def _settings(holder: Any) -> tuple[Any, ...]:
     return tuple(x for x in held if type(x[1]) in _SIMPLE and not x[0].startswith(_INCIDENTAL))
 
 
-def _outcome(layer: Any, own: Any, family: Family) -> str | None:
+def _outcome(own: Any, agrees: Callable[[], bool]) -> str | None:
     differs = f"{own.__name__} does not compute what lorawave expects of its family"
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            return None if _StandIn(layer, own, family).agrees() else differs
+            return None if agrees() else differs
     except Exception as error:
         return f"{differs}: a tiny copy raised {type(error).__name__}"
 
@@ -90,14 +111,12 @@ def _outcome(layer: Any, own: Any, family: Family) -> str | None:
 class _StandIn:
     def __init__(self, layer: Any, own: Any, family: Family) -> None:
         self.family, self.seed, self.seen = family, torch.tensor(0), list[Any]()
-        self.random = partial(
-            torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float32
-        )
+        self.random = _generator()
         self.layer = _hollow(layer, own)
         self.layer.gradient_checkpointing = False
         for half, owner, module in located(self.layer, family):
             for name in filter(None, (half.norm, half.after)):
-                self._norm(owner._modules[name], _WIDTH)
+                _shrink(owner._modules[name], family, self.random(_WIDTH))
             names, inner = inputs_of(half, module), _INNER
             if half.kind == "mlp":
                 joined = len(names) == 1 and half.plain is None
@@ -120,16 +139,11 @@ class _StandIn:
         linear.bias = nn.Parameter(self.random(outputs) / 4)
         return linear
 
-    def _norm(self, norm: Any, size: int) -> None:
-        norm._parameters["weight"] = nn.Parameter(self.random(size) / 4 + 1 - self.family.offset)
-        vars(norm).pop("weight", None)
-        setattr(norm, self.family.eps, 0.1)
-
     def _attention(self, module: Any, norms: tuple[str, ...]) -> None:
         vars(module)[STAND_IN] = self._attend
         setattr(module, self.family.dropout, 0.125)
         for norm in [module._modules[name] for name in norms]:
-            self._norm(norm, len(norm.weight))
+            _shrink(norm, self.family, self.random(len(norm.weight)))
         if getattr(module, "has_relative_attention_bias", False):
             table = self.random(module.relative_attention_num_buckets, module.n_heads)
             module._modules["relative_attention_bias"] = nn.Embedding.from_pretrained(table)
@@ -165,7 +179,7 @@ class _StandIn:
                 if [x is None for x in found] != [x is None for x in expected]:
                     return False
                 found, expected = found[0], expected[0]
-            if not (found - expected).norm() <= 1e-5 * expected.norm():
+            if not _close(found, expected):
                 return False
             self.seen.clear()
         return True
@@ -182,6 +196,21 @@ class _StandIn:
             size = self.reading.parts[0].start.size
             given["position_embeddings"] = tuple(self.random(2, 2, _TOKENS, size // 2).tile(2))
         return given
+
+
+def _generator() -> Callable[..., Tensor]:
+    return partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+
+
+def _close(found: Tensor, expected: Tensor) -> bool:
+    return bool((found - expected).norm() <= 1e-5 * expected.norm())
+
+
+def _shrink(norm: Any, family: Family, noise: Tensor) -> None:
+    """Its epsilon is large enough to show."""
+    norm._parameters["weight"] = nn.Parameter(noise / 4 + 1 - family.offset)
+    vars(norm).pop("weight", None)
+    setattr(norm, family.eps, 0.1)
 
 
 def _hollow(module: Any, cls: Any) -> Any:

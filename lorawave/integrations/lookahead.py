@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from lorawave import ops
 from lorawave.codegen import jobs
 from lorawave.dispatch import rehearse
-from lorawave.integrations.report import LAYER, LOSS, SITE
+from lorawave.integrations.report import LAYER, LOSS, NORM, SITE
 from lorawave.runtime import private
 
 Guesses = Iterator[tuple[Hashable, Callable[[], Any]]]
@@ -53,11 +53,18 @@ def look_ahead(modules: list[weakref.ref[nn.Module]], given: Any) -> None:
             passes, (_, first) = {learns}, next(guesses)
         if not any(rehearse(first, backward) for backward in sorted(passes)):
             return
-        calls = dict(chain(guesses, _losses(alive, x) if learns else ()))
+        calls = dict(chain(guesses, _norms(alive, x, learns), _losses(alive, x) if learns else ()))
         for backward in sorted(passes):
             for call in calls.values():
                 with contextlib.suppress(Exception):
                     rehearse(call, backward)
+
+
+def _norms(modules: list[Any], x: Tensor, learns: bool) -> Guesses:
+    if norms := [module for module in modules if vars(module)[SITE].kind == NORM]:
+        from lorawave.integrations import transformers_norms
+
+        yield from transformers_norms.guesses(norms, x, learns)
 
 
 def _losses(modules: list[Any], x: Tensor) -> Guesses:

@@ -19,7 +19,7 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 from lorawave import ops
 from lorawave.dsl.errors import ArgumentError
 from lorawave.integrations.hooks import remove_hooks
-from lorawave.integrations.report import LAYER, LOSS, SITE, Candidate
+from lorawave.integrations.report import APART, SITE, Candidate
 from lorawave.integrations.verdicts import reason_of
 from lorawave.runtime.private import without_function_modes
 
@@ -57,7 +57,7 @@ def guarded(model: nn.Module, found: list[Candidate]) -> list[Candidate]:
     reasons = {}
     if hooks:
         reasons["LoRA"] = "NNCF may have quantised its base"
-        reasons[LAYER] = reasons[LOSS] = "NNCF may have quantised its weights"
+        reasons |= dict.fromkeys(APART, "NNCF may have quantised its weights")
     if any("/" in name for name in hooks):  # A weight's name has none.
         reasons["attention"] = "NNCF hooks this model's activations"
     for n, candidate in enumerate(found):

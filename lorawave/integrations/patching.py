@@ -12,7 +12,7 @@ from torch import nn
 
 from lorawave.integrations import late
 from lorawave.integrations.lookahead import look_ahead
-from lorawave.integrations.report import LAYER, LOSS, SITE, Candidate, PatchError, Report, Site
+from lorawave.integrations.report import APART, SITE, Candidate, PatchError, Report, Site
 from lorawave.integrations.verdicts import Verdicts
 from lorawave.ops.arguments import invalid
 
@@ -73,7 +73,7 @@ def _site(candidate: Candidate, strict: bool, verdicts: Verdicts) -> Site:
     if obstacle is None and (parameter := next(module.parameters(), None)) is not None:
         obstacle = verdicts.on(parameter.device)
     verdicts.modules.append(weakref.ref(module))
-    strict = strict and kind not in (LAYER, LOSS)
+    strict = strict and kind not in APART
     return Site(name or type(module).__name__, kind, strict, verdicts, obstacle)
 
 

@@ -18,7 +18,9 @@ from lorawave.integrations.verdicts import Case, Verdicts, reason_of, while_trac
 SITE = "_lorawave"  # The attribute under which a patched module keeps its `Site`.
 LAYER = "layer"  # The kind of a whole layer, whose modules have sites too.
 LOSS = "loss"  # The kind of a model's head.
-_APART = {LAYER: "layers whole", LOSS: "heads with their loss"}  # Each has a report of its own.
+NORM = "norm"  # The kind of the norm after a stack of layers.
+# Each has a report of its own, and is never strict.
+APART = {LAYER: "layers whole", NORM: "final norms", LOSS: "heads with their loss"}
 
 
 class PatchError(KernelError, ValueError):
@@ -101,7 +103,8 @@ class Site:
         if self.strict:
             raise PatchError(f"'{self.name}' cannot be fused: {reason}. The patch is strict.")
         if reason not in self.met:
-            if reason != self.foreseen and self.kind != LOSS and not torch.compiler.is_compiling():
+            quiet = reason == self.foreseen or self.kind in (NORM, LOSS)
+            if not quiet and not torch.compiler.is_compiling():
                 what = "a layer to its modules" if self.kind == LAYER else f"{self.kind} unfused"
                 warnings.warn(f"lorawave left {what}: {reason}.", stacklevel=1)
             self.met.append(reason)
@@ -111,18 +114,19 @@ class Site:
 class Report:
     """What `patch` fused, what it did not, and why. It follows the model's later calls too.
 
-    It speaks of modules. `layers` is a report of the same kind on the layers that hold them, and
-    `loss` one on the model's head.
+    It speaks of modules. `layers` is a report of the same kind on the layers that hold them,
+    `norms` one on the norm after each stack of those, and `loss` one on the model's head.
     """
 
     def __init__(
         self, sites: Iterable[Site], late: dict[str, Site] | None = None, kind: str | None = None
     ) -> None:
         self._all, self._late, self._kind = list(sites), {} if late is None else late, kind
-        own = (x for x in self._all if (x.kind == kind if kind else x.kind not in _APART))
+        own = (x for x in self._all if (x.kind == kind if kind else x.kind not in APART))
         self._first = {site.name: site for site in own}  # A later patch may rename them.
         self._earlier = {name: site.calls for name, site in self._first.items()}
         self.layers: Report = self if kind else Report(self._all, kind=LAYER)
+        self.norms: Report = self if kind else Report(self._all, kind=NORM)
         self.loss: Report = self if kind else Report(self._all, kind=LOSS)
 
     @property
@@ -146,9 +150,9 @@ class Report:
 
     def __repr__(self) -> str:
         if self._kind:
-            return self._table(_APART[self._kind])
+            return self._table(APART[self._kind])
         nothing = "lorawave found no LoRA layer, attention or LoRA quantiser to fuse."
-        apart = (str(report) for report in (self.layers, self.loss) if report._sites)
+        apart = (str(report) for report in (self.layers, self.norms, self.loss) if report._sites)
         return "\n".join([self._table("modules") if self._sites else nothing, *apart])
 
     def _table(self, what: str) -> str:

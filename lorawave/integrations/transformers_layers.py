@@ -6,7 +6,6 @@ layer's own code, in which attention and LoRA layers are still fused.
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Iterator
 from functools import partial
@@ -21,14 +20,15 @@ from transformers.utils import output_capturing
 
 from lorawave.dispatch import rehearse
 from lorawave.dsl.errors import ArgumentError, TargetError
-from lorawave.integrations import layer_probe, seeds
+from lorawave.integrations import layer_probe, seeds, subclasses
 from lorawave.integrations import transformers_t5 as t5
 from lorawave.integrations.families import Family, family_of
-from lorawave.integrations.hooks import OWN_CLASS, any_hooked, any_passed_over, nncf_obstacle
+from lorawave.integrations.hooks import any_hooked, any_passed_over, nncf_obstacle
 from lorawave.integrations.layer_parts import Reading, Unfusable
 from lorawave.integrations.layer_rehearsal import rehearsal, small_call
 from lorawave.integrations.layer_run import Call, Run
 from lorawave.integrations.report import LAYER, SITE, Candidate, Site
+from lorawave.integrations.subclasses import OWN_CLASS
 from lorawave.integrations.verdicts import reason_of
 from lorawave.ops import layer as operators
 from lorawave.ops.arguments import FLOATS
@@ -58,9 +58,7 @@ def candidates(model: nn.Module) -> Iterator[Candidate]:
 
 def _install(layer: Any) -> str | None:
     """Its modules are patched by now, so only now can it be read."""
-    if not hasattr(layer, OWN_CLASS):
-        layer.__class__ = _subclass(layer.__class__)
-    own = getattr(layer, OWN_CLASS)
+    own = subclasses.install(layer, _forward_of)
     try:
         reading = _read(layer, family_of(layer), at_rest=True)  # type: ignore[arg-type]
     except Unfusable as obstacle:
@@ -69,18 +67,14 @@ def _install(layer: Any) -> str | None:
 
 
 def restore(module: Any) -> None:
-    """A class that FSDP derived from ours stays, and without its site runs its own code."""
-    if own := vars(type(module)).get(OWN_CLASS):
-        module.__class__ = own
+    subclasses.restore(module)
     vars(module).pop(_HOOKED, None)
 
 
-@functools.cache
-def _subclass(own: Any) -> Any:
+def _forward_of(own: Any) -> Any:
     family = family_of(object.__new__(own))
     names = tuple(inspect.signature(own.forward).parameters)[1:]
 
-    @functools.wraps(own.forward, updated=())
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         step, site = kwargs.pop(seeds.KEYWORD, None), self.__dict__.get(SITE)
         if site is not None:
@@ -90,15 +84,7 @@ def _subclass(own: Any) -> Any:
                 return result
         return own.forward(self, *args, **kwargs)
 
-    def reduce(self: Any, _: int) -> tuple[Any, ...]:
-        return _blank, (own,), self.__getstate__()
-
-    members = {"forward": forward, "__reduce_ex__": reduce, OWN_CLASS: own, "__module__": __name__}
-    return type(own)(own.__name__, (own,), members)
-
-
-def _blank(own: Any) -> Any:
-    return object.__new__(_subclass(own))
+    return forward
 
 
 def _whole(layer: Any, family: Any, site: Site, call: Call, step: Any) -> Any:

@@ -36,17 +36,23 @@ def candidates(model: nn.Module) -> Iterator[Candidate]:
             continue
         yield Candidate(name, module, "attention", reason)
     if _is_supported():
-        from lorawave.integrations import transformers_layers
+        from lorawave.integrations import transformers_layers, transformers_norms
 
         yield from transformers_layers.candidates(model)
+        yield from transformers_norms.candidates(model)
 
 
 def restore(module: nn.Module) -> None:
     if _is_supported():
-        from lorawave.integrations import transformers_attention, transformers_layers
+        from lorawave.integrations import (
+            transformers_attention,
+            transformers_layers,
+            transformers_norms,
+        )
 
         transformers_attention.restore(module)
         transformers_layers.restore(module)
+        transformers_norms.restore(module)
 
 
 def _is_supported() -> bool:

@@ -17,8 +17,9 @@ from transformers import PreTrainedModel
 from transformers.masking_utils import create_masks_for_generate
 
 from lorawave.integrations import seeds
-from lorawave.integrations.hooks import OWN_CLASS, all_are_watched, any_foreign, remove_hooks
+from lorawave.integrations.hooks import all_are_watched, any_foreign, remove_hooks
 from lorawave.integrations.report import SITE
+from lorawave.integrations.subclasses import OWN_CLASS
 from lorawave.integrations.transformers_masks import OPAQUE_STACKS, running
 from lorawave.integrations.verdicts import Verdicts
 

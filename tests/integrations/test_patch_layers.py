@@ -77,6 +77,7 @@ def calls(monkeypatch):
 def assert_whole(report):
     assert report.layers.fused and not report.layers.unfused and not report.unfused
     assert all(report.layers.calls.values()) and all(report.calls.values())
+    assert report.norms.fused and not report.norms.unfused and all(report.norms.calls.values())
 
 
 @pytest.mark.parametrize("kind", sample("gemma2", "phi3"))

@@ -116,12 +116,25 @@ def test_a_release_that_computes_something_else(kind, mistaken, monkeypatch):
     assert "does not compute" in str(lw.patch(model).layers)
 
 
+@pytest.mark.parametrize("reason", ["does not compute", "differ in dtype"])
+def test_a_final_norm_that_keeps_its_code(reason):
+    model = base_model("gemma", num_hidden_layers=1)
+    if reason == "does not compute":
+        model.model.norm.__class__ = Centred
+    else:
+        model.model.norm.double()
+    plain, patched, report = pair(model)
+    assert_same_step(plain, patched, batch(plain))
+    assert reason in report.norms.unfused["model.norm"] and not report.layers.unfused
+
+
 def test_equal_layers_are_probed_once(monkeypatch):
     probed, outcome = [], layer_probe._outcome
     monkeypatch.setattr(layer_probe, "_outcome", lambda *x: probed.append(x) or outcome(*x))
     _, patched, report = pair(with_lora(base_model("llama", num_hidden_layers=3)))
     patched(**batch(patched))
-    assert len(probed) == 1 and len(report.layers.fused) == 3
+    assert [x[0].__name__ for x in probed].count("LlamaDecoderLayer") == 1
+    assert len(report.layers.fused) == 3
 
 
 @pytest.mark.parametrize(

@@ -129,7 +129,8 @@ def test_a_head_whose_backward_kernel_does_not_fit(compiled):
         patched.compile(backend="aot_eager", fullgraph=True)
     with lw.emulate("sm_80") as launched:
         assert_same_step(plain, patched, batch(plain) | {"use_cache": False})
-    assert not launched and not report.fused and "head size" in str(report)
+    assert not any("attention" in kernel.name for kernel in launched)
+    assert not report.fused and "head size" in str(report)
 
 
 def test_a_head_that_no_kernel_takes():

@@ -1,0 +1,36 @@
+"""Gives a module another `forward`, by a subclass of the same name that pickles and copies."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+OWN_CLASS = "_lorawave_own_class"  # Where the subclass keeps the class that it replaced.
+
+
+def install(module: Any, forward_of: Callable[[Any], Any]) -> Any:
+    """`forward_of` makes the new `forward` from the module's own class, which this gives too."""
+    if not hasattr(module, OWN_CLASS):
+        module.__class__ = _subclass(module.__class__, forward_of)
+    return getattr(module, OWN_CLASS)
+
+
+def restore(module: Any) -> None:
+    """A class that FSDP derived from ours stays, and without its site runs its own code."""
+    if own := vars(type(module)).get(OWN_CLASS):
+        module.__class__ = own
+
+
+@functools.cache
+def _subclass(own: Any, forward_of: Callable[[Any], Any]) -> Any:
+    def reduce(self: Any, _: int) -> tuple[Any, ...]:
+        return _blank, (own, forward_of), self.__getstate__()
+
+    forward = functools.update_wrapper(forward_of(own), own.forward, updated=())
+    members = {"forward": forward, "__reduce_ex__": reduce, OWN_CLASS: own, "__module__": __name__}
+    return type(own)(own.__name__, (own,), members)
+
+
+def _blank(own: Any, forward_of: Callable[[Any], Any]) -> Any:
+    return object.__new__(_subclass(own, forward_of))
