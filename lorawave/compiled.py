@@ -167,17 +167,20 @@ class CompiledKernel:
 
     @property
     def _pending(self) -> bool:
-        """Whether it had to compile, and nothing has waited for that yet."""
-        return self._build is not None and self._build.job is not None
+        return self._build is not None and self._build.pending
 
     def preload(self, call: Call) -> None:
         """Hands code that is still compiling to the call's GPU as soon as it is ready.
 
         A driver takes about as long to assemble it. Any error comes up again at the launch.
         """
-        job = self._build.job if self._build else None
-        if job and self._loading is None and call.device.type == "cuda":
-            self._loading = Job(lambda: job.result() and self._ready(call).prepare(call))
+
+        def load(job: Job[Artifact | None]) -> None:
+            if self._loading is None:
+                self._loading = Job(lambda: job.result() and self._ready(call).prepare(call))
+
+        if self._build is not None and call.device.type == "cuda":
+            self._build.follow(load)
 
     @property
     def _artifact(self) -> Artifact | None:

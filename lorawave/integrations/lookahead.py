@@ -21,7 +21,7 @@ from lorawave import ops
 from lorawave.codegen import jobs
 from lorawave.dispatch import rehearse
 from lorawave.integrations.report import LAYER, LOSS, NORM, SITE
-from lorawave.runtime import private
+from lorawave.runtime import builds, private
 
 Guesses = Iterator[tuple[Hashable, Callable[[], Any]]]
 """Calls, each after a key that equal ones share."""
@@ -36,7 +36,7 @@ def look_ahead(modules: list[weakref.ref[nn.Module]], given: Any) -> None:
         return
     x, learns = given if isinstance(given, Tensor) else given[1].x, torch.is_grad_enabled()
     alive = [module for ref in modules if (module := ref()) is not None and SITE in vars(module)]
-    with contextlib.suppress(Exception), torch.no_grad():
+    with builds.longest_first(), contextlib.suppress(Exception), torch.no_grad():
         if x.is_cuda and torch.cuda.is_current_stream_capturing():
             return
         layers = [m for m in alive if (site := vars(m)[SITE]).kind == LAYER and not site.reason]
@@ -45,7 +45,7 @@ def look_ahead(modules: list[weakref.ref[nn.Module]], given: Any) -> None:
             covered = {module for layer in layers for module in layer.modules()}
             rest = [module for module in alive if module not in covered]
             passes, (_, first) = {False, learns}, next(_linears(rest, x))
-            guesses = chain(_attentions(rest, x, learns), _linears(rest, x))  # The longest first.
+            guesses = chain(_attentions(rest, x, learns), _linears(rest, x))
         else:
             from lorawave.integrations import layer_rehearsal
 

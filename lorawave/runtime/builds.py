@@ -10,23 +10,28 @@ import contextlib
 import functools
 import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
+from contextvars import ContextVar
 from typing import TypeVar
 
 from lorawave.codegen import abi, build, targets
 from lorawave.codegen.jobs import Job
+from lorawave.dsl import ops
 from lorawave.dsl.errors import KernelError
-from lorawave.dsl.graph import Program
+from lorawave.dsl.graph import Program, walk
 from lorawave.runtime import cache, progress
 from lorawave.runtime.artifact import Artifact
 from lorawave.runtime.binding import Interface
 
 T = TypeVar("T")
+_Follower = Callable[[Job[Artifact | None]], None]
 
 _YOUNG_OBJECTS = 100_000
+_PRODUCT = 50  # About so many other nodes give IREE and the driver as much work as an `mma`.
 
 known: weakref.WeakValueDictionary[str, Build] = weakref.WeakValueDictionary()
+_postponed: ContextVar[list[Build] | None] = ContextVar("postponed", default=None)
 
 
 def started(program: Program, variants: list[abi.Specialization], target: str) -> Build:
@@ -35,6 +40,22 @@ def started(program: Program, variants: list[abi.Specialization], target: str) -
     if (found := known.get(key)) is None:
         found = known[key] = Build(program, variants, target, key)
     return found
+
+
+@contextlib.contextmanager
+def longest_first() -> Iterator[None]:
+    """New builds start when this ends. The long ones then finish while the short ones are lowered.
+
+    A build that is needed sooner, or that an interrupt leaves behind, starts when it is needed.
+    """
+    token = _postponed.set(builds := list[Build]())
+    try:
+        yield
+    finally:
+        _postponed.reset(token)
+    for each in sorted(builds, key=Build.effort, reverse=True):
+        with contextlib.suppress(Exception):  # It comes up again if the build is ever used.
+            each.begin()
 
 
 def lowered(program: Program, target: str, back_end: Callable[[], T]) -> T:
@@ -58,11 +79,37 @@ class Build:
         self._fits, self._patient = self._artifact is not None, True
         self._refusal: KernelError | None = None
         self.job: Job[Artifact | None] | None = None
-        if self._artifact is None:
+        self._followers: list[_Follower] | None = None  # A list while it is postponed.
+        if self._artifact is None and (postponed := _postponed.get()) is not None:
+            self._followers = []
+            postponed.append(self)
+        else:
+            self.begin()
+
+    def effort(self) -> int:
+        return sum(_PRODUCT if x.target is ops.mma else 1 for x in walk(self._program.graph))
+
+    def begin(self) -> None:
+        followers, self._followers = self._followers, None
+        if not self._fits and self.job is None:
             try:
                 self._start()
             except KernelError as error:
                 self._refusal = error
+        for follower in followers or ():
+            self.follow(follower)
+
+    def follow(self, follower: _Follower) -> None:
+        """Hands over the job that is under way, if there is one, or else when it has begun."""
+        if self.job is not None:
+            follower(self.job)
+        elif self._followers is not None and self._artifact is None:
+            self._followers.append(follower)
+
+    @property
+    def pending(self) -> bool:
+        """Whether it has to compile, and nothing has waited for that yet."""
+        return self._artifact is None and (self.job, self._followers) != (None, None)
 
     def check(self) -> None:
         """Waits only if another process is compiling the kernel."""

@@ -112,6 +112,21 @@ def test_a_gpu_gets_the_code_before_anyone_waits(compiles, monkeypatch):
     assert kernel._launcher(call) is launcher
 
 
+def test_postponed_builds_start_longest_first(compiles, monkeypatch):
+    loaded, sizes = [], [3, 1 << 17, 5, 4]
+    monkeypatch.setattr(builds.Build, "effort", lambda x: max(x._variants[0].sizes.values()))
+    with builds.longest_first():
+        kernels = [start(columns, tile=128) for columns in sizes]
+        for columns, kernel in zip(sizes, kernels):
+            kernel._build.follow(lambda job, columns=columns: loaded.append(columns))
+        assert all(kernel._pending for kernel in kernels) and not compiles + loaded
+        kernels[3].wait()  # It cannot be put off.
+    assert loaded == [5, 3]
+    with pytest.raises(TargetError):
+        kernels.pop(1).check()
+    assert not any(kernel.wait()._pending for kernel in kernels)
+
+
 def test_a_forked_child_gets_the_kernel_that_its_parent_is_compiling(slow, compiles):
     kernel = start()
     until(slow.tools)

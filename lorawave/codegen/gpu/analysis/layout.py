@@ -12,6 +12,7 @@ None, so broadcasting moves no data, and neither does a transpose, as axes go by
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -28,8 +29,7 @@ class Layout:
     bits: tuple[Bit, ...]
 
     def only(self, axes: Iterable[str]) -> Layout:
-        kept = set(axes)
-        return Layout(tuple(bit if bit and bit[0] in kept else None for bit in self.bits))
+        return _only(self.bits, tuple(axes))
 
     def mask(self, axis: str) -> int:
         """The bits of a position along `axis` that the thread decides."""
@@ -41,8 +41,7 @@ class Layout:
         return ends & -ends
 
     def offsets(self, axis: str, extent: int) -> list[int]:
-        mask = self.mask(axis)
-        return [offset for offset in range(extent) if not offset & mask]
+        return list(_offsets(self.mask(axis), extent))
 
     def registers(self, axes: Axes, extents: Mapping[str, int]) -> list[Offsets]:
         return list(itertools.product(*(self.offsets(axis, extents[axis]) for axis in axes)))
@@ -63,6 +62,16 @@ class Layout:
 
     def __str__(self) -> str:
         return " ".join(f"{bit[0]}{bit[1]}" if bit else "-" for bit in self.bits)
+
+
+@functools.lru_cache(maxsize=1024)
+def _only(bits: tuple[Bit, ...], axes: Axes) -> Layout:
+    return Layout(tuple(bit if bit and bit[0] in axes else None for bit in bits))
+
+
+@functools.lru_cache(maxsize=1024)
+def _offsets(mask: int, extent: int) -> Offsets:
+    return tuple(offset for offset in range(extent) if not offset & mask)
 
 
 def deal(axis: str, extent: int, stride: int) -> list[Bit]:
