@@ -32,7 +32,7 @@ class _Hoist(Rewriter):
         self.once = {x for x in bodies if len(set(ranges.interval(g.parameters(x)[0]))) == 1}
 
     def concerns(self, node: fx.Node) -> bool:
-        return node.target is ops.loop
+        return node.target is ops.loop and bool(self.invariant(g.args(node)[-1]))
 
     def visit(self, node: fx.Node) -> Any:
         if node.target is ops.loop:

@@ -43,17 +43,17 @@ class _Narrow(Rewriter):
         return new.args[0] if widened else self.b.emit(ops.cast, new, i32)
 
     def visit(self, node: fx.Node) -> Any:
-        b, old, new = self.b, g.args(node), self.operands(node)
+        b, old = self.b, g.args(node)
         if node.target is ops.iota:
             return b.emit(ops.cast, b.emit(ops.iota, old[0], i32), i64)
         if node.target in (ops.read, *ops.STORES):
             indices = tuple(ops.Index(self.small(index.at), index.checked) for index in old[1])
-            return b.emit(g.op(node), new[0], indices, *new[2:])
+            return b.emit(g.op(node), self.new[old[0]], indices, *self.operands(node)[2:])
         if node.target is ops.loop and self.fits(*old[:2]):
             return b.loop(
                 self.small(old[0]),
                 self.small(old[1]),
-                new[2],
+                self.operands(node)[2],
                 lambda step, xs: self.inline(old[3], [b.emit(ops.cast, step, i64), *xs]),
             )
         operands = node.all_input_nodes

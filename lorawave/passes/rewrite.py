@@ -38,7 +38,8 @@ class Rewriter:
         return self.clone(node)
 
     def operands(self, node: fx.Node) -> tuple[Any, ...]:
-        return g.map_nodes(node.args, self.new.__getitem__)
+        new, get = self.new, self.new.__getitem__
+        return tuple([new[x] if type(x) is fx.Node else g.map_nodes(x, get) for x in node.args])
 
     def size(self, axis: str) -> fx.Node:
         known = self.program.sizes.get(axis)
@@ -48,17 +49,18 @@ class Rewriter:
         operands = self.operands(node)
         if node.target is ops.result:
             return operands[0][operands[1]]
+        if node.target not in ops.NESTS:
+            return self.b.emit(node.target, *operands)
         if node.target is ops.loop:
             first, last, inits, body = operands
             return self.b.loop(first, last, inits, lambda step, xs: self.inline(body, [step, *xs]))
-        if (body := g.body(node)) is not None:
-            with self.b.region() as inner:
-                names = [self.b.parameter("carried", x.meta["type"]) for x in g.parameters(body)]
-                self.b.finish(self.inline(body, names))
-            self.b.location = g.location(node)
-            source = self.b.emit(g.op(node), *operands[:-1], inner)
-            return [self.b.emit(ops.result, source, n) for n in range(len(names))]
-        return self.b.emit(g.op(node), *operands)
+        body = operands[-1]
+        with self.b.region() as inner:
+            names = [self.b.parameter("carried", x.meta["type"]) for x in g.parameters(body)]
+            self.b.finish(self.inline(body, names))
+        self.b.location = g.location(node)
+        source = self.b.emit(g.op(node), *operands[:-1], inner)
+        return [self.b.emit(ops.result, source, n) for n in range(len(names))]
 
     def inline(self, region: fx.Graph, arguments: Sequence[fx.Node]) -> list[fx.Node]:
         """Copies a body to the current place, and gives what it yields."""

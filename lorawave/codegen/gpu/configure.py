@@ -318,4 +318,4 @@ def _accumulators(
         separate = [x for x in here if g.args(x)[2] not in here]
         return sum(share(x, holders.get(x, threads)) for x in separate) + max(operands, default=0)
 
-    return max((need(node.graph) for node in products), default=0)
+    return max(map(need, {node.graph for node in products}), default=0)

@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import fx
@@ -97,25 +98,29 @@ def _is_nonnegative(node: fx.Node) -> bool:
 
 class _FastPaths(Rewriter):
     def concerns(self, node: fx.Node) -> bool:
-        extreme = node.target is ops.reduce and node.args[1] is not ops.add
-        return extreme or node.target in (ops.exp, ops.exp2)
+        return self.shorter(node) is not None
 
     def visit(self, node: fx.Node) -> Any:
-        if _is_logistic(node):
-            return self.b.emit(gpu.reciprocal, self.new[g.args(node)[1]])
+        return shorter() if (shorter := self.shorter(node)) else self.clone(node)
+
+    def shorter(self, node: fx.Node) -> Callable[[], fx.Node] | None:
+        """What builds the node's shorter form, if it has one."""
         operands = g.args(node)
+        if _is_logistic(node):
+            return lambda: self.b.emit(gpu.reciprocal, self.new[operands[1]])
         if node.target in (ops.exp, ops.exp2) and (form := _affine(operands[0])):
             if form.scale and form.shifts and len(form.steps) + (node.target is ops.exp) > 1:
-                return self.exponential(node, form, self.new[form.scale])
+                return functools.partial(self.exponential, node, form, form.scale)
         elif node.target is ops.reduce and operands[1] is not ops.add:
             form = _affine(operands[0])
             keeps_order = form and (form.scale is None or _is_nonnegative(form.scale))
             if form and keeps_order and form.small_axes().isdisjoint(operands[2]):
-                return self.reduced_first(form, *operands[1:])
-        return self.clone(node)
+                return functools.partial(self.reduced_first, form, *operands[1:])
+        return None
 
     def exponential(self, node: fx.Node, form: _Affine, scale: fx.Node) -> fx.Node:
         b, base = self.b, math.log2(math.e) if node.target is ops.exp else 1.0
+        scale = self.new[scale]
         # A scale that is too near 0 to divide by takes the exact steps, too.
         tiny = b.apply(ops.lt, b.emit(ops.abs_, scale), _TINY)
         limit = b.apply(ops.select, tiny, 0.0, b.constant(LARGE_EXPONENT, f32))
