@@ -70,7 +70,10 @@ class Ranges:
         self._loops = {g.parameters(g.args(node)[-1])[0]: node for node in loops}
 
     def form(self, node: fx.Node) -> Linear:
-        for x in () if node in self._forms else g.postorder(node, self._unknown_operands):
+        if (known := self._forms.get(node)) is not None:
+            return known
+        deep = self._unknown_operands(node)
+        for x in g.postorder(node, self._unknown_operands) if deep else [node]:
             form = self._linear(x)
             if form is None or not _fits(self.bounds(form), ops.dtype(x)):
                 interval = None if form else self._atom(x)
@@ -80,13 +83,13 @@ class Ranges:
             self._forms[x] = form
         return self._forms[node]
 
-    def _unknown_operands(self, node: fx.Node) -> Iterator[fx.Node]:
+    def _unknown_operands(self, node: fx.Node) -> list[fx.Node]:
         if node in self._loops:
             operands = g.args(self._loops[node])[:2]
         else:
             operands = g.args(node) if node.target in _FOLLOWED and ops.dtype(node) != i1 else ()
-        nodes = (x for x in operands if isinstance(x, fx.Node) and x not in self._forms)
-        return (x for x in nodes if is_integer(ops.dtype(x)))
+        nodes = [x for x in operands if isinstance(x, fx.Node) and x not in self._forms]
+        return [x for x in nodes if is_integer(ops.dtype(x))]
 
     def bounds(self, form: Linear) -> Interval:
         low = high = form.constant
@@ -226,7 +229,7 @@ class Ranges:
 _QUESTIONS = (ops.lt, ops.le, ops.minimum, ops.maximum, ops.abs_)
 _BINARY = (ops.mul, ops.minimum, ops.maximum, ops.floordiv, ops.mod, ops.and_, ops.shr)
 _LINEAR = (ops.add, ops.sub, ops.neg, ops.cast, ops.broadcast)
-_FOLLOWED = (*_BINARY, *_LINEAR, ops.abs_, ops.select, ops.reduce)
+_FOLLOWED = {*_BINARY, *_LINEAR, ops.abs_, ops.select, ops.reduce}
 
 
 def contrary(node: fx.Node, question: Linear) -> Linear:

@@ -99,18 +99,20 @@ class _Sweep(Rewriter):
     def __init__(self, program: g.Program) -> None:
         super().__init__(program)
         self.live: set[fx.Node] = set()
-        loops = [node for node in g.walk(program.graph) if g.body(node) is not None]
+        self.nodes = list(g.walk(program.graph))
+        loops = [node for node in self.nodes if node.target in ops.NESTS]
         owner = {g.body(node): node for node in loops}
         feeds = {x: [init, update] for node in loops for init, x, update in g.carried(node)}
         hints = {body: [n for n in g.statements(body) if _is_hint(n)] for body in owner if body}
-        queue = [node for node in g.walk(program.graph) if node.target in ops.STORES]
+        queue = [node for node in self.nodes if node.target in ops.STORES]
         while queue:
             if (node := queue.pop()) in self.live:
                 continue
             self.live.add(node)
-            queue += [owner[node.graph]] if node.graph in owner else []
-            if (body := g.body(node)) is not None:
-                queue += [x for x in node.args if isinstance(x, fx.Node)] + hints[body]
+            if node.graph in owner:
+                queue.append(owner.pop(node.graph))
+            if node.target in ops.NESTS:
+                queue += [x for x in node.args if isinstance(x, fx.Node)] + hints[g.args(node)[-1]]
             elif node.target is ops.result:
                 queue.append(g.carried(g.args(node)[0])[g.args(node)[1]][1])
             else:
@@ -122,10 +124,10 @@ class _Sweep(Rewriter):
         if not all(x in self.live for loop in loops for _, x, _ in g.carried(loop)):
             return self.copy()
         regions = {self.program.graph, *map(g.body, loops)}
-        for node in reversed(list(g.walk(self.program.graph))):
+        for node in reversed([x for x in self.nodes if x not in self.live]):
             frame = node.op != "call_function" and node.graph in regions
             result = node.target is ops.result and node.args[0] in loops
-            if not (node in self.live or frame or result):
+            if not (frame or result):
                 node.graph.erase_node(node)
         return self.program
 
