@@ -176,6 +176,18 @@ def _foreseen_shortcuts(body: fx.Graph) -> list[fx.Node]:
     return [x for x in _shortcuts(body) if not ops.axes(x) and g.args(x)[0] not in inside]
 
 
+def _saves_little(test: fx.Node) -> bool:
+    """It only masks reads that a product converts anyway, which is not worth a copy of its loop."""
+    masks = [x for x in test.users if x.target is not ops.matters]
+    casts = [x for mask in masks for x in mask.users]
+    return (
+        all(x.target is ops.select and g.args(x)[1].target is ops.read for x in masks)
+        and all(x.target is ops.cast and x.users for x in casts)
+        and all(x.target is ops.mma for cast in casts for x in cast.users)
+        and bool(casts)
+    )
+
+
 class _Split(_Shortcuts):
     careful = False  # Whether this is the copy that takes no shortcut, and is not worth splitting.
 
@@ -266,6 +278,7 @@ class _Split(_Shortcuts):
                 found.append(regime)
         found = found or [self.regime(body, hints, -1)]
         tiles = [n for n in g.statements(body) if g.is_tile(n) and ops.axes(n)]
+        tiles = [n for n in tiles if not _saves_little(n)]
         used = g.ancestors(*g.yields(body), *(n for n in body.nodes if n.target in ops.STORES))
         return [
             r for r in found if r.facts and any(r.answer(n) is not None for n in tiles if n in used)

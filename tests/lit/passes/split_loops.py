@@ -4,7 +4,7 @@ from printing import after
 
 import lorawave as lw
 
-M, N, R = lw.symbols("M N R")
+M, N, R, K, D = lw.symbols("M N R K D")
 
 
 # Far from the diagonal there is no mask and no range check, and the bias is one number.
@@ -78,5 +78,20 @@ def stretch(a: lw.Memory[M, N], mask: lw.Memory[N], out: lw.Memory[M], first: in
         return acc + lw.sum(
             lw.select(lw.shortcut(within) | (lw.read(mask) > 0) | within, lw.read(a), 0), N
         )
+
+    lw.write(total, out)
+
+
+# The edge's mask only joins a conversion, so one copy takes every step.
+# CHECK-LABEL: kernel converted
+# CHECK: loop(
+# CHECK: select(
+# CHECK-NOT: loop(
+# CHECK: write(
+@after("split_loops", lw.WorkgroupConstraint(M, 16), lw.TilingConstraint(K, 16))
+def converted(a: lw.Memory[M, K, lw.bf16], b: lw.Memory[N, D], out: lw.Memory[M, D]):
+    @lw.iterate(K, [lw.Register[M, D](0.0)])
+    def total(acc):
+        return lw.mma(lw.read(a), lw.cast(lw.read(b, {N: lw.self_index(K)}), lw.bf16), acc)
 
     lw.write(total, out)
