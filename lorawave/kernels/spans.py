@@ -8,7 +8,7 @@ from typing import Any
 
 import lorawave as lw
 from lorawave.dsl.values import Value
-from lorawave.kernels.scores import LABEL, B, F, M, N, Span, W
+from lorawave.kernels.scores import B, F, M, N, Span, W
 
 _OWN_LABEL = 1 << 30  # An id of smaller magnitude is its own label.
 
@@ -47,10 +47,9 @@ def find_spans(
 
     first, last, count = found
     solid = (count == last - first) & (ids.low == ids.high if ids else True)
-    for field, value in enumerate(Span(first, last, lw.select(solid, last, 0))):
+    label = _labels(lw.read(query_segments), shared) if shared and query_segments else 0
+    for field, value in enumerate([*Span(first, last, lw.select(solid, last, 0)), label]):
         lw.write(value, spans, {F: field})
-    if shared and query_segments:
-        lw.write(_labels(lw.read(query_segments), shared), spans, {F: LABEL})
 
 
 def _labels(ids: Value, every: Any) -> Value:

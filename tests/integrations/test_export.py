@@ -84,7 +84,7 @@ def assert_matches(module, exported, calls, folder, driver="local-task", dtype=F
 def test_attention_block_with_lora(tmp_path):
     block, calls = Block(), [tokens(2, 37), tokens(2, 37)]
     exported = lw.export(block, *calls[0])
-    attention = ["attention", "expand_buckets", "zero_padding"]
+    attention = ["attention", "expand_buckets", "find_spans", "zero_padding"]
     assert sorted(exported.kernels) == sorted([*attention, "lora_down", "lora_up", "lora_up"])
     assert_matches(block, exported, calls, tmp_path)
 
