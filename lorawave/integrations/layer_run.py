@@ -124,7 +124,7 @@ class Run:
         function = found.ALL_ATTENTION_FUNCTIONS.get_interface(
             module.config._attn_implementation, found.eager_attention_forward
         )
-        if call.cache is None and (source is None or len(source) == len(x)):
+        if call.cache is None and (source is None or source.shape[0] == x.shape[0]):
             rules = attention.by_rule(function, module, x, mask, options)
             if rules is not None:
                 self.sites.append(module.__dict__[SITE])

@@ -131,9 +131,10 @@ def by_rule(
         return None
     if not sdpa and _eager_obstacle(function.args[0], module):
         return None
+    batch, queries = x.shape[:2]
     if mask is None:
-        mask = _unmasked(module, (len(x), 1, x.shape[1], 0), sdpa, options.get("is_causal"))
-    if not isinstance(mask, Visibility) or mask.shape[0] != len(x):
+        mask = _unmasked(module, (batch, 1, queries, 0), sdpa, options.get("is_causal"))
+    if not isinstance(mask, Visibility) or mask.shape[0] != batch:
         return None
     found = _settings(mask, x.device, options)
     found["bias"] = None if bias is None else t5.bias_of(module, bias)

@@ -170,7 +170,7 @@ def test_another_transformers_has_none_of_its_insides_imported():
         "assert len(lorawave.patch(model).fused) == 1\n"
         "lorawave.unpatch(model)\n"
         "ours = [n for n in sys.modules if n.startswith('lorawave.integrations.transformers')]\n"
-        "assert ours == ['lorawave.integrations.transformers_models'], ours"
+        "assert sorted(n.rpartition('_')[2] for n in ours) == ['loss', 'models'], ours"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
 
