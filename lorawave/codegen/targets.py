@@ -25,6 +25,11 @@ class CpuTarget:
     features: tuple[str, ...]
     processors: int = os.cpu_count() or 1
 
+    @property
+    def multiplies_pairs(self) -> bool:
+        """Whether to use `vdpbf16ps`. It was only measured on AMD's cores, which have `sse4a`."""
+        return self.lanes == 16 and {"avx512_bf16", "sse4a"}.issubset(self.features)
+
 
 @dataclass(frozen=True)
 class GpuTarget:

@@ -114,6 +114,26 @@ def test_products_of_any_rank(left, right, result):
     agrees(product, *(torch.randn([sizes[x] for x in axes]) for axes in (left, right, result)))
 
 
+@pytest.mark.parametrize("depth", [2, 9, 16, 80])
+def test_products_of_bf16_pairs(depth):
+    """Operands lie along the summed axis or across it, and are read or are another product."""
+
+    @lw.kernel([lw.WorkgroupConstraint(M), lw.TilingConstraint(N)])
+    def twice(q: lw.Memory[M, K], k: lw.Memory[K, N], v: lw.Memory[L, N], out: lw.Memory[M, L]):
+        @lw.iterate(N, init_args=[lw.Register[M, L](0)])
+        def total(acc):
+            score = lw.mma(lw.read(q), lw.read(k), lw.Register[M, N](0))
+            return lw.mma(lw.cast(score, lw.bf16), lw.read(v), acc)
+
+        lw.write(total, out)
+
+    shapes = (37, depth), (depth, 75), (21, 75)
+    operands = [torch.randint(-1, 2, shape).bfloat16() for shape in shapes]
+    agrees(twice, *operands, poisoned(37, 21), tolerance=0)
+    paired = targets.host().multiplies_pairs
+    assert ("dpbf16ps" in lw.compile(twice, *operands, poisoned(37, 21)).stages["mlir"]) == paired
+
+
 @pytest.mark.parametrize("lanes", [4, 16])
 def test_other_vector_registers(monkeypatch, lanes):
     other = dataclasses.replace(targets.host(), lanes=lanes, registers=32)

@@ -1,7 +1,7 @@
 """The CPU back end: a workgroup is one call on a worker thread, with its tiles in scratch memory.
 
 tiles        chooses tile sizes
-widen        gives products f32 operands
+widen        gives products f32 operands, or pairs of bf16
 indexing     finds contiguous accesses, and values that depend on `i - j` alone
 plan         decides which tiles are stored, and along which axis each is vectorised
 scratch      lays stored tiles out, and reuses their memory
@@ -46,7 +46,7 @@ def first_that_fits(
     budget = tiles.budget(spec)
     for tiled in tiles.candidates(program, spec, target):
         graphs: dict[str, object] = {}
-        plan = best_plan(widen_operands(passes.lower(tiled, graphs)), spec, target)
+        plan = best_plan(widen_operands(passes.lower(tiled, graphs), target), spec, target)
         emitter = Emitter(plan, spec, target)
         body, used = emitter.function(), emitter.scratch.size
         if used <= budget:

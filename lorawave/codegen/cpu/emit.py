@@ -15,6 +15,7 @@ from lorawave.codegen.cpu.plan import Plan, spanned
 from lorawave.codegen.cpu.products import Products
 from lorawave.codegen.cpu.reductions import Reductions
 from lorawave.codegen.cpu.scratch import Buffer, Scratch
+from lorawave.codegen.cpu.widen import pairs
 from lorawave.codegen.mlir.arguments import Arguments
 from lorawave.codegen.mlir.ir import Integer, Ir, Value, register_type
 from lorawave.codegen.targets import CpuTarget
@@ -67,6 +68,8 @@ class Emitter:
 
     def _compute(self, node: fx.Node, point: Point) -> Value:
         ir, operands = self.ir, g.args(node)
+        if node.target is pairs:
+            return self.products.pairs(node, point)
         match node.target:
             case ops.constant:
                 return self.arithmetic.constant(*operands)

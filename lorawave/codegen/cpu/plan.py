@@ -22,6 +22,7 @@ from torch import fx
 
 from lorawave.codegen import abi
 from lorawave.codegen.cpu.indexing import LONGEST_FUSION, Indexing, tile_operands
+from lorawave.codegen.cpu.widen import pairs
 from lorawave.codegen.targets import CpuTarget
 from lorawave.codegen.tiling import round_up
 from lorawave.dsl import graph as g
@@ -44,7 +45,10 @@ def best_plan(program: g.Program, spec: abi.Specialization, target: CpuTarget) -
     indexing = Indexing(program, spec)
     axes = [axis for axis, extent in program.extents.items() if extent > 1]
     axes.sort(key=lambda axis: (-program.extents[axis], axis))
-    orders = ([*first, *axes] for first in itertools.permutations(axes, min(2, len(axes))))
+    halved = sorted({g.args(x)[2] for x in g.walk(program.graph) if x.target is pairs})
+    axes = [axis for axis in axes if axis not in halved]
+    firsts = itertools.permutations(axes, min(2, len(axes)))
+    orders = ([*first, *axes, *halved] for first in firsts)
     return min((Plan(program, indexing, target, x) for x in orders), key=lambda plan: plan.cost)
 
 
@@ -130,6 +134,9 @@ class Plan:
             return self.preferred(axes)
         if node in self.indexing.toeplitz:
             return None
+        if node.target is pairs:
+            value, axis, halved = g.args(node)
+            return halved if self._natural[value] == axis else self._natural[value]
         if node.target in (ops.read, *ops.STORES):
             runs = [axis for axis in axes if self.indexing.run_step(node, axis)]
             if runs:
@@ -206,6 +213,8 @@ class Plan:
         self.along[node] = along
         summed = ops.contracted(*g.args(node)) if node.target is ops.mma else ()
         self.cost += self._work(node, along, spanned(node) + summed)
+        if node.target is pairs and along == node.args[2]:
+            along = g.args(node)[1]
         for operand in tile_operands(node):
             self._use(operand, Use(node, along, len(spanned(node))))
 

@@ -11,8 +11,9 @@ from typing import Any
 
 from torch import fx
 
-from lorawave.codegen.cpu.nests import Evaluate, Nests, Point
+from lorawave.codegen.cpu.nests import Evaluate, Nests, Point, shuffle
 from lorawave.codegen.cpu.scratch import Buffer, Scratch
+from lorawave.codegen.cpu.widen import pairs
 from lorawave.codegen.mlir.arguments import Arguments
 from lorawave.codegen.mlir.ir import Integer, Value
 from lorawave.dsl import graph as g
@@ -62,6 +63,20 @@ class Products:
 
         self.nests.each(Point(), [*batch, along], along, column)
 
+    def pairs(self, node: fx.Node, point: Point) -> Value:
+        """A vector twice as long, or else two that are interleaved."""
+        ir, (value, axis, halved), width = self.ir, g.args(node), point.width or 1
+        at = {axis if name == halved else name: place for name, place in point.at.items()}
+        at[axis] = ir.mul(at[axis], 2)
+        if point.along == halved:
+            left = None if point.left is None else ir.mul(point.left, 2)
+            both = self.evaluate(value, Point(at, axis, 2 * width, left))
+        else:
+            first = Point(at, point.along, width, point.left)
+            a, b = (self.evaluate(value, first.moved(axis, ir.add(at[axis], n))) for n in (0, 1))
+            both = shuffle(ir, a, b, [n // 2 + n % 2 * width for n in range(2 * width)])
+        return ir.bitcast(both, f"vector<{width}xf32>")
+
     def _block(
         self, node: fx.Node, result: Buffer, depths: dict[str, Integer], rows: list[Point]
     ) -> None:
@@ -104,10 +119,19 @@ class Products:
             return loaded[key]
 
         a, b, _ = g.args(node)
-        return [
-            self.ir.intrinsic("fma", operand(a, row), operand(b, row), total)
-            for row, total in zip(rows, sums)
-        ]
+        fma = self._dot if a.target is pairs else functools.partial(self.ir.intrinsic, "fma")
+        return [fma(operand(a, row), operand(b, row), total) for row, total in zip(rows, sums)]
+
+    def _dot(self, a: Value, b: Value, total: Value) -> Value:
+        """`fma` for pairs. The instruction takes one register, where a vector may be two."""
+        ir, lanes = self.ir, self.plan.lanes
+        width = int(total.type.removeprefix("vector<").partition("x")[0])
+        parts = []
+        for first in range(0, width, lanes):
+            acc, *both = (shuffle(ir, x, x, range(first, first + lanes)) for x in (total, a, b))
+            both = [ir.bitcast(x, f"vector<{2 * lanes}xbf16>") for x in both]
+            parts.append(ir.intrinsic("x86.avx512bf16.dpbf16ps.512", acc, *both))
+        return shuffle(ir, parts[0], parts[-1], range(width))
 
     def _depth(self, node: fx.Node, axis: str) -> Integer:
         """The steps to take along a contracted axis: none where both operands are known zeros."""
@@ -120,7 +144,10 @@ class Products:
     def _zero_from(self, node: fx.Node, axis: str) -> Value | None:
         """The position from which `node` holds only what was read past a memory's end."""
         ir, indexing, operands = self.ir, self.plan.indexing, g.args(node)
-        if node.target is ops.cast:
+        if node.target is pairs and axis == operands[2]:
+            first = self._zero_from(*operands[:2])
+            return None if first is None else ir.op("arith.shrsi", ir.add(first, 1), 1)
+        if node.target in (ops.cast, pairs):
             return self._zero_from(operands[0], axis)
         if node.target is ops.select and g.literal(operands[2]) == 0:
             return self._zero_from(operands[1], axis)

@@ -12,6 +12,7 @@ from lorawave.codegen.mlir.ir import Ir, Value, element_type, memory_type, retyp
 from lorawave.codegen.tiling import round_up
 
 CACHE_LINE = 64
+_OVERHANG = 256  # Bytes past a row's end that a vector of pairs may load, into lanes that are dead.
 
 
 @dataclass
@@ -43,7 +44,7 @@ class Scratch:
 
     def declaration(self) -> str:
         """The statements that open the function, once every buffer has been taken."""
-        kind = f"memref<{max(self.size, CACHE_LINE)}xi8, #iree_codegen.workgroup_local>"
+        kind = f"memref<{self.size + _OVERHANG}xi8, #iree_codegen.workgroup_local>"
         return (
             f"%scratch = memref.alloc() alignment = {CACHE_LINE} : {kind}\n"
             f"%start = memref.extract_aligned_pointer_as_index %scratch : {kind} -> index\n"

@@ -3,7 +3,10 @@
     mma(a: bf16, b: bf16, acc)    ->    mma(cast(a, f32), cast(b, f32), acc)
     mma(a[M, K], b[M, K], acc)    ->    acc + reduce(a * b, add, [K])
 
-In the second, no element is used twice, so there is nothing to block in registers.
+In the second, no element is used twice, so there is nothing to block in registers. A processor that
+multiplies pairs of bf16 takes half as many steps, along an axis that is half as long:
+
+    mma(a[M, K], b[N, K], acc)    ->    mma(pairs(a)[M, K/2], pairs(b)[N, K/2], acc)
 """
 
 from __future__ import annotations
@@ -12,18 +15,33 @@ from typing import Any
 
 from torch import fx
 
+from lorawave.codegen.targets import CpuTarget
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
-from lorawave.dsl.types import f32
+from lorawave.dsl.types import TileType, bf16, f32, union
 from lorawave.passes.hoist import hoist
 from lorawave.passes.rewrite import Rewriter
 
 
-def widen_operands(program: g.Program) -> g.Program:
-    return hoist(_Widen(program).run())
+def _pairs_type(x: fx.Node, axis: str, halved: str) -> TileType:
+    return TileType(union(set(ops.axes(x)) - {axis}, [halved]), f32)
+
+
+# Two neighbours along an axis, in the bits of one f32. Only the emitter gives it a meaning.
+pairs = ops.Op("pairs", _pairs_type, lambda *_: NotImplemented)
+
+
+def widen_operands(program: g.Program, target: CpuTarget) -> g.Program:
+    return hoist(_Widen(program, target).run())
 
 
 class _Widen(Rewriter):
+    def __init__(self, program: g.Program, target: CpuTarget) -> None:
+        super().__init__(program)
+        # Along a workgroup's own axis, the last tile may end in the middle of a pair.
+        even = {axis for axis, extent in program.extents.items() if extent % 2 == 0}
+        self.pairable = even - set(program.division.workgroup) if target.multiplies_pairs else set()
+
     def concerns(self, node: fx.Node) -> bool:
         return node.target is ops.mma
 
@@ -36,4 +54,11 @@ class _Widen(Rewriter):
         if ops.axes(left) == ops.axes(right):
             total = b.emit(ops.reduce, b.emit(ops.mul, left, right), ops.add, over)
             return b.emit(ops.add, acc, total)
+        axis = max(self.pairable.intersection(over), key=self._length, default=None)
+        if axis is not None and ops.dtype(operands[0]) == bf16:
+            self.added[halved := f"{axis}/2"] = self.program.extents[axis] // 2
+            left, right = (b.emit(pairs, x, axis, halved) for x in operands)
         return b.emit(ops.mma, left, right, acc)
+
+    def _length(self, axis: str) -> tuple[int, str]:
+        return self.program.extents[axis], axis
