@@ -1,6 +1,7 @@
 """Where tiles are few, attention cuts its long loop into parts: the keys, or a group's heads."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -74,6 +75,17 @@ def test_parts_of_the_keys_take_every_option(place, short_loops, name, queries):
 
     inputs = heads(2, 2, queries, 1100, 16, kv_heads=1) | {"table": torch.randn(32, 2)}
     assert_matches(call, inputs, place, frozen=() if name in ("table", "sinks") else ("table",))
+
+
+def test_a_negation_never_reaches_a_maximum_that_ptxas_might_fuse(short_loops):
+    """On a GPU, that made "parts without a visible key" wrong for one query."""
+    calls, inputs = [], heads(2, 2, 1, 1100, 16, kv_heads=1)
+    with lw.jit.intercepted(lambda *call: calls.append(call)):
+        ops.attention(**inputs, window=(300, 0), query_offset=1090)
+    ptx = lw.compile(calls[0][0], *calls[0][1], target="sm_90a").stages["asm"]
+    compared = set(re.findall(r"%r\d+", " ".join(re.findall(r"(?:min|max)\.s32[^;]*", ptx))))
+    assert compared & set(re.findall(r"not\.b32 (%r\d+)", ptx))
+    assert not compared & set(re.findall(r"neg\.s32\s+(%r\d+)", ptx))
 
 
 @broadly

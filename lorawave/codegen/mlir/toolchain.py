@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import tempfile
 from collections.abc import Sequence
@@ -88,6 +89,7 @@ def compile_module(
     A CPU has assembly only with `listing`, as LLVM generates the code a second time for it.
     """
     files = _run([_CLEAN, *_steps(target, whole, listing)], source.encode(), where)
+    files |= {name: _spell_out_negations(x) for name, x in files.items() if name.endswith(".ptx")}
 
     def dumped(*suffixes: str) -> dict[str, bytes]:
         names = [name for name in files if name.endswith(suffixes)]
@@ -95,6 +97,20 @@ def compile_module(
 
     assembly = {symbol: text.decode() for symbol, text in dumped(*_ASSEMBLY).items()}
     return Output(files[_CLEAN.result].decode(), files.get(_VMFB, b""), assembly, dumped(*_CODE))
+
+
+def _spell_out_negations(ptx: bytes) -> bytes:
+    """ptxas 13.0 loses the sign when it fuses `max(max(a, -b), c)` into one instruction.
+
+    LLVM itself makes such chains of a mask's comparisons, so only its output can be mended.
+    """
+    compared = b" ".join(re.findall(rb"\b(?:min|max)\.[su]32\s[^;]*", ptx))
+    operands = set(re.findall(rb"%r\d+", compared))
+
+    def spelled(neg: re.Match[bytes]) -> bytes:
+        return neg.expand(rb"not.b32 \1, \2; add.s32 \1, \1, 1;") if neg[1] in operands else neg[0]
+
+    return re.sub(rb"\bneg\.s32\s+(%r\d+), (%r\d+);", spelled, ptx)
 
 
 def _steps(target: Target, whole: bool, listing: bool) -> list[_Step]:
