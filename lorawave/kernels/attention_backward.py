@@ -48,9 +48,9 @@ def _accumulate(axis: Any, start: Sums, step: Callable[[Sums], Sums], /, **limit
     return dict(zip(start, [results] if len(start) == 1 else results or ()))
 
 
-def _read(rows: Any, group: dict[Any, Value], delta: Value | None = None) -> Rows:
+def _read(rows: Any, group: dict[Any, Value], with_delta: bool = True) -> Rows:
     ordinary = rows.ordinary and lw.read(rows.ordinary, group) != 0
-    delta = lw.read(rows.delta, _line()) if delta is None else delta
+    delta = lw.read(rows.delta, _line()) if with_delta else None
     shift, rest = (lw.read(x, _line()) for x in (rows.shift, rows.rest))
     return Rows._make([shift, rest, delta, ordinary, rows.zero_lone])
 
@@ -139,9 +139,10 @@ def attention_dq(
 
     `refine` spends one more product to take the error of `delta` out of `dq`.
     """
-    scores, query, grad, head = Scores(options), lw.read(q), lw.read(dout), shared_head()
-    for_lse = lw.read(dlse) if dlse else 0
-    row = _read(rows, head, lw.sum(lw.cast(grad, lw.f32) * lw.read(out), E) - for_lse)
+    scores, head, for_lse = Scores(options), shared_head(), lw.read(dlse) if dlse else 0
+    row: Any = _read(rows, head, with_delta=False)  # First, as these take longest to arrive.
+    result, query, grad = lw.read(out), lw.read(q), lw.read(dout)
+    row = row._replace(delta=lw.sum(lw.cast(grad, lw.f32) * result, E) - for_lse)
     lw.write(row.delta, rows.delta, _line())
     if not (dq or dtable or dquery_table or dslopes):
         return

@@ -175,11 +175,22 @@ class Solution:
         if node in self.posted:
             return self.at.setdefault(node, self.scalar)
         if node.target is ops.reduce:
-            self.at[node] = self._held_in(operands[0]) or self.plain(operands[0])
+            self.at[node] = self._held_in(operands[0]) or self._for_reduction(node)
             return self.at[node].only(axes)
         if node.target is ops.diagonal_sums:
             return blocked(sorted(axes, key=operands[3].__eq__), self.extents, self.threads, 1)
         return self.pinned.get(node) or self._inherited(node, axes)
+
+    def _for_reduction(self, node: fx.Node) -> Layout:
+        """Outside loops, a product's rows stay with their own lanes, so that no barrier follows."""
+        value, _, over = g.args(node)
+        rows, lanes = self.plain(node), self.target.wave.bit_length() - 1
+        multiplied = [(x.roles.row,) for x in self.products.values() if x.is_asynchronous]
+        once = node.graph not in self.boxes.loops and len(over) == 1
+        if not once or ops.axes(node) not in multiplied or None in rows.bits[lanes:]:
+            return self.plain(value)
+        runs = iter(deal(over[0], self.extents[over[0]], self.run))
+        return Layout(tuple(bit or next(runs, None) for bit in rows.bits))
 
     def _held_in(self, node: fx.Node) -> Layout | None:
         anchor = self.anchor.get(node)

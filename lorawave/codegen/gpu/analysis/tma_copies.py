@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 from collections.abc import Mapping
 
 from torch import fx
@@ -13,6 +14,7 @@ from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 
 _LARGEST_SIDE_LOAD = 32768  # Bytes. A larger tile that is no operand is loaded plainly.
+_LARGEST_FIRST_LOAD = 16384  # The same for one that all products would wait for.
 
 
 class TmaUse(enum.Enum):
@@ -24,11 +26,13 @@ class TmaUse(enum.Enum):
 
 
 def tma_loads(boxes: Boxes, use: TmaUse) -> dict[fx.Node, Box]:
-    """The products' operands, and with room the other tiles that a loop reads."""
-    found = {}
-    for node in g.walk(boxes.program.graph):
+    """The products' operands, and with room the other tiles that a loop or the start reads."""
+    found, graph = {}, boxes.program.graph
+    first = set(itertools.takewhile(lambda x: x.target not in (ops.loop, ops.mma), graph.nodes))
+    for node in g.walk(graph):
         if box := boxes.tma_load(node):
             beside = node.graph in boxes.loops and box.tile.nbytes <= _LARGEST_SIDE_LOAD
+            beside |= node in first and box.tile.nbytes <= _LARGEST_FIRST_LOAD
             if node in boxes.operands or (beside and use is not TmaUse.OPERANDS):
                 found[node] = box
     return found
