@@ -22,6 +22,7 @@ The prologue and the epilogue there are loops of at most one step. `synchronize`
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -39,6 +40,10 @@ from lorawave.dsl.types import f32
 from lorawave.passes import Pass
 from lorawave.passes.rewrite import Rewriter
 
+_SMALL_SUMS = 64 * 256  # Elements: 64 registers in each thread of two warp groups.
+_LIGHT = {ops.add, ops.sub, ops.mul, ops.exp, ops.exp2, ops.cast, ops.broadcast, ops.select}
+_LIGHT |= {ops.lt, ops.le, ops.and_, ops.minimum, ops.maximum}
+
 
 def passes(
     configuration: Configuration, spec: Specialization, target: GpuTarget
@@ -46,7 +51,7 @@ def passes(
     """Work changes steps before loops are split. Other loops are ordered once masks are known."""
 
     def planner(program: g.Program) -> _Planner:
-        return _Planner(program, spec, target, configuration.crowded)
+        return _Planner(program, spec, target, configuration)
 
     def pipeline(program: g.Program) -> g.Program:
         return _Expander(program, planner(program).across_steps).run()
@@ -97,15 +102,20 @@ def _totals(body: fx.Graph, updates: Iterable[fx.Node]) -> list[fx.Node]:
     return [g.parameters(body)[1 + g.yields(body).index(x)] for x in updates]
 
 
+def _is_row(read: fx.Node) -> bool:
+    return len(ops.axes(read)) == 1 and ops.dtype(read) == f32
+
+
 def _is_innermost(body: fx.Graph) -> bool:
     return not any(x.target is ops.loop for x in body.nodes)
 
 
 class _Planner:
     def __init__(
-        self, program: g.Program, spec: Specialization, target: GpuTarget, crowded: bool
+        self, program: g.Program, spec: Specialization, target: GpuTarget, chosen: Configuration
     ) -> None:
-        self.program, self.target, self.crowded = program, target, crowded
+        self.program, self.target, self.crowded = program, target, chosen.crowded
+        self.ping_pong = chosen.threads == 2 * target.matrix.threads
         self.boxes = Boxes(program, spec)
 
     def across_steps(self, body: fx.Graph) -> _Schedule:
@@ -133,13 +143,25 @@ class _Planner:
         reads = node.target is ops.read and g.name(node.args[0]) in self.boxes.written
         return reads or node.target is ops.loop
 
+    def is_roomy(self, body: fx.Graph) -> bool:
+        """Whether registers are left: its sums are small, and its other work is light."""
+        tiles = [x for x in g.statements(body) if g.is_tile(x) and ops.axes(x)]
+        reads = (x for x in tiles if x.target is ops.read and x not in self.boxes.operands)
+        work = {x.target for x in tiles if len(ops.axes(x)) > 1 and g.is_elementwise(x)}
+        extents, carried = self.program.extents, g.parameters(body)
+        sums = sum(math.prod(extents[axis] for axis in ops.axes(x)) for x in carried[1:])
+        small = self.ping_pong and not self.crowded and sums <= _SMALL_SUMS
+        return small and work <= _LIGHT and all(map(_is_row, reads))
+
     def ahead(self, body: fx.Graph) -> list[fx.Node]:
-        """An innermost loop's operands, unless TMA fetches them; an outer loop's single rows."""
+        """An innermost loop's operands, or under TMA its rows; an outer loop's single rows."""
 
         def pays(read: fx.Node) -> bool:
             if not _is_innermost(body):
                 return len(axes := ops.axes(read)) == 1 and axes[0] in division.workgroup
-            return not self.target.tma and read in self.boxes.feeding and bool(self.boxes.box(read))
+            if self.target.tma:
+                return _is_row(read) and bool(_products(body)[1]) and self.is_roomy(body)
+            return read in self.boxes.feeding and bool(self.boxes.box(read))
 
         (counter, *carried), division = g.parameters(body), self.program.division
         slow = [x for x in body.nodes if x.target is ops.mma or self.is_opaque(x)]

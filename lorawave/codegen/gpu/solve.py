@@ -60,6 +60,7 @@ class Solution:
         self.wanted: dict[fx.Node, list[Form]] = defaultdict(list)
         self.at: dict[fx.Node, Layout] = {}
         self.compact: dict[fx.Node, dict[Layout, Layout]] = {}
+        self.parted: list[Layout] = []  # Of carried columns, which lanes share by 32-bit shuffles.
         self.operands: dict[fx.Node, tuple[Form, Form]] = {}
         mmas = [node for node in self.nodes if node.target is ops.mma]
         chained = any(follows_product(x) for node in mmas for x in g.args(node)[:2])
@@ -150,6 +151,10 @@ class Solution:
             x.target is ops.div and ops.axes(x) == ops.axes(carried) and carried in g.ancestors(x)
             for x in self.nodes
         )
+        for found in self.products.values():
+            if found.is_asynchronous and ops.axes(update) == (found.roles.column,):
+                self.parted.append(self._compacted(update, found.c.only(ops.axes(update))))
+                return self.parted[-1]
         return self._compacted(update, self.plain(update)) if divided else self.plain(update)
 
     def _can_carry(self, node: fx.Node) -> bool:
@@ -179,7 +184,8 @@ class Solution:
             return self.at[node].only(axes)
         if node.target is ops.diagonal_sums:
             return blocked(sorted(axes, key=operands[3].__eq__), self.extents, self.threads, 1)
-        return self.pinned.get(node) or self._inherited(node, axes)
+        found = self.pinned.get(node) or self._inherited(node, axes)
+        return None if found in self.parted and ops.dtype(node).itemsize != 4 else found
 
     def _for_reduction(self, node: fx.Node) -> Layout:
         """Outside loops, a product's rows stay with their own lanes, so that no barrier follows."""

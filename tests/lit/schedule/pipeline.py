@@ -95,6 +95,24 @@ def shared_slot(x: Rows, y: Columns, z: Columns, out: Out):
     lw.write(total, out)
 
 
+# A light step reads its rows a step ahead, and its lanes share them without a barrier.
+# CHECK-LABEL: kernel rows_ahead
+# CHECK: read(shifts,
+# CHECK: loop(
+# CHECK-NOT: barrier(
+# CHECK: [[NEXT:%[0-9]+]]: f32[N] = read(shifts,
+# CHECK-NOT: barrier(
+# CHECK: yield {{.*}}[[NEXT]]]
+@scheduled("sm_90a", ROWS, OVER_N)
+def rows_ahead(x: Rows, y: Columns, shifts: Memory[N], out: Out):
+    @lw.iterate(N, [Register[M, D](0.0)])
+    def total(acc):
+        columns = lw.read(y)
+        return lw.mma(weights(scores(lw.read(x), columns) - lw.read(shifts)), columns, acc)
+
+    lw.write(total, out)
+
+
 def product(a: Memory[M, K, bf16], b: Memory[D, K, bf16], out: Out):
     total = lw.iterate(K, [Register[M, D](0.0)])(lambda acc: lw.mma(lw.read(a), lw.read(b), acc))
     lw.write(total, out)
