@@ -72,7 +72,8 @@ def test_generate_compiles_nothing_per_token(place, kind, cache):
         target = "sm_90a" if torch.cuda.get_device_capability()[0] == 9 else "sm_80"
     with lw.emulate(target) as launched:
         generated(patched, inputs, tokens=40, cache_implementation=cache)
-    assert 0 < len(set(map(id, launched))) <= 16
+    # Half-way, the cache's length has had every alignment.
+    assert launched and set(launched) == set(launched[: len(launched) // 2])
 
 
 @full
