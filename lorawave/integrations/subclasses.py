@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 OWN_CLASS = "_lorawave_own_class"  # Where the subclass keeps the class that it replaced.
+living: weakref.WeakSet[Any] = weakref.WeakSet()  # The modules that were given one, and copies.
 
 
 def install(module: Any, forward_of: Callable[[Any], Any]) -> Any:
     """`forward_of` makes the new `forward` from the module's own class, which this gives too."""
     if not hasattr(module, OWN_CLASS):
         module.__class__ = _subclass(module.__class__, forward_of)
+    living.add(module)
     return getattr(module, OWN_CLASS)
 
 
@@ -33,4 +36,5 @@ def _subclass(own: Any, forward_of: Callable[[Any], Any]) -> Any:
 
 
 def _blank(own: Any, forward_of: Callable[[Any], Any]) -> Any:
-    return object.__new__(_subclass(own, forward_of))
+    living.add(module := object.__new__(_subclass(own, forward_of)))
+    return module

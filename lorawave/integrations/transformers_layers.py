@@ -6,6 +6,7 @@ layer's own code, in which attention and LoRA layers are still fused.
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Iterator
 from functools import partial
@@ -29,7 +30,7 @@ from lorawave.integrations.layer_rehearsal import rehearsal, small_call
 from lorawave.integrations.layer_run import Call, Run
 from lorawave.integrations.report import LAYER, SITE, Candidate, Site
 from lorawave.integrations.subclasses import OWN_CLASS
-from lorawave.integrations.verdicts import reason_of
+from lorawave.integrations.verdicts import reason_of, under_torch_compile
 from lorawave.ops import layer as operators
 from lorawave.ops.arguments import FLOATS
 from lorawave.ops.dropout import seed_tensor
@@ -124,7 +125,7 @@ def _whole(layer: Any, family: Any, site: Site, call: Call, step: Any) -> Any:
 
 def _traced(layer: Any, family: Any, site: Site, call: Call, _: Any) -> Any:
     """`_whole` under `torch.compile`. Exported graphs and compiled decoding keep the modules."""
-    if torch.compiler.is_exporting() or not torch.compiler.is_dynamo_compiling():
+    if not under_torch_compile():
         return None
     if call.cache is not None:
         return None
@@ -137,7 +138,9 @@ def _traced(layer: Any, family: Any, site: Site, call: Call, _: Any) -> Any:
         reason = obstacle.args[0]
     if not reason:
         casts = torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(x.device.type)
-        reason = _tried(layer, x.device, x.dtype, casts, torch.is_grad_enabled())
+        reason = _tried(
+            _likeness(layer, reading), x.device, x.dtype, casts, torch.is_grad_enabled()
+        )
     if reason:
         site.decline(reason)
         return None
@@ -148,21 +151,48 @@ def _traced(layer: Any, family: Any, site: Site, call: Call, _: Any) -> Any:
     return result
 
 
+def _likeness(layer: Any, reading: Reading) -> tuple[Any, ...]:
+    size, weight = reading.parts[0].start.size, reading.parts[0].start.q.weight
+    return (
+        type(layer),
+        *map(type, reading.modules),
+        size,
+        *weight.shape,
+        weight.dtype,
+        weight.device,
+    )
+
+
 @torch.compiler.assume_constant_result
-def _tried(layer: Any, device: torch.device, dtype: torch.dtype, casts: Any, learns: bool) -> Any:
-    """A compiled graph cannot turn back, so a small call is rehearsed while it is traced."""
+def _tried(like: Any, device: torch.device, dtype: torch.dtype, casts: Any, learns: bool) -> Any:
+    """A compiled graph cannot turn back, so a small call is rehearsed while it is traced.
+
+    That is done for all layers that are `like` the traced one, so that they can share its graph.
+    """
 
     def refusal() -> str | None:
-        reading = _read(layer, family_of(layer))  # type: ignore[arg-type]
-        if reason := layer_probe.obstacle(layer, getattr(layer, OWN_CLASS), reading):
-            return reason
-        call = small_call(reading, device, dtype)
+        alike = {}
+        for layer in [x for x in subclasses.living if type(x) is like[0]]:
+            with contextlib.suppress(Unfusable):
+                reading = _read(layer, family_of(layer))  # type: ignore[arg-type]
+                if _likeness(layer, reading) != like:
+                    continue
+                if reason := layer_probe.obstacle(layer, getattr(layer, OWN_CLASS), reading):
+                    return reason
+                alike[tuple((x.shape, x.dtype, x.requires_grad) for x in layer.parameters())] = (
+                    reading
+                )
         try:
             with torch.autocast(device.type, casts or None, enabled=bool(casts)):
-                rehearse(partial(rehearsal, reading, call), learns, checks=True)
+                for reading in alike.values():
+                    rehearse(
+                        partial(rehearsal, reading, small_call(reading, device, dtype)),
+                        learns,
+                        checks=True,
+                    )
         except (ArgumentError, TargetError) as error:
             return reason_of(error)
-        return None
+        return None if alike else "it could not be read while it was traced"
 
     return private.unobserved(refusal)
 

@@ -76,9 +76,19 @@ def _without_target(device: torch.device) -> str | None:
     return None
 
 
+def under_torch_compile() -> bool:
+    return torch.compiler.is_dynamo_compiling() and not _exporting()
+
+
+@torch.compiler.assume_constant_result
+def _exporting() -> bool:
+    """Asked outside the trace, where torch 2.11 always says yes."""
+    return torch.compiler.is_exporting()
+
+
 def while_tracing(case: Case) -> str | None:
     """A compiled graph cannot turn back, so a small call is tried for real while it is traced."""
-    if torch.compiler.is_exporting() or not torch.compiler.is_dynamo_compiling():
+    if not under_torch_compile():
         return None  # Nothing runs here, and the graph may be meant for another machine.
     return _tried(torch.is_grad_enabled(), *[n.__index__() if type(n) is int else n for n in case])
 

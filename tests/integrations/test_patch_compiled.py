@@ -110,6 +110,24 @@ def test_compiled_layers_under_checkpointing(place, kind):
 
 
 @full
+def test_layers_that_are_compiled_one_by_one_share_their_graphs():
+    plain, patched, report = pair(with_lora(base_model("llama", num_hidden_layers=4)))
+    torch.compiler.reset()
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    for layer in patched.get_base_model().model.layers:
+        layer.compile(backend=backend, fullgraph=True)
+    with lw.emulate("interpreter"):
+        assert_same_step(plain, patched, batch(plain) | {"use_cache": False})
+    assert len(graphs) <= 2  # The first layer's input needs no gradient.
+    assert "lorawave.mlp_half" in graphs[-1].code and not report.layers.unfused
+
+
+@full
 def test_patching_and_unpatching_a_compiled_model():
     """Run alone, it is compiled before lorawave has touched transformers."""
     plain = base_model("llama", num_hidden_layers=1)
