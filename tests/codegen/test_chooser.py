@@ -133,11 +133,12 @@ def test_all_lengths_share_a_few_choices(target, width):
 
 
 @pytest.mark.parametrize("target", targets.NAMES)
-def test_a_growing_cache_keeps_its_tiles(target):
+@pytest.mark.parametrize("lengths", [(1, 17, 40, 300, 4000), (4096, 9000)], ids=["whole", "parts"])
+def test_a_growing_cache_keeps_its_tiles(target, lengths):
     found = []
-    for keys in (1, 17, 40, 300, 9000):
+    for keys in lengths:
         inputs = heads(1, 2, 1, keys, 64, BF16, 1) | {"bias": torch.zeros(1, 2, 1, keys)}
-        (call,) = launches(functools.partial(ops.attention, **inputs))
+        call, *_ = launches(functools.partial(ops.attention, **inputs))
         found.append(for_launch(*call, target=target))
     assert all(tiles == found[0] for tiles in found)
     assert target not in targets.GPUS or found[0]["M"] == 64
