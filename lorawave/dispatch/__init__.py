@@ -8,5 +8,6 @@ plan       its allocations and launches for one signature, which every route end
 
 from lorawave.dispatch.operator import Operator, operator
 from lorawave.dispatch.plan import poisoned, rehearse
+from lorawave.dispatch.schema import Constant
 
-__all__ = ["Operator", "operator", "poisoned", "rehearse"]
+__all__ = ["Constant", "Operator", "operator", "poisoned", "rehearse"]

@@ -31,8 +31,8 @@ _FLOATS = torch.float32, torch.float16, torch.bfloat16
 def operator(name: str, **options: Any) -> Callable[[Body[In, Out]], Operator[In, Out]]:
     """Decorates a function from one named tuple to another, of tensors that it allocated.
 
-    It may look at shapes, strides and dtypes, but not at values. Its annotations name both tuples.
-    A second parameter gets the names of the inputs that will want a gradient.
+    It may look at shapes, strides and dtypes, but not at values. Its annotations name both tuples,
+    which may nest. A second parameter gets the names of the inputs that will want a gradient.
     """
     return lambda forward: Operator(name, forward, **options)
 
@@ -61,8 +61,10 @@ class Operator(Generic[In, Out]):
         check: Callable[[In], None] = lambda _: None,
         refusal: Callable[[In, Fits], str] | None = None,
     ) -> None:
-        inputs, *wanted, self.result_type = typing.get_type_hints(forward).values()
+        inputs, *wanted, results = typing.get_type_hints(forward).values()
         self.inputs = typing.cast(Structure, Structure.of(inputs, {}))
+        self.results = typing.cast(Structure, Structure.of(results, {}))
+        self.fields = list(self.results.leaves)
         self.forward: Any = forward
         self.takes_wanted, self.check, self.refusal = bool(wanted), check, refusal
         self.outputs, self.unsaved, self.adds = outputs, unsaved, dict(adds or {})
@@ -88,7 +90,7 @@ class Operator(Generic[In, Out]):
                 if (x := values[place]) is not None and getattr(x, "requires_grad", False):
                     wanted += 1 << bit
         values.append(wanted)
-        return self.result_type(*self._forward(values, wanted != 0))
+        return self.results.build(self._forward(values, wanted != 0))
 
     def named(self, wanted: int) -> frozenset[str]:
         return frozenset(name for bit, name in enumerate(self.tensors) if wanted >> bit & 1)
@@ -101,7 +103,8 @@ class Operator(Generic[In, Out]):
     def gradients(self, inputs: In, results: Out, grads: Out, wanted: Sequence[str]) -> Gradients:
         """The backward pass alone, for an autograd function that is made of several calls."""
         bits = sum(1 << self.tensors.index(name) for name in wanted)
-        values = [*self.inputs.flatten(inputs), *results, *self._forward.outputs_of(grads), bits]
+        saved, given = map(self.results.flatten, (results, grads))
+        values = [*self.inputs.flatten(inputs), *saved, *self._forward.outputs_of(given), bits]
         return dict(zip(self.tensors, self._forward.backward(values, False)))
 
     def _flat(self, inputs: In) -> list[Any]:
@@ -129,7 +132,7 @@ class _Forward(Routine):
     backward: _Backward
 
     def __init__(self, name: str, operator: Operator[Any, Any]) -> None:
-        self.operator, fields = operator, operator.result_type._fields
+        self.operator, fields = operator, operator.fields
         super().__init__(name, [*operator.inputs.leaves.values(), int], len(fields))
         self.outputs = [n for n, key in enumerate(fields) if key in operator.outputs]
         self.outputs_of = picker(self.outputs)
@@ -144,7 +147,9 @@ class _Forward(Routine):
     def body(self, values: Sequence[Any]) -> Results:
         operator = self.operator
         wanted = [operator.named(values[-1])] * operator.takes_wanted
-        return operator.forward(operator.inputs.build(values[:-1]), *wanted)
+        return operator.results.flatten(
+            operator.forward(operator.inputs.build(values[:-1]), *wanted)
+        )
 
     def check(self, values: Sequence[Any]) -> None:
         self.operator.check(self.operator.inputs.build(values[:-1]))
@@ -239,7 +244,7 @@ class _Handover:
     def __init__(
         self, operator: Operator[Any, Any], values: Sequence[Any], results: Results
     ) -> None:
-        fields, count = operator.result_type._fields, len(operator.names)
+        fields, count = operator.fields, len(operator.names)
         wanted = operator.named(values[-1])
         self.wanted = values[-1] & ~sum(1 << operator.tensors.index(key) for key in operator.adds)
         self.sources_of = picker([n for n, key in enumerate(operator.names) if key in wanted])
@@ -271,7 +276,7 @@ class _Backward(Routine):
     """
 
     def __init__(self, name: str, operator: Operator[Any, Any], rule: Any) -> None:
-        self.operator, self.rule, fields = operator, rule, operator.result_type._fields
+        self.operator, self.rule, fields = operator, rule, operator.fields
         self._outputs = [key for key in fields if key in operator.outputs]
         tensors = [Any] * (len(fields) + len(self._outputs))
         super().__init__(
@@ -280,12 +285,12 @@ class _Backward(Routine):
 
     def body(self, values: Sequence[Any]) -> Results:
         operator, wanted = self.operator, self.operator.named(values[-1])
-        count, fields = len(operator.names), operator.result_type._fields
+        count, fields = len(operator.names), operator.fields
         grads = dict(zip(self._outputs, values[count + len(fields) :]))
         found = self.rule(
             operator.inputs.build(values[:count]),
-            operator.result_type(*values[count : count + len(fields)]),
-            operator.result_type(*map(grads.get, fields)),
+            operator.results.build(values[count : count + len(fields)]),
+            operator.results.build([*map(grads.get, fields)]),
             wanted,
         )
         return [found[name] if name in wanted else None for name in operator.tensors]

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 from torch import Tensor
 
 ARGUMENTS = "Tensor[] tensors, SymInt[] integers, float[] floats, str[] words"
 TENSORS = Tensor, Tensor | None, Any
+Constant = Annotated[Any, "A tensor that never gets a gradient, or None."]
 
 _KINDS = {x: x.__name__ for x in (int, float, bool, str, tuple[int, ...])}
 _KINDS |= {kind | None: name for kind, name in _KINDS.items()}  # type: ignore[misc]
@@ -22,7 +23,7 @@ _LISTS = {"tensor": 0, "int": 1, "bool": 1, "tuple": 1, "float": 2}
 
 class Schema:
     def __init__(self, annotations: Iterable[Any]) -> None:
-        self.kinds = ["tensor" if x in TENSORS else _KINDS[x] for x in annotations]
+        self.kinds = ["tensor" if x in (*TENSORS, Constant) else _KINDS[x] for x in annotations]
 
     def packed(self, values: Sequence[Any]) -> list[list[Any]]:
         lists: list[list[Any]] = [[], [], [], []]

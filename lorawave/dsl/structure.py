@@ -12,7 +12,7 @@ import inspect
 import sys
 import types
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lorawave.dsl.errors import ArgumentError, DefinitionError
@@ -41,7 +41,6 @@ class Structure:
                 below = (0, inner), *inner._records
                 self._records += [(len(self.leaves) + n, record) for n, record in below]
             self.leaves |= inner.leaves if inner else {dotted: annotation}
-        self.nested = bool(self._records)
         self._tuple = kind if kind and issubclass(kind, tuple) else None
 
     @classmethod
@@ -103,23 +102,23 @@ class Structure:
 
     def build(self, leaves: Sequence[Any]) -> Any:
         """The inverse of `flatten`. An optional record is None if all its leaves are."""
-        if self.optional and all(x is None for x in leaves):
+        values = list(leaves)
+        for n, inner in reversed(self._records):
+            fields = slice(n, n + len(inner.fields))
+            values[fields] = [inner._made(values[fields], leaves, n)]
+        return self._made(values, leaves, 0)
+
+    def _made(self, values: list[Any], leaves: Sequence[Any], first: int) -> Any:
+        if self.optional and all(x is None for x in leaves[first : first + len(self.leaves)]):
             return None
-        values = list(self._values(leaves)) if self.nested else leaves
-        if self.kind is None:
-            return values
         if self._tuple:
             return tuple.__new__(self._tuple, values)
+        if self.kind is None:
+            return values
         record: Any = object.__new__(self.kind)  # Its own checks would not take stand-ins.
         for name, value in zip(self.fields, values):
             object.__setattr__(record, name, value)
         return record
-
-    def _values(self, leaves: Sequence[Any]) -> Iterator[Any]:
-        for inner in self.fields.values():
-            count = len(inner.leaves) if inner else 1
-            yield inner.build(leaves[:count]) if inner else leaves[0]
-            leaves = leaves[count:]
 
 
 _DEEPEST = 8
