@@ -29,6 +29,7 @@ from lorawave.dsl.language import (
     self_index,
     shortcut,
     sum,
+    tile_index,
     write,
 )
 from lorawave.dsl.random import random_bits
@@ -89,6 +90,7 @@ __all__ = [
     "shortcut",
     "sum",
     "symbols",
+    "tile_index",
     "u8",
     "write",
 ]

@@ -40,6 +40,8 @@ def dependence(program: g.Program) -> Dependence:
             elif node.target is ops.result:
                 source, position = g.args(node)
                 found[node] = found[g.carried(source)[position][1]]
+            elif node.target is ops.tile_index:
+                found[node] = spread.intersection(g.args(node))
             else:
                 own = spread.intersection(ops.axes(node)) if g.is_tile(node) else control
                 found[node] = of(node.all_input_nodes) | own
@@ -61,9 +63,30 @@ def check_writes(program: g.Program) -> None:
         if node.target is ops.write:
             memory, indices, value, _ = g.args(node)
             for axis in sorted(found[value].difference(*(found[index.at] for index in indices))):
-                raise AxisError(
-                    f"This writes a partial result to '{g.name(memory)}': each workgroup has "
-                    f"reduced only its own tile of {axis}, and they would overwrite each other. "
-                    f"Use lw.atomic_add, or give {axis} a TilingConstraint and lw.iterate over it.",
-                    g.location(node),
-                )
+                if not _has_own_part(program, found, node, axis):
+                    raise AxisError(
+                        f"This writes a partial result to '{g.name(memory)}': each workgroup has "
+                        f"only its own tile of {axis}, and they would overwrite each other. Use "
+                        f"lw.atomic_add, or give {axis} a TilingConstraint and lw.iterate over it. "
+                        f"If each has a part of its own, let lw.tile_index({axis}) decide the "
+                        "write's mapping, its mask or its loop's start.",
+                        g.location(node),
+                    )
+
+
+def _has_own_part(program: g.Program, found: Dependence, write: fx.Node, axis: str) -> bool:
+    """Whether the workgroup's number decides where it writes, as with a group's range of rows.
+
+    That the parts do not overlap is then the author's promise, as it is in a scatter.
+    """
+    _, indices, _, mask = g.args(write)
+    sources = g.ancestors(*(index.at for index in indices))
+    moves = {x.args[0] for x in sources if x.target in (ops.self_index, ops.tile_index)}
+    around = (x for x in g.walk(program.graph) if (body := g.body(x)) and write in g.walk(body))
+    deciding = [mask]
+    for nest in around:
+        if nest.target is ops.conditional or nest.args[0] in moves:
+            deciding.append(g.args(nest)[nest.target is ops.iterate])
+    if program.division.tile_sizes[axis] == 1:
+        return any(axis in found[x] for x in deciding)
+    return any(x.target is ops.tile_index and x.args == (axis,) for x in g.ancestors(*deciding))

@@ -68,6 +68,7 @@ class _Walk:
         self.wrong: dict[fx.Node, None] = {}
         self.suspects: dict[fx.Node, None] = {}
         self.slabs: dict[str, int] = {}
+        self.numbered = False  # Trials have too few tiles to see what their numbers decide.
         self.region(program.graph, looped=False, guarded=False)
 
     def of(self, *nodes: fx.Node) -> list[_Kind]:
@@ -171,6 +172,9 @@ class _Walk:
         match node.target:
             case ops.tile_size if operands[0] == self.axis:
                 return _UNPROVEN
+            case ops.tile_index if operands[0] == self.axis:
+                self.numbered = True
+                return _PARTIAL
             case ops.shortcut:  # Like `where`, it is taken on trust that it changes nothing.
                 return None
             case ops.result:
@@ -209,19 +213,19 @@ class _Walk:
         )
 
     def store(self, node: fx.Node, looped: bool, guarded: bool) -> None:
-        memory, indices, value, _ = g.args(node)
+        memory, indices, value, mask = g.args(node)
         adds, kind = node.target is ops.atomic_add, self.kinds.get(value)
         along = any(self.axis in ops.axes(index.at) for index in indices)
         moved = [n for n, index in enumerate(indices) if self.kinds.get(index.at)]
         if adds and len(moved) == 1 and _picks_slab(indices[moved[0]].at, memory, moved[0]):
-            self.slabs[g.name(memory)] = moved.pop()
+            self.slabs[g.name(memory)], looped = moved.pop(), True  # Every tile adds.
         if along:
             right = kind is None
         else:
             right = kind == _Fold(ops.add) if adds and (kind or looped) else kind is None
-        if (along and _lost(kind) is _PARTIAL) or (moved and not along):
+        if (along and _lost(kind, *self.of(mask)) is _PARTIAL) or (moved and not along):
             self.wrong[node] = None
-        elif guarded or moved or not right:
+        elif guarded or moved or not right or self.kinds.get(mask):
             self.suspects[node] = None
 
 
@@ -238,7 +242,7 @@ def dependent_store(program: g.Program, axis: str) -> tuple[str, Location | None
         walk = _Walk(program, axis)
         lines = {g.name(x.args[0]): g.location(x) for x in reversed(walk.wrong or walk.suspects)}
         name = next(iter(lines), None)
-        if name and not walk.wrong:
+        if name and not (walk.wrong or walk.numbered):
             name = differing(program, axis, list(lines), walk.slabs)
         known[axis] = (name, lines[name]) if name else None
     return known[axis]
@@ -254,8 +258,8 @@ def check_tiles(program: g.Program, tuned: Mapping[str, Any], by_hand: Mapping[s
         kept = isinstance(size, int) and tuned[axis] == size
         if kept or not (store := dependent_store(program, axis)):
             continue
-        used = (x for x in g.walk(program.graph) if x.target is ops.tile_size)
-        named = any(asked[g.args(x)[0]] == size for x in used)
+        used = (x for x in g.walk(program.graph) if x.target in (ops.tile_size, ops.tile_index))
+        named = not isinstance(size, int | None) and any(asked[g.args(x)[0]] == size for x in used)
         fixed, (memory, line) = by_hand.get(axis) if named else size, store
         if not isinstance(fixed, int):
             otherwise = f", or with kernel.tuned({{{size}: size}})" if named else ""

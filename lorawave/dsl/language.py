@@ -54,7 +54,8 @@ def _scalar(value: Value, role: str) -> Value:
     if _axes(value):
         raise AxisError(
             f"{role} must be a scalar, but it has axes {show_axes(_axes(value))}. "
-            "Reduce it with lw.max or lw.min, or choose per element with lw.select."
+            "Reduce it with lw.max or lw.min, read one element at an lw.tile_index, or choose "
+            "per element with lw.select."
         )
     return value
 
@@ -91,32 +92,44 @@ def read(memory: Memory, mapping: IndexMapping = None) -> Value:
     return _emit(ops.read, memory._node, indices)
 
 
-def _store(op: ops.Op, operand: Any, memory: Memory, mapping: IndexMapping) -> None:
+def _store(op: ops.Op, operand: Any, memory: Memory, mapping: IndexMapping, kept: Any) -> None:
     indices, value = _indices(memory, mapping), as_value(operand)
+    if (mask := as_value(True if kept is None else kept)).dtype != i1:
+        found = DTYPE_NAMES[mask.dtype]
+        raise DTypeError(f"The mask is {found}, not bool. Compare it, as in x != 0.")
     reached = union(*(index.at.meta["type"].axes for index in indices))
-    if extra := tuple(axis for axis in _axes(value) if axis not in reached):
-        if op is ops.write:
+
+    def beyond(x: Value) -> Axes:
+        return tuple(axis for axis in _axes(x) if axis not in reached)
+
+    for role, x in (("value", value), ("mask", mask)):
+        if op is ops.write and beyond(x):
             raise AxisError(
-                f"The value has axes {show_axes(_axes(value))}, but this write to {memory} only "
-                f"spans {show_axes(reached)}. Reduce over {', '.join(extra)}, or add a mapping."
+                f"The {role} has axes {show_axes(_axes(x))}, but this write to {memory} only "
+                f"spans {show_axes(reached)}. Reduce over {', '.join(beyond(x))}, or add a mapping."
             )
+    if beyond(mask):
+        value, mask = choose(mask, value, 0), as_value(True)
+    if extra := beyond(value):
         value = _emit(ops.reduce, convert(value, widened(value.dtype)), ops.add, extra)
-    _emit(op, memory._node, indices, convert(value, memory.dtype), as_value(True))
+    _emit(op, memory._node, indices, convert(value, memory.dtype), mask)
 
 
-def write(value: Any, memory: Memory, mapping: IndexMapping = None) -> None:
-    """Stores a tile, cast to the memory's dtype. Elements out of range are dropped."""
-    _store(ops.write, value, memory, mapping)
+def write(value: Any, memory: Memory, mapping: IndexMapping = None, *, mask: Any = None) -> None:
+    """Stores a tile, cast to the memory's dtype, where it is in range and `mask` is true."""
+    _store(ops.write, value, memory, mapping, mask)
 
 
-def atomic_add(value: Any, memory: Memory, mapping: IndexMapping = None) -> None:
-    """Adds a tile to what the memory holds. Elements that collide are all added."""
+def atomic_add(
+    value: Any, memory: Memory, mapping: IndexMapping = None, *, mask: Any = None
+) -> None:
+    """Adds a tile to what the memory holds, where `mask` is true. Colliding elements all count."""
     if isinstance(memory, Memory) and memory.dtype not in (f32, i32, i64):
         raise DTypeError(
             f"atomic_add needs an f32, i32 or i64 memory, but {memory} is "
             f"{DTYPE_NAMES[memory.dtype]}. Accumulate in one of those and convert afterwards."
         )
-    _store(ops.atomic_add, value, memory, mapping)
+    _store(ops.atomic_add, value, memory, mapping, mask)
 
 
 # Control
@@ -209,6 +222,17 @@ def conditional(condition: Any) -> Callable[[Callable[[], None]], None]:
 def self_index(axis: sympy.Symbol) -> Value:
     """Each element's position along `axis`, as i64."""
     return _emit(ops.self_index, current().axis(axis))
+
+
+def tile_index(axis: sympy.Symbol) -> Value:
+    """The number of the workgroup's tile along `axis`, or of the loop's step, as an i64 scalar."""
+    tracer = current()
+    if (name := tracer.axis(axis)) not in (*tracer.division.workgroup, *tracer.loops):
+        raise AxisError(
+            f"There is no tile of {name} to number here. Give it a WorkgroupConstraint, or ask "
+            f"inside lw.iterate({name})."
+        )
+    return _emit(ops.tile_index, name)
 
 
 def apply_expr(value: Any, function: Callable[..., Any]) -> Value:

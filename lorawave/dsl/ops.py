@@ -105,6 +105,12 @@ def self_index(frame: Frame, axis: str) -> Tensor:
 
 
 @define(lambda axis: TileType((), i64))
+def tile_index(frame: Frame, axis: str) -> Tensor:
+    """The number of the workgroup's tile along the axis, or of the step's. Only as traced."""
+    return torch.tensor(frame.positions[axis].start // frame.tiles[axis])
+
+
+@define(lambda axis: TileType((), i64))
 def workgroup(frame: Frame, axis: str) -> Tensor:
     """Which tile of the axis this workgroup has. Only in lowered graphs."""
     return torch.tensor(frame.workgroup[axis])

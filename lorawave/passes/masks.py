@@ -171,7 +171,7 @@ class _Masks(Rewriter):
         )
 
     def store_mask(self, node: fx.Node) -> fx.Node:
-        b, (_, indices, value, _) = self.b, g.args(node)
+        b, (_, indices, value, mask) = self.b, g.args(node)
         own = union(ops.axes(value), *(ops.axes(index.at) for index in indices))
         tests = [self.valid(axis for axis in own if not self.is_clipped(node, axis))]
         for axis in self.program.division.workgroup:
@@ -179,4 +179,4 @@ class _Masks(Rewriter):
                 tests.append(b.apply(ops.eq, b.emit(ops.workgroup, axis), 0))
             elif axis not in own:  # An empty axis still has one workgroup, for the case above.
                 tests.append(b.apply(ops.lt, 0, b.emit(ops.size, axis)))
-        return self.every(tests)
+        return self.every(tests if g.literal(mask) else [*tests, self.new[mask]])

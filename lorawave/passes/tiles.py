@@ -35,6 +35,8 @@ class _Tiles(Rewriter):
                 return self.size(*operands)
             case ops.tile_size:
                 return b.constant(program.tiles[operands[0]], i64)
+            case ops.tile_index:
+                return self.number(*operands)
             case ops.self_index:
                 return self.position(*operands)
             case ops.broadcast:
@@ -65,8 +67,11 @@ class _Tiles(Rewriter):
         within = b.emit(ops.iota, axis, i64) if self.remaining([axis]) else b.constant(0, i64)
         if axis in self.program.held:
             return within
-        number = self.counters.get(axis) or b.emit(ops.workgroup, axis)
-        return b.emit(ops.add, b.apply(ops.mul, number, self.program.tiles[axis]), within)
+        origin = b.apply(ops.mul, self.number(axis), self.program.tiles[axis])
+        return b.emit(ops.add, origin, within)
+
+    def number(self, axis: str) -> fx.Node:
+        return self.counters.get(axis) or self.b.emit(ops.workgroup, axis)
 
     def iterate(
         self, axis: str, start: fx.Node, stop: fx.Node, inits: list[fx.Node], body: fx.Graph

@@ -41,18 +41,19 @@ def overwritten(program: g.Program) -> set[str]:
     """For a traced graph: the memories that are never read, and whose every element is written."""
 
     def is_plain(index: ops.Index, axis: str) -> bool:
-        at = index.at
-        if at.target is ops.reduce and program.tiles.get(axis) == 1:
+        at, single = index.at, program.tiles.get(axis) == 1
+        if at.target is ops.reduce and single:
             at = g.args(at)[0]
-        return at.target is ops.self_index and at.args == (axis,)
+        counts = at.target is ops.self_index or (at.target is ops.tile_index and single)
+        return counts and at.args == (axis,)
 
     nodes = list(g.walk(program.graph))
     read = {node.args[0] for node in nodes if node.target in (ops.read, ops.atomic_add)}
     writes = [g.args(node) for node in g.statements(program.graph) if node.target is ops.write]
     return {
         g.name(memory)
-        for memory, indices, *_ in writes
-        if memory not in read and all(map(is_plain, indices, ops.axes(memory)))
+        for memory, indices, _, mask in writes
+        if memory not in read and g.literal(mask) and all(map(is_plain, indices, ops.axes(memory)))
     }
 
 

@@ -11,7 +11,7 @@ from lorawave.codegen.gpu.analysis.layout import Tile
 from lorawave.codegen.gpu.analysis.products import sources
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
-from lorawave.dsl.types import f32
+from lorawave.dsl.types import f32, i32, i64
 from lorawave.passes.ranges import INTERLEAVED, Linear, Ranges
 
 _MAX_RANK, _MAX_ROWS = 5, 256  # TMA's limits
@@ -52,7 +52,7 @@ class Boxes:
         storage, itemsize = self.spec.storage[g.name(memory)], ops.dtype(memory).itemsize
         origin, dims = [], dict[int, str]()
         for dim, index in enumerate(indices):
-            form = self.ranges.form(index.at)
+            form = self.position(index.at)
             steps = {x: n for x, n in form.terms.items() if ops.axes(x)}
             if any(x.target is not ops.iota or n != 1 for x, n in steps.items()) or len(steps) > 1:
                 return None
@@ -68,6 +68,15 @@ class Boxes:
         if not origin[minor].is_multiple(run) or tile.shape[1] % run or tile.rows % 8:
             return None
         return Box(g.name(memory), tuple(origin), (major, minor), tile)
+
+    def position(self, index: fx.Node) -> Linear:
+        """Also for any i64 scalar plus places in the tile: if that wraps, it is out of range."""
+        form = self.ranges.form(index)
+        if index in form.terms and index.target is ops.add and ops.dtype(index) == i64:
+            start, within = sorted(g.args(index), key=lambda x: len(ops.axes(x)))
+            if not ops.axes(start) and self.ranges.fits(within, i32):
+                return self.ranges.form(start) + self.ranges.form(within)
+        return form
 
     def tma_load(self, node: fx.Node) -> Box | None:
         """The box of a read that a producer warp can run ahead of the others and copy with TMA."""
