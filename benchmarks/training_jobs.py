@@ -21,6 +21,8 @@ def _decoder(kind: str, *sizes: int, tied: bool = True) -> dict[str, Any]:
 LLAMA_1B = _decoder("llama", 128256, 2048, 8192, 16, 32, 8)
 LLAMA_8B = _decoder("llama", 128256, 4096, 14336, 32, 32, 8, tied=False)
 QWEN = _decoder("qwen2", 151936, 896, 4864, 24, 14, 2)
+MOE = _decoder("qwen3_moe", 151936, 2048, 6144, 6, 32, 4, tied=False)
+MOE |= dict(head_dim=128, moe_intermediate_size=768, num_experts=128, num_experts_per_tok=8)
 T5 = dict(
     model_type="t5", d_model=768, d_ff=3072, num_layers=12, num_heads=12, decoder_start_token_id=0
 )
@@ -43,12 +45,16 @@ class Job(NamedTuple):
         return self.config["model_type"] == "t5"
 
     @property
+    def has_experts(self) -> bool:
+        return "num_experts" in self.config
+
+    @property
     def is_variant(self) -> bool:
         return bool(self.dropout or self.checkpointing)
 
     def suits(self, setup: str) -> bool:
         if setup == "floor":
-            return not (self.is_t5 or self.is_variant)
+            return not (self.is_t5 or self.has_experts or self.is_variant)
         return not (setup == "unsloth" and self.is_t5)
 
     def memory(self, setup: str) -> int:
@@ -63,6 +69,8 @@ class Job(NamedTuple):
         if self.is_t5:
             sizes = dict(vocab_size=500, d_model=64, d_ff=128, num_layers=1, num_heads=1)
             sizes["dropout_rate"] = 0.0
+        if self.has_experts:
+            sizes |= dict(head_dim=64, moe_intermediate_size=32, num_experts=16)
         return self._replace(config=self.config | sizes, length=self.length // 32)
 
 
@@ -73,6 +81,7 @@ JOBS = {
     "qwen": Job("Qwen2-0.5B, 4 x 1024", QWEN, 4, 1024, (16, 7)),
     "t5": Job("T5-base, 4 x 2048", T5, 4, 2048, (57, 13)),
     "t5-short": Job("T5-base, 16 x 512", T5, 16, 512, (26, 13)),
+    "moe": Job("Qwen3-MoE, 6 layers, 2 x 2048", MOE, 2, 2048, (30, 15)),
     "1b-dropout": Job("Llama-1B, 4 x 2048, dropout", LLAMA_1B, 4, 2048, (36, 17), dropout=0.05),
     "1b-checkpoint": Job(
         "Llama-1B, 4 x 2048, checkpointing", LLAMA_1B, 4, 2048, (19, 7), checkpointing=True
@@ -101,6 +110,8 @@ GOALS = [
     Goal("qwen", "ms", 0.5, PEERS),
     Goal("t5", "ms", 0.33, ("peft", "liger")),
     Goal("t5-short", "ms", 0.35, ("peft",)),
+    Goal("moe", "ms", 0.85, PEERS),
+    Goal("moe", "gib", 1, ("unsloth",)),
     Goal("1b-dropout", "ms", 1.05, ("lorawave",), "1b"),
     Goal("1b-checkpoint", "ms", 1, ("unsloth",)),
 ]

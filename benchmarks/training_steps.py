@@ -79,6 +79,9 @@ def _peft(job: Job, compiled: bool) -> nn.Module:
         apply(model=base, rope=False, rms_norm=False, swiglu=False)
     targets = "all-linear" if job.is_t5 else LINEARS
     config = LoraConfig(r=16, lora_alpha=16, lora_dropout=job.dropout, target_modules=targets)
+    if job.has_experts:
+        config.target_modules = set(LINEARS[:4])
+        config.target_parameters = ["experts.gate_up_proj", "experts.down_proj"]
     model = get_peft_model(base, config).train()
     if compiled:
         layers = [*base.encoder.block, *base.decoder.block] if job.is_t5 else base.model.layers
