@@ -25,7 +25,7 @@ import torch
 from layers import int4, output, qkv
 from measure import BRIEF_TIME, COMPILE, HOST, MEMORY, Result, Row, measure
 from overheads import attention_launch, cold_compile
-from workloads import attention, decoding, dense_attention, gemm, lora, loss
+from workloads import attention, decoding, dense_attention, float8_gemm, gemm, lora, loss
 
 LONG, SHORT, LARGE = (4, 16, 4096, 128), (16, 12, 1024, 64), (8192, 4096, 4096)
 SMALL, CPU_HEADS, CPU_LINEAR = (16384, 1024, 1024), (1, 8, 2048, 64), (1024, 1024, 1024)
@@ -121,6 +121,7 @@ ROWS = [
     projection_row("output", True, False, None),
     projection_row("output", True, True, None),
     Row("cuda", "GEMM 8192x8192x8192", 1.05, partial(gemm, size=8192)),
+    Row("cuda", "float8 GEMM 8192x8192x8192", 1.05, partial(float8_gemm, size=8192)),
     Row(
         "cuda",
         _name("attention", LONG, True, ", dense 1hss bias"),

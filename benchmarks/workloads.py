@@ -228,3 +228,17 @@ def gemm(device: str, size: int, alone: bool = False) -> Workload:
 
     peers = {} if alone else {"torch": lambda: a @ b.T}
     return Workload({"lorawave": ours, **peers}, lambda: (ours(), a @ b.T))
+
+
+def float8_gemm(device: str, size: int) -> Workload:
+    """The same kernel on float8 operands."""
+    kernel = runpy.run_path(str(PLAYGROUND / "gemm.py"))["gemm"]
+    a, b = (torch.randn(size, size, device=device).to(torch.float8_e4m3fn) for _ in "ab")
+    c, one = torch.empty_like(a, dtype=torch.bfloat16), torch.ones((), device=device)
+
+    def ours() -> Tensor:
+        kernel(a, b, c, 1.0)
+        return c
+
+    peer = partial(torch._scaled_mm, a, b.T, one, one, out_dtype=c.dtype)
+    return Workload({"lorawave": ours, "torch._scaled_mm": peer}, lambda: (ours(), peer()))

@@ -33,7 +33,7 @@ from lorawave.dsl.language import (
     write,
 )
 from lorawave.dsl.random import random_bits
-from lorawave.dsl.types import bf16, f16, f32, i1, i8, i16, i32, i64, symbols, u8
+from lorawave.dsl.types import bf16, f8e4m3, f8e5m2, f16, f32, i1, i8, i16, i32, i64, symbols, u8
 from lorawave.dsl.values import Register
 from lorawave.jit import Kernel, compile, kernel
 from lorawave.saved import load
@@ -70,6 +70,8 @@ __all__ = [
     "compile",
     "conditional",
     "emulate",
+    "f8e4m3",
+    "f8e5m2",
     "f16",
     "f32",
     "i1",

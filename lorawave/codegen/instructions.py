@@ -15,6 +15,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
+from lorawave.dsl.types import FLOAT8, bf16, f16
+
 RoleDigit = tuple[str | None, int, int]
 
 
@@ -38,6 +42,11 @@ class MatrixInstruction:
     a: OperandLayout
     b: OperandLayout | None
     c: OperandLayout
+    dtypes: tuple[torch.dtype, ...] = (f16, bf16)
+
+    def depth_in(self, dtype: torch.dtype) -> int:
+        """Float8 operands come from shared memory alone, and are twice as deep."""
+        return self.depth * (2 if dtype in FLOAT8 else 1)
 
 
 _NVIDIA_A = (("k", 4, 2), ("row", 8, 1)), (("k", 2, 1), ("row", 2, 8), ("k", 2, 8))
@@ -55,6 +64,7 @@ WGMMA = MatrixInstruction(
     a=OperandLayout((*_NVIDIA_A[0], _WARPS), _NVIDIA_A[1]),
     b=None,
     c=OperandLayout((*_NVIDIA_C[0], _WARPS), _NVIDIA_C[1]),
+    dtypes=(f16, bf16, *FLOAT8),
 )  # fmt: skip
 
 

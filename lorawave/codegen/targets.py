@@ -47,6 +47,7 @@ class GpuTarget:
     starts_early: bool = False  # A kernel can set itself up while the one before it ends.
     async_copy: bool = False  # Threads can copy from global to shared memory without waiting.
     matrix_loads: bool = False  # Has `ldmatrix`.
+    converts_float8: bool = False
     votes: bool = False  # A wave can branch on whether any of its threads meets a condition.
 
 
@@ -110,6 +111,7 @@ GPUS = {
             matrix=matrix.WGMMA,
             tma=True,
             starts_early=True,
+            converts_float8=True,
             processors=132,
             multiplies=2048,
         ),

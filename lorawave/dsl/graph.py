@@ -15,7 +15,7 @@ from lorawave.dsl import ops
 from lorawave.dsl.constraints import Division
 from lorawave.dsl.errors import Location
 from lorawave.dsl.ops import Index, Op
-from lorawave.dsl.types import DTYPE_NAMES, Axes, MemoryType, TileType, i1, union, wrap
+from lorawave.dsl.types import DTYPE_NAMES, Axes, MemoryType, TileType, i1, narrowed, union, wrap
 
 T = TypeVar("T")
 Operand = fx.Node | int | float
@@ -255,7 +255,9 @@ class Builder:
 
     def constant(self, value: float, dtype: torch.dtype) -> fx.Node:
         if dtype.is_floating_point:
-            return self.emit(ops.constant, torch.tensor(float(value)).to(dtype).item(), dtype)
+            return self.emit(
+                ops.constant, narrowed(torch.tensor(float(value)), dtype).item(), dtype
+            )
         return self.emit(
             ops.constant, bool(value) if dtype == i1 else wrap(int(value), dtype), dtype
         )

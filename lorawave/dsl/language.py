@@ -13,7 +13,18 @@ from torch import fx
 from lorawave.dsl import ops
 from lorawave.dsl.errors import AxisError, DTypeError, TraceError, author_location
 from lorawave.dsl.tracing import current
-from lorawave.dsl.types import DTYPE_NAMES, Axes, f32, i1, i32, i64, is_integer, show_axes, union
+from lorawave.dsl.types import (
+    DTYPE_NAMES,
+    FLOAT8,
+    Axes,
+    f32,
+    i1,
+    i32,
+    i64,
+    is_integer,
+    show_axes,
+    union,
+)
 from lorawave.dsl.values import (
     Memory,
     Recorder,
@@ -21,6 +32,7 @@ from lorawave.dsl.values import (
     arithmetic,
     as_value,
     choose,
+    computed,
     convert,
     promoted,
     reinterpret,
@@ -282,9 +294,9 @@ def mma(a: Any, b: Any, acc: Any) -> Value:
         raise DTypeError(
             f"mma multiplies floats, but got {a!r}, {b!r} and {acc!r}. Convert with lw.cast first."
         )
-    return convert(
-        _emit(ops.mma, convert(a, dtype), convert(b, dtype), convert(acc, f32)), acc.dtype
-    )
+    if not (a.dtype in FLOAT8 and b.dtype in FLOAT8):
+        a, b = convert(a, dtype), convert(b, dtype)
+    return convert(_emit(ops.mma, a, b, convert(acc, f32)), acc.dtype)
 
 
 def _names(axes: Sequence[Any]) -> list[str]:
@@ -295,6 +307,7 @@ def _names(axes: Sequence[Any]) -> list[str]:
 def _reduce(combine: ops.Op, operand: Any, axes: Sequence[Any]) -> Value:
     value = as_value(operand)
     dtype = i64 if combine is ops.add and not value.dtype.is_floating_point else value.dtype
+    dtype = computed(dtype)
     over = union(_names(axes) or _axes(value))
     if not over:
         return convert(value, dtype)

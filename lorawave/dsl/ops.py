@@ -20,7 +20,19 @@ import torch
 from torch import Tensor, fx
 
 from lorawave.dsl.errors import AxisError, DTypeError
-from lorawave.dsl.types import DTYPE_NAMES, Axes, TileType, f32, i1, i32, i64, show_axes, union
+from lorawave.dsl.types import (
+    DTYPE_NAMES,
+    FLOAT8,
+    Axes,
+    TileType,
+    f32,
+    i1,
+    i32,
+    i64,
+    narrowed,
+    show_axes,
+    union,
+)
 
 
 class Frame(Protocol):
@@ -299,14 +311,14 @@ def _cast(frame: Frame, value: Tensor, to: torch.dtype) -> Tensor:
         limits = torch.iinfo(to)
         inside = value.nan_to_num(0.0).clamp(min=limits.min)
         return torch.where(value >= -float(limits.min), limits.max, inside.to(to))
-    return value.to(to)
+    return narrowed(value, to)
 
 
 @functools.cache
 def _converts(source: torch.dtype, to: torch.dtype) -> bool:
-    """16-bit floats convert to and from f32 alone; 8- and 16-bit integers, i32 and i64."""
+    """Narrow floats convert to and from f32 alone; 8- and 16-bit integers, i32 and i64."""
     ends = {source, to}
-    direct = ends <= {*NUMBERS, i1} or ends in ({f32, torch.float16}, {f32, torch.bfloat16})
+    direct = ends <= {*NUMBERS, i1} or (f32 in ends and all(x.is_floating_point for x in ends))
     integers = bool(ends & {i32, i64}) and not any(end.is_floating_point for end in ends)
     return direct or integers
 
@@ -395,8 +407,8 @@ def contracted(a: fx.Node, b: fx.Node, acc: fx.Node) -> Axes:
 
 
 def _mma_type(a: fx.Node, b: fx.Node, acc: fx.Node) -> TileType:
-    floats = dtype(a).is_floating_point and dtype(a) == dtype(b) and dtype(acc) == f32
-    _require(floats, "mma", a, b, acc)
+    alike = dtype(a) == dtype(b) or {dtype(a), dtype(b)} == set(FLOAT8)
+    _require(alike and dtype(a).is_floating_point and dtype(acc) == f32, "mma", a, b, acc)
     for axis in contracted(a, b, acc):
         for name, operand in (("first", a), ("second", b)):
             if axis not in axes(operand):

@@ -14,11 +14,14 @@ from lorawave.dsl.errors import DefinitionError
 f32, f16, bf16 = torch.float32, torch.float16, torch.bfloat16
 i8, i16, i32, i64, u8 = torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8
 i1 = torch.bool
+f8e4m3, f8e5m2 = FLOAT8 = torch.float8_e4m3fn, torch.float8_e5m2
 
 DTYPE_NAMES = {
     f32: "f32",
     f16: "f16",
     bf16: "bf16",
+    f8e4m3: "f8e4m3",
+    f8e5m2: "f8e5m2",
     i8: "i8",
     i16: "i16",
     i32: "i32",
@@ -59,6 +62,12 @@ def wrap(number: int, dtype: torch.dtype) -> int:
     count = 1 << 8 * dtype.itemsize
     half = count >> 1 if dtype.is_signed else 0
     return (number + half) % count - half
+
+
+def narrowed(value: torch.Tensor, to: torch.dtype) -> torch.Tensor:
+    """`value.to(to)`. In f8e4m3, which has no infinity, older versions of torch overflow to NaN."""
+    limit = torch.finfo(f8e4m3).max
+    return (value.clamp(-limit, limit) if to == f8e4m3 else value).to(to)
 
 
 def union(*groups: Iterable[str]) -> Axes:

@@ -18,7 +18,9 @@ from lorawave.dsl.expressions import translate
 from lorawave.dsl.tracing import Traced, current, dtype_of
 from lorawave.dsl.types import (
     DTYPE_NAMES,
+    FLOAT8,
     MemoryType,
+    f16,
     f32,
     i1,
     i32,
@@ -219,7 +221,20 @@ def promoted(*values: Value) -> torch.dtype:
 
     strong = [value.dtype for value in values if not value._weak]
     weak = [v.dtype for v in values if all(kind(v.dtype) > kind(dtype) for dtype in strong)]
-    return functools.reduce(torch.promote_types, strong + weak)
+    return functools.reduce(_promote, strong + weak)
+
+
+def _promote(a: torch.dtype, b: torch.dtype) -> torch.dtype:
+    """torch has no rule for float8. Every wider float holds both kinds exactly."""
+    if a == b or not (a in FLOAT8 or b in FLOAT8):
+        return torch.promote_types(a, b)
+    floats = [x for x in (a, b) if x.is_floating_point]
+    return f16 if a in FLOAT8 and b in FLOAT8 else max(floats, key=lambda x: x.itemsize)
+
+
+def computed(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of arithmetic's result. Only a cast rounds to float8."""
+    return f32 if dtype in FLOAT8 else dtype
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
@@ -273,7 +288,7 @@ def arithmetic(op: ops.Elementwise, *operands: Any) -> Value:
     if (recorder := _recorder(*operands)) is not None:
         return recorder.record(op.name, *operands)
     values = [as_value(operand) for operand in operands]
-    dtype = promoted(*values)
+    dtype = computed(promoted(*values))
     if op.rounds and not dtype.is_floating_point:
         return values[0]
     if op.makes_floats and not dtype.is_floating_point:
@@ -305,7 +320,7 @@ def choose(condition: Any, a: Any, b: Any) -> Value:
 def _power(base: Value, exponent: Any) -> Value:
     if isinstance(exponent, numbers.Real) and float(exponent) in (0.5, -0.5):
         return arithmetic(ops.sqrt if float(exponent) > 0 else ops.rsqrt, base)
-    dtype = promoted(base, as_value(exponent))
+    dtype = computed(promoted(base, as_value(exponent)))
     wide = convert(base, widened(dtype))
     if isinstance(exponent, numbers.Real) and float(exponent).is_integer():
         count = abs(int(float(exponent)))

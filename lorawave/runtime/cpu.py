@@ -26,6 +26,8 @@ _ELEMENTS = {
     "f32": "FLOAT_32",
     "f16": "FLOAT_16",
     "bf16": "BFLOAT_16",
+    "f8e4m3": "INT_8",
+    "f8e5m2": "INT_8",
     "i8": "INT_8",
     "u8": "INT_8",
     "i16": "INT_16",

@@ -179,15 +179,18 @@ def _packed(tensor: Tensor) -> Tensor:
     return flat.view(tensor.shape or (1,))
 
 
+_BEYOND_NUMPY = {"bfloat16": torch.int16, "float8_e5m2": torch.int8}  # With a dtype for the bits.
+
+
 def to_numpy(tensor: Tensor) -> np.ndarray:
-    if tensor.dtype != torch.bfloat16:
+    if (name := str(tensor.dtype).removeprefix("torch.")) not in _BEYOND_NUMPY:
         return tensor.numpy()
     import ml_dtypes
 
-    return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return tensor.view(_BEYOND_NUMPY[name]).numpy().view(getattr(ml_dtypes, name))
 
 
 def to_torch(array: np.ndarray) -> Tensor:
-    if array.dtype.name != "bfloat16":
+    if array.dtype.name not in _BEYOND_NUMPY:
         return torch.from_numpy(array)
-    return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))

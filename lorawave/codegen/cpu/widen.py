@@ -1,4 +1,4 @@
-"""Converts a product's 16-bit operands to f32 once, as they are stored, and not at each use.
+"""Converts a product's narrow operands to f32 once, as they are stored, and not at each use.
 
     mma(a: bf16, b: bf16, acc)    ->    mma(cast(a, f32), cast(b, f32), acc)
     mma(a[M, K], b[M, K], acc)    ->    acc + reduce(a * b, add, [K])

@@ -14,7 +14,8 @@ from typing import NamedTuple
 from torch import fx
 
 from lorawave.codegen.abi import Specialization
-from lorawave.codegen.gpu.analysis.products import Roles, follows_product, roles, sources
+from lorawave.codegen.gpu.analysis.products import Roles, follows_product, is_float8, roles, sources
+from lorawave.codegen.gpu.float8 import SHORT_SUM, float8_products
 from lorawave.codegen.instructions import MatrixInstruction
 from lorawave.codegen.sizes import GRANULE, fitted, widths
 from lorawave.codegen.targets import GpuTarget
@@ -76,7 +77,7 @@ def configurations(
         pipelined=False
     )
     yield least
-    yield least._replace(program=with_tiles(program, least.program.tiles, _even))
+    yield least._replace(program=with_tiles(space.program, least.program.tiles, _even))
 
 
 def proposals(
@@ -107,16 +108,17 @@ class _Space:
         target: GpuTarget,
         expected: Mapping[str, int],
     ) -> None:
+        program = float8_products(program, spec, target)
         self.program, self.spec, self.target = program, spec, target
         fixed, nodes = fixed_tiles(program), list(g.walk(program.graph))
         self.free = [axis for axis in program.division.tile_sizes if axis not in fixed]
-        products, rows = [node for node in nodes if node.target is ops.mma], target.matrix.rows
+        products, unit = [node for node in nodes if node.target is ops.mma], target.matrix
         # A narrow axis may trade rows for columns, but never loses its role to a batch.
         undecided = dict.fromkeys(self.free, _UNDECIDED) | fixed
-        plain = [roles(node, program, undecided, rows) for node in products]
+        plain = [roles(node, program, undecided, unit) for node in products]
         used = {axis for found in plain for axis in (found.row, found.column, found.k)}
         guess = {a: expected.get(a, _UNDECIDED) if a in used else 1 for a in self.free} | fixed
-        self.products = {node: roles(node, program, guess, rows) for node in products}
+        self.products = {node: roles(node, program, guess, unit) for node in products}
         self.matrices = [found for found in self.products.values() if found.suits_instruction]
         self.shapes = {(), *(ops.axes(node) for node in nodes if g.is_tile(node))}
         self.reads = [node for node in nodes if node.target is ops.read]
@@ -195,7 +197,7 @@ class _Space:
 
     def _pad(self, axis: str, tile: int) -> int:
         units = [self.target.matrix.rows for r in self.matrices if r.row == axis]
-        units += [self.target.matrix.depth for r in self.matrices if r.k == axis]
+        units += [r.depth for r in self.matrices if r.k == axis]
         units += [16 for r in self.matrices if r.column == axis]
         return round_up(_even(axis, tile), max(units, default=1)) if tile > 1 else 1
 
@@ -209,10 +211,14 @@ class _Space:
         # Along a length the operands lie transposed, and work on steps so deep would spill.
         deepest = dict.fromkeys(widths(self.program), (256,))
         for role in ("k", "column", "row"):
-            for found in self.products.values():
+            for node, found in self.products.items():
                 axis = getattr(found, role)
                 if not found.suits_instruction:
                     options.setdefault(axis, (32, 16) if role == "k" else (64, 32, 16))
+                elif is_float8(node) and role == "k":
+                    options[axis] = (SHORT_SUM, 64, 32)
+                elif is_float8(node) and role == "column" and axis not in tiled:
+                    options[axis] = (192, 128, 64, 32)  # The registers hold two sums.
                 elif self.thin and asynchronous and axis in tiled and role != "column":
                     options[axis] = (*deepest.get(axis, ()), 128, 64, 32)
                 elif role == "k":
@@ -316,6 +322,7 @@ def _accumulators(
         live = max(len({*fresh.values(), *tiles}) - 1, 1)
         operands += [live * share(a, holders[x]) for x, a in fresh.items()]
         separate = [x for x in here if g.args(x)[2] not in here]
+        separate += [x for x in here if is_float8(x) and products[x].k not in program.held]
         return sum(share(x, holders.get(x, threads)) for x in separate) + max(operands, default=0)
 
     return max(map(need, {node.graph for node in products}), default=0)

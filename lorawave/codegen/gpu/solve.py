@@ -16,7 +16,13 @@ from torch import fx
 from lorawave.codegen.abi import ALIGNMENT, Specialization
 from lorawave.codegen.gpu.analysis.boxes import Boxes
 from lorawave.codegen.gpu.analysis.layout import Layout, Tile, blocked, deal, filled
-from lorawave.codegen.gpu.analysis.products import Product, follows_product, product, sources
+from lorawave.codegen.gpu.analysis.products import (
+    Product,
+    follows_product,
+    is_float8,
+    product,
+    sources,
+)
 from lorawave.codegen.gpu.analysis.tma_copies import TmaUse, tma_loads, tma_stores
 from lorawave.codegen.gpu.configure import MARGIN, Configuration
 from lorawave.codegen.gpu.ops import copy_async
@@ -76,12 +82,10 @@ class Solution:
         self.claims = self.dynamic and not spec.contiguous
         self.resident = self._resident(spare)
         self.pinned = self._pinned() if target.matrix_loads else {}
-        accessed = [
-            ops.dtype(g.args(n)[0]).itemsize
-            for n in self.nodes
-            if n.target in (ops.read, *ops.STORES)
-        ]
-        self.run = ALIGNMENT // min([4, *(n for n in accessed if n > 1)])
+        accessed = {
+            ops.dtype(g.args(x)[0]) for x in self.nodes if x.target in (ops.read, *ops.STORES)
+        }
+        self.run = ALIGNMENT // min([4, *(max(x.itemsize, 2) for x in accessed - {i1})])
         self._settle()
         self._request(program.graph)
         by_tma = self.tma_loads and use is TmaUse.ALL
@@ -97,6 +101,7 @@ class Solution:
             cost = each.a.count(ops.axes(a), self.extents) // 2
             if (
                 each.instruction
+                and not is_float8(node)
                 and a.graph is not node.graph
                 and a not in found
                 and cost <= min(spare - MARGIN, _LARGEST_RESIDENT)
@@ -364,6 +369,11 @@ class Solution:
     def _operand(self, node: fx.Node, found: Product, first: bool) -> Form:
         roles, unit = found.roles, found.instruction
         operand, layout = (roles.a, found.a) if first else (roles.b, found.b)
+        if unit is not None and is_float8(node):  # It cannot be transposed on its way.
+            order = sorted(
+                ops.axes(operand), key=lambda x: (x == roles.k, x in (roles.row, roles.column))
+            )
+            return Tile.of(order, self.extents, 1)
         if unit is not None and (first or unit.b is not None):
             # Work on a tile in shared memory is done in the operand's own layout.
             fresh = first and operand not in self.anchor and operand.graph is node.graph

@@ -30,7 +30,7 @@ Integer = Value | int
 
 
 def register_type(dtype: torch.dtype) -> str:
-    """A 16-bit float is carried as its bits: it is only ever moved, selected or converted."""
+    """A narrow float is carried as its bits: it is only ever moved, selected or converted."""
     return (
         "f32"
         if dtype == torch.float32

@@ -10,7 +10,7 @@ from lorawave.codegen.mlir.ir import Ir, Value, quoted, register_type
 from lorawave.codegen.targets import CpuTarget, GpuTarget, Target
 from lorawave.dsl.errors import TargetError
 from lorawave.dsl.graph import SMALL, Program, name, parameters
-from lorawave.dsl.types import DTYPE_NAMES, MemoryType, f32, i64
+from lorawave.dsl.types import DTYPE_NAMES, FLOAT8, MemoryType, f32, i64
 
 # IREE has no description of Hopper, so the module brings one.
 _CUDA_DEVICE = """util.global private @lorawave.device = #hal.device.target<"cuda", [
@@ -129,9 +129,8 @@ class _Stock:
 
     def type_of(self, kind: MemoryType) -> str:
         assert kind.dtype is not None
-        element = (
-            DTYPE_NAMES[kind.dtype] if kind.dtype.is_floating_point else register_type(kind.dtype)
-        )
+        named = kind.dtype.is_floating_point and kind.dtype not in FLOAT8  # Those go as bytes.
+        element = DTYPE_NAMES[kind.dtype] if named else register_type(kind.dtype)
         if not isinstance(kind, MemoryType):
             return element
         return (

@@ -24,8 +24,9 @@ from lorawave.codegen.nki import accesses, arithmetic, casts, control, fold, til
 from lorawave.codegen.nki.module import print_module
 from lorawave.codegen.nki.plan import best_plan
 from lorawave.codegen.targets import KIB, NkiTarget
-from lorawave.dsl.errors import ResourceError
-from lorawave.dsl.graph import Program
+from lorawave.dsl.errors import ResourceError, TargetError
+from lorawave.dsl.graph import Program, is_tile, location, walk
+from lorawave.dsl.types import f8e4m3
 from lorawave.passes import (
     Pass,
     hoist,
@@ -52,6 +53,7 @@ class Module(NamedTuple):
 
 def generate(program: Program, spec: abi.Specialization, target: NkiTarget) -> Module:
     """Takes the first choice of tiles that fits SBUF."""
+    _check_dtypes(program, target)
     orders = tiles.orders(program, spec)
     for tiled in tiles.candidates(program, orders):
         stages: dict[str, object] = {"graph": program}
@@ -67,6 +69,16 @@ def generate(program: Program, spec: abi.Specialization, target: NkiTarget) -> M
         "Use smaller tiles, or constrain a long axis.",
         program.location,
     )
+
+
+def _check_dtypes(program: Program, target: NkiTarget) -> None:
+    for node in walk(program.graph):
+        if is_tile(node) and node.meta["type"].dtype == f8e4m3:
+            raise TargetError(
+                f"{target.name} has no f8e4m3: its own format of that name ends at 240, and "
+                "torch's at 448. Use lw.f8e5m2 or lw.bf16.",
+                location(node),
+            )
 
 
 def _lower(program: Program, orders: dict[str, list[int]], stages: dict[str, object]) -> Program:

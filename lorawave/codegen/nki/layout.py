@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import torch
 
-from lorawave.dsl.types import bf16, f16, f32, i1, i8, i16, i32, u8
+from lorawave.dsl.types import bf16, f8e5m2, f16, f32, i1, i8, i16, i32, u8
 
 PARTITIONS = 128
 FILLER = "no axis"  # A dimension of size 1, for a tile that has no free axis.
@@ -28,6 +28,7 @@ DTYPES = {
     f32: "float32",
     f16: "float16",
     bf16: "bfloat16",
+    f8e5m2: "float8_e5m2",
     i32: "int32",
     i16: "int16",
     i8: "int8",

@@ -49,7 +49,7 @@ def _tensor_cores(solution: Solution) -> Iterator[Remark]:
             tiles = ", ".join(f"{axis} = {solution.program.tiles[axis]}" for axis in axes)
             why = (
                 f"the tiles {tiles} are no multiples of {unit.rows}, {unit.columns} and "
-                f"{unit.depth}, and were not padded. Choose such tiles, small enough to fit."
+                f"{roles.depth}, and were not padded. Choose such tiles, small enough to fit."
             )
         elif narrow := _widened(solution, node):
             name = DTYPE_NAMES[ops.dtype(narrow)]

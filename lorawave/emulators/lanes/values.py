@@ -20,6 +20,7 @@ I1, I8, I16, I32, I64 = (np.dtype(name) for name in ("bool", "i1", "i2", "i4", "
 U8, U16, U32, U64 = (np.dtype(name) for name in ("u1", "u2", "u4", "u8"))
 F16, F32, F64 = (np.dtype(name) for name in ("f2", "f4", "f8"))
 BF16 = np.dtype(ml_dtypes.bfloat16)
+FLOAT8 = {"e4m3": np.dtype(ml_dtypes.float8_e4m3fn), "e5m2": np.dtype(ml_dtypes.float8_e5m2)}
 
 
 class Fault(Exception):

@@ -12,7 +12,7 @@ from lorawave.codegen.gpu.analysis.layout import Bit, Layout, deal, filled
 from lorawave.codegen.instructions import MatrixInstruction, OperandLayout
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
-from lorawave.dsl.types import f32
+from lorawave.dsl.types import FLOAT8
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,20 @@ class Roles:
     row: str | None
     column: str | None
     k: str | None
+    unit: MatrixInstruction
 
     @property
     def suits_instruction(self) -> bool:
-        """f32 operands are multiplied on the ordinary cores, at full accuracy."""
-        return None not in (self.row, self.column, self.k) and ops.dtype(self.a) != f32
+        """Other operands, such as f32, are multiplied on the ordinary cores, at full accuracy."""
+        return None not in (self.row, self.column, self.k) and ops.dtype(self.a) in self.unit.dtypes
+
+    @property
+    def depth(self) -> int:
+        return self.unit.depth_in(ops.dtype(self.a))
+
+
+def is_float8(product: fx.Node) -> bool:
+    return ops.dtype(g.args(product)[0]) in FLOAT8
 
 
 def sources(node: fx.Node) -> list[fx.Node]:
@@ -49,8 +58,10 @@ def follows_product(node: fx.Node) -> bool:
     return any(x.target in (ops.mma, ops.result) for x in sources(node))
 
 
-def roles(node: fx.Node, program: g.Program, tiles: Mapping[str, int], rows: int) -> Roles:
-    """Rows go to the operand that is already in registers, if its tile fills `rows` of them."""
+def roles(
+    node: fx.Node, program: g.Program, tiles: Mapping[str, int], unit: MatrixInstruction
+) -> Roles:
+    """Rows go to the operand that is already in registers, if its tile fills those of `unit`."""
     left, right, acc = g.args(node)
     rank = {axis: n for m in program.memories.values() for n, axis in enumerate(m.axes)}
 
@@ -64,13 +75,13 @@ def roles(node: fx.Node, program: g.Program, tiles: Mapping[str, int], rows: int
     def oriented(a: fx.Node, b: fx.Node) -> Roles:
         own, other = set(ops.axes(a)), set(ops.axes(b))
         return Roles(
-            a, b, widest(own - other), widest(other - own), widest(own - set(ops.axes(acc)))
+            a, b, widest(own - other), widest(other - own), widest(own - set(ops.axes(acc))), unit
         )
 
     def merit(choice: Roles) -> tuple[bool, ...]:
         row = choice.row or ""
         return (
-            tiles.get(row, 0) >= rows,
+            tiles.get(row, 0) >= unit.rows,
             row in program.division.workgroup,
             follows_product(choice.a),
         )
@@ -111,9 +122,9 @@ def product(
     node: fx.Node, program: g.Program, instruction: MatrixInstruction, threads: int, chained: bool
 ) -> Product:
     """In a `chained` kernel waves divide the rows alone, so a result can be the next operand."""
-    extents, found = program.extents, roles(node, program, program.tiles, instruction.rows)
+    extents, found = program.extents, roles(node, program, program.tiles, instruction)
     row, column, k = found.row or "", found.column or "", found.k or ""
-    needs = ((row, instruction.rows), (column, instruction.columns), (k, instruction.depth))
+    needs = ((row, instruction.rows), (column, instruction.columns), (k, found.depth))
     if not found.suits_instruction or any(extents[axis] % unit for axis, unit in needs):
         order = [axis for axis in (column, row) if axis] + list(ops.axes(node))
         bits = [bit for axis in dict.fromkeys(order) for bit in deal(axis, extents[axis], 1)]

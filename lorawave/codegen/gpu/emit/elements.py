@@ -2,9 +2,9 @@
 
 `Shifted` keeps an integer as a base plus a known offset. All of a thread's elements of `i - j`
 share one base, so equal diagonals are found to be equal, and a table indexed by them is read once
-per diagonal. The same form shows which neighbours make one wide access. `Half`, `Zeroed` and
-`Rounded` let 16-bit floats stay packed, and be masked and rounded in pairs. `Shuffled` and
-`Flag` take no register of their own until they are used.
+per diagonal. The same form shows which neighbours make one wide access. `Half`, `Byte`, `Zeroed`,
+`Rounded` and `Widened` let narrow values stay packed, and be masked and converted in pairs.
+`Shuffled` and `Flag` take no register of their own until they are used.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from lorawave.codegen.gpu.vendors.base import Vendor
 from lorawave.codegen.gpu.vendors.nvidia import ptx
 from lorawave.codegen.mlir.ir import Value, register_type
 from lorawave.dsl import ops
-from lorawave.dsl.types import bf16, f16, i1, i32, i64, record, wrap
+from lorawave.dsl.types import FLOAT8, bf16, f16, i1, i32, i64, record, wrap
 
 
 @record
@@ -41,6 +41,19 @@ class Shifted:
 class Half:
     word: Value
     high: bool
+
+
+@record
+class Byte:
+    half: Value | Half
+    high: bool
+
+
+@record
+class Widened:
+    """The f32 that equals an f16."""
+
+    half: Half
 
 
 @record
@@ -72,7 +85,15 @@ class Flag:
     bit: int
 
 
-Element = Value | Shifted | Half | Zeroed | Rounded | Shuffled | Flag
+Element = Value | Shifted | Half | Byte | Widened | Zeroed | Rounded | Shuffled | Flag
+
+
+def split(words: Sequence[Value], itemsize: int) -> list[Element]:
+    """The reverse of `Elements.words`."""
+    halves: list[Any] = list(words)
+    if words[0].type == "i32":
+        halves = [Half(word, high) for word in words for high in (False, True)]
+    return halves if itemsize == 2 else [Byte(x, high) for x in halves for high in (False, True)]
 
 
 def literal(element: Element) -> int | None:
@@ -112,6 +133,11 @@ class Elements:
                 return ir.add(base, offset)
             case Half(word, high):
                 return ir.resize(ir.op("arith.shrui", word, 16) if high else word, "i16")
+            case Byte(half, high):
+                pair = self.value(half)
+                return ir.resize(ir.op("arith.shrui", pair, 8) if high else pair, "i8")
+            case Widened(half):
+                return self.vendor.widen(self.value(half), f16)
             case Flag(word, bit):
                 return ir.compare("ne", ir.op("arith.andi", word, 1 << bit), 0)
             case Zeroed(half, kept):
@@ -125,9 +151,18 @@ class Elements:
     def settled(self, element: Element) -> Element:
         return self.value(element) if isinstance(element, Shuffled) else element
 
-    def words(self, elements: Sequence[Element]) -> list[Value]:
-        """16-bit elements, two to a 32-bit word."""
+    def words(self, elements: Sequence[Element], itemsize: int = 2) -> list[Value]:
+        """16-bit elements or bytes, in 32-bit words. Two bytes alone make an i16."""
+        if itemsize == 1:
+            elements = [self._half(low, high) for low, high in zip(elements[::2], elements[1::2])]
+            if len(elements) == 1:
+                return [self.value(elements[0])]
         return [self._word(low, high) for low, high in zip(elements[::2], elements[1::2])]
+
+    def _half(self, low: Element, high: Element) -> Element:
+        if isinstance(low, Byte) and high == Byte(low.half, True) and not low.high:
+            return low.half
+        return self._word(low, high)
 
     def _word(self, low: Element, high: Element) -> Value:
         if isinstance(low, Half) and high == Half(low.word, True) and not low.high:
@@ -202,8 +237,15 @@ class Elements:
 
     def cast(self, element: Element, source: torch.dtype, to: torch.dtype, small: bool) -> Element:
         ir = self.ir
-        if to in (f16, bf16):
+        if to == f16 and isinstance(element, Widened):
+            return element.half
+        if to in (f16, bf16, *FLOAT8):
             return Rounded(self.value(element), to)
+        if source in FLOAT8:
+            if not isinstance(element, Byte):
+                element = Byte(ir.resize(self.value(element), "i16", signed=False), False)
+            word = self.vendor.widen_pair(self.value(element.half), source)
+            return Widened(Half(word, element.high))
         if isinstance(element, Rounded) and source == bf16:  # Rounding two is the faster way.
             word = self.vendor.round_pair(ir.constant(0, "f32"), element.value, bf16)
             return ir.convert("arith.bitcast", word, "f32")

@@ -30,7 +30,7 @@ def emit_function(allocation: Allocation, symbol: str) -> abi.Function:
     program, target, threads = solution.program, solution.target, solution.threads
     ir = Ir()
     ir.locate(program.location)
-    vendor = _VENDORS[target.driver](ir, program.exact)
+    vendor = _VENDORS[target.driver](ir, program.exact, target)
     group = Workgroup(
         vendor,
         Arguments(ir, program, solution.spec, on_cpu=False, join=vendor.join),

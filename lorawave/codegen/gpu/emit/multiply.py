@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 
 from lorawave.codegen.gpu.analysis.layout import Layout
 from lorawave.codegen.gpu.analysis.products import Product
-from lorawave.codegen.gpu.emit.elements import Element
 from lorawave.codegen.gpu.emit.shared import SharedTile, Window
 from lorawave.codegen.gpu.emit.workgroup import Fragment, Workgroup
 from lorawave.codegen.mlir.ir import Value
@@ -73,10 +72,9 @@ def by_threads(
     ir, elements = group.ir, group.elements
     positions = [dict(zip(acc.axes, key)) for key in acc.elements]
 
-    def widened(element: Element) -> Value:
-        return elements.value(
-            element if a.dtype == f32 else elements.cast(element, a.dtype, f32, False)
-        )
+    def widened(operand: Fragment, position: Mapping[str, int]) -> Value:
+        x, dtype = operand.at(position), operand.dtype
+        return elements.value(x if dtype == f32 else elements.cast(x, dtype, f32, False))
 
     def walk(axes: Axes, window: Window, totals: list[Value]) -> list[Value]:
         if axes:
@@ -94,7 +92,7 @@ def by_threads(
             Layout(()), tuple(window), {axis: n for axis, (_, n) in window.items()}, {}
         ):
             factors = [
-                [widened(x.at(position | depth)) for x in (left, right)] for position in positions
+                [widened(x, position | depth) for x in (left, right)] for position in positions
             ]
             totals = [
                 group.vendor.apply(ops.fma, *pair, total) for pair, total in zip(factors, totals)

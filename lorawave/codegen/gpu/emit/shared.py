@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from lorawave.codegen.gpu.analysis.layout import Bit, Layout, Offsets, Tile
-from lorawave.codegen.gpu.emit.elements import Element, Elements, Half
+from lorawave.codegen.gpu.emit.elements import Element, Elements, split
 from lorawave.codegen.gpu.emit.workgroup import Fragment, Workgroup
 from lorawave.codegen.gpu.vendors.base import SHARED
 from lorawave.codegen.gpu.vendors.nvidia import ptx
@@ -25,26 +25,28 @@ _Matrices = tuple[str, tuple[Value, int], list[Offsets]]  # An opcode's end, an 
 
 def access_type(dtype: torch.dtype, count: int) -> tuple[str, int]:
     """The type and the number of the registers that move `count` neighbours."""
-    return ("i32", count // 2) if dtype.itemsize == 2 and count > 1 else (memory_type(dtype), count)
+    if dtype.itemsize > 2 or count == 1:
+        return memory_type(dtype), count
+    return ("i32", count * dtype.itemsize // 4) if count * dtype.itemsize > 2 else ("i16", 1)
 
 
 def unpacked(
     elements: Elements, values: Sequence[Value], dtype: torch.dtype, count: int
 ) -> list[Element]:
     if len(values) < count:
-        return [Half(word, high) for word in values for high in (False, True)]
+        return split(values, dtype.itemsize)
     return [elements.ir.compare("ne", x, 0) if dtype == i1 else x for x in values]
 
 
 def packed(elements: Elements, run: Sequence[Element], dtype: torch.dtype) -> list[Value]:
-    if dtype.itemsize == 2 and len(run) > 1:
-        return elements.words(run)
+    if dtype.itemsize <= 2 and len(run) > 1:
+        return elements.words(run, dtype.itemsize)
     values = map(elements.value, run)
     return [elements.ir.resize(x, "i8", signed=False) if dtype == i1 else x for x in values]
 
 
 def widest(dtype: torch.dtype) -> int:
-    return 16 // dtype.itemsize if dtype.itemsize in (2, 4) else 1
+    return 16 // dtype.itemsize if dtype.itemsize <= 4 and dtype != i1 else 1
 
 
 @dataclass

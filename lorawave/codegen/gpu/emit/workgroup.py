@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from lorawave.codegen.gpu.analysis.layout import Layout, Offsets
-from lorawave.codegen.gpu.emit.elements import Element, Elements, Flag, Half, Shuffled
+from lorawave.codegen.gpu.emit.elements import Element, Elements, Flag, Shuffled, split
 from lorawave.codegen.gpu.vendors.base import Vendor
 from lorawave.codegen.gpu.vendors.nvidia import ptx
 from lorawave.codegen.mlir.arguments import Arguments
@@ -109,16 +109,16 @@ class Workgroup:
         return Fragment(source.axes, i1, layout, flags)
 
     def registers(self, fragment: Fragment) -> list[Value]:
-        """The fragment as a loop carries it, with 16-bit neighbours packed."""
+        """The fragment as a loop carries it, with narrow neighbours packed."""
         order = self._carry_order(fragment)
         elements = [fragment.elements[offsets] for offsets in order or fragment.elements]
-        return self.elements.words(elements) if order else list(map(self.elements.value, elements))
+        if order:
+            return self.elements.words(elements, fragment.dtype.itemsize)
+        return list(map(self.elements.value, elements))
 
     def from_registers(self, like: Fragment, values: Sequence[Value]) -> Fragment:
         order = self._carry_order(like)
-        found: Sequence[Element] = (
-            [Half(x, high) for x in values for high in (False, True)] if order else values
-        )
+        found: Sequence[Element] = split(values, like.dtype.itemsize) if order else values
         elements = dict(zip(order or like.elements, found))
         return Fragment(
             like.axes, like.dtype, like.layout, {key: elements[key] for key in like.elements}
@@ -126,7 +126,9 @@ class Workgroup:
 
     def _carry_order(self, fragment: Fragment) -> list[Offsets]:
         packed = fragment.layout.packed_axis(fragment.axes, self.extents)
-        if packed is None or register_type(fragment.dtype) != "i16":
+        if packed is None or register_type(fragment.dtype) not in ("i8", "i16"):
+            return []
+        if fragment.layout.run(packed, self.extents[packed]) * fragment.dtype.itemsize < 4:
             return []
         n = fragment.axes.index(packed)
         return sorted(

@@ -10,7 +10,8 @@ import torch
 
 from lorawave.codegen.instructions import MatrixInstruction
 from lorawave.codegen.mlir.arithmetic import Arithmetic
-from lorawave.codegen.mlir.ir import Value
+from lorawave.codegen.mlir.ir import Ir, Value
+from lorawave.codegen.targets import GpuTarget
 
 GLOBAL, SHARED = 1, 3  # LLVM's address spaces
 
@@ -23,6 +24,10 @@ class Vendor(Arithmetic, abc.ABC):
     """Global accesses take a byte `offset` from an i64 address, and a `guard` that may be None."""
 
     scope = ""  # What LLVM calls the whole device.
+
+    def __init__(self, ir: Ir, exact: bool, target: GpuTarget) -> None:
+        super().__init__(ir, exact)
+        self.target = target
 
     def exp(self, x: Value) -> Value:
         return self.exp2(self.ir.op("arith.mulf", x, math.log2(math.e)))
@@ -41,7 +46,17 @@ class Vendor(Arithmetic, abc.ABC):
         return self.ir.bitcast(self.ir.vector([low, high]), "i64")
 
     def pack(self, low: Value, high: Value) -> Value:
-        return self.ir.bitcast(self.ir.vector([low, high]), "i32")
+        return self.ir.bitcast(self.ir.vector([low, high]), f"i{16 * size_of(low.type)}")
+
+    def widen_pair(self, pair: Value, source: torch.dtype) -> Value:
+        """The two f16s, in an i32, that equal the two float8s in an i16."""
+        ir, bits = self.ir, self.ir.resize(pair, "i32", signed=False)
+        spread = ir.op("arith.ori", *(ir.op("arith.shli", bits, n) for n in (8, 16)))
+        word, scale = self.as_f16(ir.op("arith.andi", spread, 0xFF00FF00), source)
+        if scale == 1:
+            return word
+        factor = ir.pure(f"arith.constant dense<{scale}> : vector<2xf16>", "vector<2xf16>")
+        return ir.bitcast(ir.op("arith.mulf", ir.bitcast(word, factor.type), factor), "i32")
 
     def round_pair(self, low: Value, high: Value, to: torch.dtype) -> Value:
         return self.pack(self.round(low, to), self.round(high, to))

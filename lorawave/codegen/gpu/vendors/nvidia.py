@@ -13,9 +13,11 @@ import torch
 from lorawave.codegen.gpu.vendors.base import GLOBAL, Vendor, size_of
 from lorawave.codegen.instructions import MatrixInstruction
 from lorawave.codegen.mlir.ir import Ir, Value
-from lorawave.dsl.types import DTYPE_NAMES
+from lorawave.dsl.types import DTYPE_NAMES, FLOAT8, f8e5m2
 
 _CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "f32": "f"}
+
+TYPE_NAMES = {dtype: name.removeprefix("f8") for dtype, name in DTYPE_NAMES.items()}
 
 Operand = Value | Sequence[Value] | int
 
@@ -94,6 +96,7 @@ def _shape(kind: str, count: int) -> str:
 # tanh(x) / x as a polynomial in x^2, highest power first, for |x| below the range.
 _TANH = -0.00588313723, 0.020785071, -0.0537803769, 0.133318797, -0.333332956, 1.0
 _TANH_RANGE = 0.6
+_E5M2_OVERFLOW = 61440.0  # Halfway from the largest f8e5m2 to the next power of two.
 
 
 class Nvidia(Vendor):
@@ -141,10 +144,31 @@ class Nvidia(Vendor):
         return self._function(f"{which}.NaN.f32", a, b)
 
     def round(self, value: Value, to: torch.dtype) -> Value:
-        return self._function(f"cvt.rn.{DTYPE_NAMES[to]}.f32", value, kind="i16")
+        if to not in FLOAT8:
+            return self._function(f"cvt.rn.{TYPE_NAMES[to]}.f32", value, kind="i16")
+        if not self.target.converts_float8:
+            return super().round(value, to)
+        return self.ir.resize(self.round_pair(value, self.ir.constant(0, "f32"), to), "i8")
 
     def round_pair(self, low: Value, high: Value, to: torch.dtype) -> Value:
-        return self._function(f"cvt.rn.{DTYPE_NAMES[to]}x2.f32", high, low, kind="i32")
+        if to not in FLOAT8:
+            return self._function(f"cvt.rn.{TYPE_NAMES[to]}x2.f32", high, low, kind="i32")
+        if not self.target.converts_float8:
+            return super().round_pair(low, high, to)
+        ir, opcode = self.ir, f"cvt.rn.satfinite.{TYPE_NAMES[to]}x2.f32"
+        pair = ir.resize(self._function(opcode, high, low, kind="i16"), "i32", signed=False)
+        for x, shift in ((low, 0), (high, 8)):  # It drops a NaN's sign, and gives no infinity.
+            top = ir.op("arith.shrui", self.bitcast(x), 24 - shift)
+            pair = ir.op("arith.ori", pair, ir.op("arith.andi", top, 0x80 << shift))
+            if to == f8e5m2:
+                over = ir.compare("oge", ir.op("math.absf", x), _E5M2_OVERFLOW)
+                pair = ir.select(over, ir.add(pair, 1 << shift), pair)
+        return ir.resize(pair, "i16")
+
+    def widen_pair(self, pair: Value, source: torch.dtype) -> Value:
+        if not self.target.converts_float8:
+            return super().widen_pair(pair, source)
+        return self._function(f"cvt.rn.f16x2.{TYPE_NAMES[source]}x2", pair, kind="i32")
 
     def join(self, low: Value, high: Value) -> Value:
         """ptxas then reads a parameter where it is needed, and keeps it in no register."""
@@ -218,6 +242,6 @@ class Nvidia(Vendor):
         b: list[Value],
         acc: list[Value],
     ) -> list[Value]:
-        name, shape = DTYPE_NAMES[dtype], f"m{unit.rows}n{unit.columns}k{unit.depth}"
+        name, shape = TYPE_NAMES[dtype], f"m{unit.rows}n{unit.columns}k{unit.depth}"
         text = f"{unit.name}.aligned.{shape}.row.col.f32.{name}.{name}.f32 %out, %0, %1, %out;"
         return ptx(self.ir, text, a, b, results=acc)

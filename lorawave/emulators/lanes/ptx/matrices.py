@@ -24,6 +24,7 @@ from lorawave.emulators.lanes.ptx.table import (
 from lorawave.emulators.lanes.values import (
     F32,
     F64,
+    FLOAT8,
     I16,
     I32,
     I64,
@@ -85,7 +86,7 @@ def _mma(statement: Statement, kind: str) -> Form:
 
 @functools.lru_cache(maxsize=1024)
 def _chunk_addresses(descriptor: int, size: int, transposed: bool) -> Lanes:
-    """Where an operand of `size` (M or N) by 16 (K) lies, in the ISA's canonical layouts.
+    """Where an operand of `size` (M or N) by 32 bytes (K) lies, in the ISA's canonical layouts.
 
     Eight elements along the major axis make a 16-byte chunk. The result is indexed by
     [mn, k // 8] for a K-major operand, and by [mn // 8, k] for a transposed one.
@@ -108,7 +109,7 @@ def _chunk_addresses(descriptor: int, size: int, transposed: bool) -> Lanes:
 def _read_operand(
     team: Team, descriptor: Lanes, size: int, transposed: bool, dtype: DType, readers: Lanes
 ) -> Lanes:
-    """The [size, 16] matrix behind a descriptor. The read lasts until its group is waited for."""
+    """The [size, K] matrix behind a descriptor. The read lasts until its group is waited for."""
     shared, clocks, waves = team.workgroup.shared, team.workgroup.clocks, team.active.distinct_waves
     addresses = _chunk_addresses(team.uniform(descriptor, "a wgmma descriptor"), size, transposed)
     access = shared.access(addresses, 16, 16, readers, team.site)
@@ -122,20 +123,29 @@ def _read_operand(
     team.queues["wgmma"].start(team.active.lanes[:1], finish)
     if transposed:
         matrix = matrix.reshape(size // 8, 16, 8).swapaxes(1, 2)
-    return matrix.reshape(size, 16).astype(F64)
+    return matrix.reshape(size, -1).astype(F64)
 
 
-@instruction(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k16\.f32\.(bf16|f16)\.\2", hopper=True)
-def _wgmma(statement: Statement, columns: str, kind: str) -> Form:
-    n, dtype = int(columns), TYPES[kind]
+_WGMMA = r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)"
+
+
+@instruction(rf"{_WGMMA}k16\.f32\.(bf16|f16)\.(\2)", hopper=True)
+@instruction(rf"{_WGMMA}k32\.f32\.(e4m3|e5m2)\.(e4m3|e5m2)", hopper=True)
+def _wgmma(statement: Statement, columns: str, *kinds: str) -> Form:
+    """Float8 operands have no flags that transpose them. Their sum is exact here."""
+    n, (dtype, other) = int(columns), ((TYPES | FLOAT8)[kind] for kind in kinds)
+    narrow = dtype.itemsize == 1
     if n % 8 or not 8 <= n <= 256:
         raise Fault(f"wgmma's N is a multiple of 8 up to 256, not {n}")
     in_registers = len(statement.operands) > 1 and len(statement.operands[1]) > 1
+    if narrow and in_registers:
+        raise Fault("the emulator knows float8 operands of wgmma only in shared memory")
 
     def run(team: Team, old: Sequence[Lanes], a: Lanes, b: Lanes, *options: Lanes) -> Lanes:
         if team.active.count != 128:
             raise Fault("wgmma under divergent control flow: it needs a whole warp group")
         keep, scale_a, scale_b, *flips = (team.uniform(x, "an option of wgmma") for x in options)
+        flips = flips or [0]
         # Each warp reads its own 16 rows of A, but all four read B.
         clocks, waves = team.workgroup.clocks, team.active.distinct_waves
         cores = clocks.tensor_cores(waves[0])
@@ -144,12 +154,12 @@ def _wgmma(statement: Statement, columns: str, kind: str) -> Form:
             left = nvidia_rows(4, 16).assemble(stack(team.size, a).view(dtype))[0]
         else:
             left = _read_operand(team, a, 64, bool(flips[0]), dtype, waves)
-        right = _read_operand(team, b, n, bool(flips[-1]), dtype, cores)
+        right = _read_operand(team, b, n, bool(flips[-1]), other, cores)
         result = nvidia_rows(4, n).distribute(scale_a * scale_b * left @ right.T)
         if keep:
             result += stack(team.size, old)
         return result.T.astype(F32, order="C")
 
-    a_slot, options = (Slot(I32, 4), 3) if in_registers else (Slot(I64), 4)
+    a_slot, options = (Slot(I32, 4), 3) if in_registers else (Slot(I64), 2 if narrow else 4)
     inputs = [a_slot, Slot(I64), ANY, *[WORD] * options]
     return Form(run, inputs, Slot(F32, n // 2), accumulates=True, per_warp_group=True)

@@ -5,15 +5,20 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 
+import ml_dtypes
 import numpy as np
 
 from lorawave.emulators.lanes.ptx.syntax import Statement
 from lorawave.emulators.lanes.ptx.table import FLOAT, TYPE, TYPES, WORD, Form, Slot, instruction
 from lorawave.emulators.lanes.values import (
+    F16,
     F32,
     F64,
+    FLOAT8,
     I1,
+    I16,
     I32,
+    U8,
     U16,
     U32,
     Lanes,
@@ -92,6 +97,28 @@ def _convert_pair(statement: Statement, to: str) -> Form:
         return (upper.astype(U32) << 16 | lower).view(I32)
 
     return Form(run, [FLOAT, FLOAT], WORD, pure=True)
+
+
+@instruction(r"cvt\.rn\.satfinite\.(e4m3|e5m2)x2\.f32", hopper=True)
+def _to_float8(statement: Statement, to: str) -> Form:
+    """An infinity saturates too, and every NaN gives the canonical one."""
+    dtype, limit = FLOAT8[to], np.float32(ml_dtypes.finfo(FLOAT8[to]).max)
+
+    def byte(x: Lanes) -> Lanes:
+        bits = np.asarray(np.clip(x, -limit, limit)).astype(dtype).view(U8)
+        return np.where(np.isnan(x), 0x7F, bits).astype(U16)[()]
+
+    return Form(
+        lambda high, low: (byte(high) << 8 | byte(low)).view(I16), [FLOAT] * 2, Slot(I16), pure=True
+    )
+
+
+@instruction(r"cvt\.rn\.f16x2\.(e4m3|e5m2)x2", hopper=True)
+def _from_float8(statement: Statement, source: str) -> Form:
+    halves = np.arange(256, dtype=U8).view(FLOAT8[source]).astype(F16).view(U16).astype(U32)
+    return Form(
+        lambda x: (halves[x >> 8] << 16 | halves[x & 255]).view(I32), [Slot(U16)], WORD, pure=True
+    )
 
 
 @instruction(rf"mov\.{TYPE}")

@@ -11,10 +11,10 @@ from lorawave.codegen.gpu.emit.multiply import Operand, corners, moved, summed
 from lorawave.codegen.gpu.emit.shared import SharedTile
 from lorawave.codegen.gpu.emit.workgroup import Fragment, Workgroup
 from lorawave.codegen.gpu.vendors.base import SHARED
+from lorawave.codegen.gpu.vendors.nvidia import TYPE_NAMES, ptx
 from lorawave.codegen.gpu.vendors.nvidia import Operand as PtxOperand
-from lorawave.codegen.gpu.vendors.nvidia import ptx
 from lorawave.codegen.mlir.ir import Value
-from lorawave.dsl.types import DTYPE_NAMES, f32
+from lorawave.dsl.types import FLOAT8, f32
 
 WARP_GROUP = 128
 # An instruction's columns, by the number of warp groups. Four have 96 registers to a thread, and
@@ -46,10 +46,11 @@ class WarpGroup:
             for by in product.offsets(unit.c)
         ]
         depths = list(
-            corners(Layout(()), summed(product, acc), group.extents, {roles.k: unit.depth})
+            corners(Layout(()), summed(product, acc), group.extents, {roles.k: roles.depth})
         )
-        name, shape = DTYPE_NAMES[b.dtype], f"m{unit.rows}n{width}k{unit.depth}"
-        flags = ", ".join(str(int(tile.tile.order[-1] != roles.k)) for tile in tiles)
+        form = f"m{unit.rows}n{width}k{roles.depth}.f32.{TYPE_NAMES[a.dtype]}.{TYPE_NAMES[b.dtype]}"
+        flags = "".join(f", {int(tile.tile.order[-1] != roles.k)}" for tile in tiles)
+        flags = "" if b.dtype in FLOAT8 else flags
         found: dict[Offsets, Value] = {}
         for block in corners(
             product.c, acc.axes, group.extents, {roles.row: unit.rows, roles.column: width}
@@ -57,8 +58,8 @@ class WarpGroup:
             text, operands = "wgmma.fence.sync.aligned;", list[PtxOperand]()
             for n, depth in enumerate(depths):
                 text += (
-                    f" wgmma.mma_async.sync.aligned.{shape}.f32.{name}.{name}"
-                    f" %out, %{2 * n}, %{2 * n + 1}, {int(n > 0 or not from_zero)}, 1, 1, {flags};"
+                    f" wgmma.mma_async.sync.aligned.{form}"
+                    f" %out, %{2 * n}, %{2 * n + 1}, {int(n > 0 or not from_zero)}, 1, 1{flags};"
                 )
                 operands += (self._operand(product, x, block | depth) for x in (a, b))
             positions = [moved(block, by) for by in in_c]
