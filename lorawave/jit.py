@@ -24,6 +24,7 @@ from lorawave.dsl.constraints import MAX_TILE, Constraint, is_count, is_tile_siz
 from lorawave.dsl.definition import Definition
 from lorawave.dsl.errors import ArgumentError, DefinitionError
 from lorawave.dsl.graph import Program
+from lorawave.dsl.sized import axis_name, is_axis
 from lorawave.dsl.sizes import operators_held
 from lorawave.dsl.types import Const, MemoryType
 from lorawave.passes.split import SplitDefinition
@@ -139,7 +140,8 @@ class Kernel:
         asked = self._definition.division.tile_sizes
         chosen: dict[str, int] = {}
         for symbol, size in (tiles or {}).items():
-            axes = [axis for axis, tile in asked.items() if str(symbol) == axis or symbol == tile]
+            label = axis_name(symbol) if is_axis(symbol) else symbol
+            axes = [axis for axis, tile in asked.items() if label == axis or symbol == tile]
             if not axes or not is_tile_size(size):
                 raise DefinitionError(
                     f"Cannot set the tile size of {symbol} to {size!r}. Give a positive integer "
@@ -291,13 +293,19 @@ def _constant(kernel: str, name: str, value: Any, kind: Any) -> Any:
 
 
 def kernel(
-    constraints: Sequence[Constraint] = (), *, exact: bool = False
+    constraints: Sequence[Constraint] = (),
+    *,
+    sizes: Mapping[sympy.Symbol, Any] | None = None,
+    exact: bool = False,
 ) -> Callable[[Callable[..., None]], Kernel]:
-    """Decorates a function as a kernel. `exact` forbids approximate division and fused rounding."""
+    """Decorates a function as a kernel. `exact` forbids approximate division and fused rounding.
+
+    `sizes` gives axes a number, or an expression of other axes. No tensor needs to have them.
+    """
     if not isinstance(constraints, list | tuple):
         raise DefinitionError("lw.kernel takes a list of constraints: write @lw.kernel([...]).")
     scope = sys._getframe(1).f_locals  # For annotations that Python keeps as strings.
-    return lambda function: Kernel(Definition(function, constraints, exact, scope))
+    return lambda function: Kernel(Definition(function, constraints, exact, scope, sizes))
 
 
 def compile(

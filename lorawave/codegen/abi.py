@@ -53,12 +53,16 @@ def saved_variants(program: Program, spec: Specialization) -> list[Specializatio
         name: known if known.minor == last[name] else plain[name]
         for name, known in spec.storage.items()
     }
-    axes = {axis for memory in program.memories.values() for axis in memory.axes}
-    every = tuple(sorted({*axes, *program.scalars}))
+    every = tuple(sorted({*_axes(program), *program.scalars}))
     return [
         Specialization(spec.sizes, usual, spec.wide, contiguous=True),
         Specialization(spec.sizes, plain, every, contiguous=True),
     ]
+
+
+def _axes(program: Program) -> list[str]:
+    named = (axis for memory in program.memories.values() for axis in memory.axes)
+    return list(dict.fromkeys([*named, *program.division.rules]))
 
 
 class Slot(NamedTuple):
@@ -70,11 +74,10 @@ class Slot(NamedTuple):
 def slots(program: Program, specialization: Specialization) -> tuple[Slot, ...]:
     """Those that change from call to call come first."""
     memories = program.memories
-    axes = dict.fromkeys(axis for memory in memories.values() for axis in memory.axes)
     return (
         *(Slot("address", name) for name in memories),
         *(Slot("scalar", name) for name in program.scalars),
-        *(Slot("size", axis) for axis in axes if axis not in specialization.sizes),
+        *(Slot("size", axis) for axis in _axes(program) if axis not in specialization.sizes),
         *(
             Slot("stride", name, dim)
             for name, memory in memories.items()

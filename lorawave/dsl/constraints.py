@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import sympy
 
 from lorawave.dsl.errors import DefinitionError
+from lorawave.dsl.sized import Rule, axis_name, is_axis
 
 TileSize: TypeAlias = int | sympy.Symbol | None
 
@@ -26,12 +27,16 @@ def is_tile_size(value: Any) -> bool:
 
 @dataclass(frozen=True)
 class AxisConstraint:
-    axis: sympy.Symbol
+    axis: sympy.Expr | int
     tile_size: TileSize = None
+
+    @property
+    def name(self) -> str:
+        return axis_name(self.axis)
 
     def __post_init__(self) -> None:
         name, size = type(self).__name__, self.tile_size
-        if not isinstance(self.axis, sympy.Symbol):
+        if not (is_axis(self.axis) and self.name):
             raise DefinitionError(f"{name} takes an axis made by lw.symbols, not {self.axis!r}.")
         if not (size is None or isinstance(size, sympy.Symbol) or is_tile_size(size)):
             raise DefinitionError(
@@ -94,12 +99,16 @@ Constraint = AxisConstraint | HardwareConstraint
 
 @dataclass(frozen=True)
 class Division:
-    """A kernel's constraints by axis name. `workgroup` starts with the fastest-changing axis."""
+    """A kernel's constraints by axis name. `workgroup` starts with the fastest-changing axis.
+
+    `rules` give the sizes of some axes, each from those of the memories and the earlier ones.
+    """
 
     workgroup: tuple[str, ...]
     tiled: tuple[str, ...]
     tile_sizes: dict[str, TileSize]
     hints: tuple[WaveConstraint | HardwareConstraint, ...]
+    rules: dict[str, Rule] = field(default_factory=dict)
 
     @property
     def stages(self) -> int | None:
@@ -125,17 +134,17 @@ class Division:
             if not isinstance(constraint, Constraint):
                 raise DefinitionError(f"lw.kernel takes a list of constraints, not {constraint!r}.")
             if isinstance(constraint, WorkgroupConstraint | TilingConstraint):
-                if constraint.axis.name in sizes:
+                if constraint.name in sizes:
                     raise DefinitionError(
                         f"The axis {constraint.axis} is divided twice. "
                         "Keep one WorkgroupConstraint or one TilingConstraint for it."
                     )
-                sizes[constraint.axis.name] = constraint.tile_size
+                sizes[constraint.name] = constraint.tile_size
         spread = [c for c in constraints if isinstance(c, WorkgroupConstraint)]
         spread.sort(key=lambda c: (c.workgroup_dim is None, c.workgroup_dim))
         return cls(
-            workgroup=tuple(c.axis.name for c in spread),
-            tiled=tuple(c.axis.name for c in constraints if isinstance(c, TilingConstraint)),
+            workgroup=tuple(c.name for c in spread),
+            tiled=tuple(c.name for c in constraints if isinstance(c, TilingConstraint)),
             tile_sizes=sizes,
             hints=tuple(
                 c for c in constraints if isinstance(c, WaveConstraint | HardwareConstraint)

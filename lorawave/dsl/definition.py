@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
@@ -13,6 +15,7 @@ from lorawave.dsl import graph as g
 from lorawave.dsl.constraints import Constraint, Division
 from lorawave.dsl.dependence import check_writes
 from lorawave.dsl.errors import ArgumentError, DefinitionError, Location
+from lorawave.dsl.sized import Rule, Sized, computable, rule_of, sources, spelled
 from lorawave.dsl.structure import Structure
 from lorawave.dsl.tracing import record
 from lorawave.dsl.types import Const, MemoryType, TileType, f32, i64
@@ -36,6 +39,7 @@ class Definition:
         constraints: Sequence[Constraint],
         exact: bool,
         scope: Mapping[str, Any],
+        sizes: Mapping[sympy.Symbol, Any] | None = None,
     ) -> None:
         self.division = Division.of(constraints)
         if not inspect.isfunction(function):
@@ -57,6 +61,7 @@ class Definition:
             annotations = {name: x.annotation for name, x in parameters.items()}
             self._structure = Structure(annotations, {**function.__globals__, **scope})
             self.kinds = {name: self._kind(name, x) for name, x in self._structure.leaves.items()}
+            self.division = replace(self.division, rules=self._rules(sizes or {}))
         except DefinitionError as error:
             raise DefinitionError(error.message, self.location) from None
 
@@ -72,6 +77,22 @@ class Definition:
             f"{self._named(name)} needs an annotation: lw.Memory[axes], int, float, bool or "
             "lw.Const, or a named tuple or dataclass of those."
         )
+
+    def _rules(self, sizes: Mapping[sympy.Symbol, Any]) -> dict[str, Rule]:
+        if not (isinstance(sizes, Mapping) and all(isinstance(x, sympy.Symbol) for x in sizes)):
+            raise DefinitionError(f"sizes is a dict from axes to their sizes, not {sizes!r}.")
+        memories = [x for x in self.kinds.values() if isinstance(x, MemoryType)]
+        named = [*(axis for x in memories for axis in x.axes), *self.division.tile_sizes]
+        rules: dict[str, Rule] = {x: x.rule for x in named if isinstance(x, Sized)}
+        rules |= {axis.name: rule_of(size) for axis, size in sizes.items()}
+        found = computable(rules, known := _axes(self.kinds))
+        for rule in (rule for axis, rule in rules.items() if axis not in found):
+            missing = min(sources(rule) - known - found.keys())
+            raise DefinitionError(
+                f"The size {spelled(rule)} needs that of {missing}, which is not an axis of any "
+                f"Memory argument of '{self.name}'. Name {missing} alone in an annotation."
+            )
+        return found
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         """A call's value for each of `kinds`. It may give those itself, all in order or by name."""
@@ -127,7 +148,9 @@ class Definition:
             return self.function(*bound.args, **bound.kwargs)
 
         # A loop's axis may belong to optional arguments alone.
-        division = self.division.without_loops(_axes(self.kinds) - _axes(types))
+        rules = computable(self.division.rules, _axes(types))
+        lapsed = {*_axes(self.kinds), *self.division.rules} - {*_axes(types), *rules}
+        division = replace(self.division.without_loops(lapsed), rules=rules)
         program = record(self.name, run, types, division, self.exact, self.location)
         check_writes(program)
         verify(program, "trace")

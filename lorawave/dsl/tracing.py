@@ -9,7 +9,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-import sympy
 import torch
 from torch import fx
 
@@ -27,6 +26,7 @@ from lorawave.dsl.errors import (
     raised_at,
 )
 from lorawave.dsl.names import Namer
+from lorawave.dsl.sized import axis_name, is_axis
 from lorawave.dsl.sizes import size_operators
 from lorawave.dsl.types import Axes, MemoryType, TileType, union
 
@@ -68,21 +68,24 @@ class Tracer:
     def __init__(self, division: Division, memories: Mapping[str, MemoryType]) -> None:
         self.builder = g.Builder()
         self.division = division
-        self.axes = union(*(memory.axes for memory in memories.values()))
+        self.axes = union(division.rules, *(memory.axes for memory in memories.values()))
         self.loops: list[str] = []
         self.namer = Namer()
         self._open = [self.builder.graph]
         self._ops = 0
 
     def axis(self, symbol: Any) -> str:
-        if not isinstance(symbol, sympy.Symbol):
+        listed = f"This kernel's axes are {', '.join(self.axes)}."
+        if isinstance(symbol, int) and str(symbol) not in self.axes:
+            raise AxisError(f"Axes go by name, not by position, so {symbol} is none. {listed}")
+        if not is_axis(symbol):
             raise AxisError(f"Expected an axis made by lw.symbols, but got {symbol!r}.")
-        if symbol.name not in self.axes:
+        if (name := str(axis_name(symbol))) not in self.axes:
             raise AxisError(
-                f"{symbol} is not an axis of any Memory argument, so it has no size. "
-                f"This kernel's axes are {', '.join(self.axes)}."
+                f"{name} is not an axis of any Memory argument, so it has no size. {listed} "
+                "lw.kernel(..., sizes={axis: size}) adds one."
             )
-        return symbol.name
+        return name
 
     def emit(self, op: ops.Op, *operands: Any) -> Traced:
         """Records an op at the author's line."""
@@ -173,7 +176,8 @@ def record(
         if axis not in tracer.axes:
             raise DefinitionError(
                 f"The constrained axis {axis} is not an axis of any Memory argument of '{name}', "
-                "so it has no size. Remove the constraint, or name the axis in an annotation.",
+                "so it has no size. Remove the constraint, name the axis in an annotation, or size "
+                f"it with lw.kernel(..., sizes={{{axis}: size}}).",
                 location,
             )
     tracer.builder.location = location

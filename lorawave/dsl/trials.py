@@ -53,6 +53,7 @@ def _differing(
     varied = [x for x in asked if x == axis or (symbol is not None and asked[x] == symbol)]
     tiles = {x: n if isinstance(n, int) else _SIZE for x, n in asked.items()}
     sizes = {x: _SIZE for memory in program.memories.values() for x in memory.axes}
+    sizes |= dict.fromkeys(program.division.rules, _SIZE)
     sizes |= {x: min(tile, _SIZE) for x, tile in tiles.items() if x not in varied}
     held = {x: sizes[x] for x in program.held}
     for trial in range(4):

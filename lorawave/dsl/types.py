@@ -10,6 +10,7 @@ import sympy
 import torch
 
 from lorawave.dsl.errors import DefinitionError
+from lorawave.dsl.sized import axis_name, is_axis
 
 f32, f16, bf16 = torch.float32, torch.float16, torch.bfloat16
 i8, i16, i32, i64, u8 = torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8
@@ -117,16 +118,17 @@ def parse_subscript(owner: str, items: Any) -> tuple[Axes, torch.dtype | None]:
     if dtype is not None and dtype not in DTYPE_NAMES:
         raise DefinitionError(f"{owner} cannot hold {dtype}. Use one of {', '.join(DTYPES)}.")
     for item in items:
-        if not isinstance(item, sympy.Symbol):
+        if not is_axis(item):
             raise DefinitionError(
                 f"{owner}[...] takes axes and then a dtype, but got {item!r}. "
                 "Make each axis with lw.symbols."
             )
         if items.count(item) > 1:
             raise DefinitionError(
-                f"{owner}[...] names the axis {item} twice. Give each dimension its own symbol."
+                f"{owner}[...] names the axis {axis_name(item)} twice. Give each dimension its own "
+                "symbol. lw.kernel(..., sizes={axis: size}) ties their sizes."
             )
-    return tuple(item.name for item in items), dtype
+    return tuple(map(axis_name, items)), dtype
 
 
 class Const:

@@ -21,6 +21,7 @@ from lorawave.dsl import ops
 from lorawave.dsl.definition import Definition
 from lorawave.dsl.errors import DefinitionError
 from lorawave.dsl.invariance import dependent_store
+from lorawave.dsl.sized import evaluate
 from lorawave.dsl.types import Axes, MemoryType, TileType, i64, union
 from lorawave.dsl.verify import verify
 from lorawave.passes.rewrite import Rewriter
@@ -33,8 +34,8 @@ class SplitDefinition(Definition):
         memories = {name: x for name, x in whole.kinds.items() if isinstance(x, MemoryType)}
         known = union(*(x.axes for x in memories.values()))
         taken = whole.taken if isinstance(whole, SplitDefinition) else ()
-        free = union(set(known) - set(taken))
-        if axis not in free or outer in known:
+        free = union(set(known) - {*taken, *whole.division.rules})
+        if axis not in free or outer in (*known, *whole.division.rules):
             raise DefinitionError(
                 f"Cannot split {axis} by {outer}. Name one of the axes of '{whole.name}' that can "
                 f"be split ({', '.join(free)}), and then a new one."
@@ -60,11 +61,15 @@ class SplitDefinition(Definition):
                 store[1],
             )
         rewriter = _Split(program, axis, outer, size)
-        program = rewriter.copy()
+        program, whole = rewriter.copy(), {axis: ("mul", outer, axis)}
+        rules = {
+            name: evaluate(rule, lambda x: whole.get(x, x), lambda *parts: parts)
+            for name, rule in program.division.rules.items()
+        }
         program = dataclasses.replace(
             program,
             name=self.name,
-            division=self.division,
+            division=dataclasses.replace(self.division, rules=rules),
             held=union(_replaced(program.held, axis, (outer, axis))),
             blocks=(*program.blocks, g.Blocks(axis, outer, size, rewriter.numbered)),
         )

@@ -7,7 +7,7 @@ import math
 import numbers
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 from lorawave.codegen.abi import ALIGNMENT, Specialization, Storage
 from lorawave.dsl.errors import ArgumentError
 from lorawave.dsl.graph import MOST_NUMBERED, SMALL, Blocks, Program
+from lorawave.dsl.sized import Rule, size_of, sources, spelled
 from lorawave.dsl.types import DTYPE_NAMES, DTYPES, MemoryType, i64, show_axes, wrap
 from lorawave.runtime.private import holds_its_values
 
@@ -43,6 +44,7 @@ class Interface:
     scalars: dict[str, str]
     written: list[str]
     blocks: Sequence[Blocks] = ()
+    rules: dict[str, Rule] = field(default_factory=dict)
 
     @classmethod
     def of(cls, program: Program) -> Interface:
@@ -50,7 +52,8 @@ class Interface:
             k: (list(m.axes), DTYPE_NAMES[m.dtype]) for k, m in program.memories.items() if m.dtype
         }
         scalars = {name: DTYPE_NAMES[dtype] for name, dtype in program.scalars.items()}
-        return cls(program.name, memories, scalars, sorted(program.written), program.blocks)
+        written, rules = sorted(program.written), program.division.rules
+        return cls(program.name, memories, scalars, written, program.blocks, rules)
 
     @functools.cached_property
     def _types(self) -> dict[str, MemoryType]:
@@ -71,6 +74,9 @@ class Interface:
                         f"has shape {list(tensor.shape)} for axes {show_axes(kind.axes)}, "
                         f"but {axis} is {sizes[axis]} in {origin}",
                     )
+        for axis, rule in self.rules.items():
+            if sizes.setdefault(axis, size := size_of(rule, sizes)) != size:
+                raise self._broken_rule(axis, sizes, tensors)
         for name in self.written:
             layout = zip(tensors[name].shape, tensors[name].stride())
             if any(n > 1 and step == 0 for n, step in layout) and tensors[name].numel():
@@ -94,6 +100,20 @@ class Interface:
                 )
         scalars = {name: self._scalar(name, values[name]) for name in self.scalars}
         return Call(tensors, scalars, sizes, device, self.written)
+
+    def _broken_rule(
+        self, axis: str, sizes: Mapping[str, int], tensors: Mapping[str, Tensor]
+    ) -> ArgumentError:
+        rule = self.rules[axis]
+        given = "".join(f", as {x} is {sizes[x]}" for x in sorted(sources(rule)))
+        wanted = f"{axis if axis == spelled(rule) else f'{axis} = {spelled(rule)}'}"
+        wanted = f"the axis {wanted} has the size {size_of(rule, sizes)}{given}"
+        for name in (k for k, kind in self._types.items() if axis in kind.axes):
+            shape, axes = list(tensors[name].shape), show_axes(self._types[name].axes)
+            return _error(self.name, name, f"has shape {shape} for axes {axes}, but {wanted}")
+        return ArgumentError(
+            f"'{self.name}' was compiled for a size of {sizes[axis]}, but {wanted}."
+        )
 
     def _scalar(self, name: str, value: Any) -> float:
         floats = self.scalars[name] == "f32"

@@ -22,7 +22,7 @@ from lorawave.dsl.definition import Definition
 from lorawave.dsl.errors import ArtifactError
 from lorawave.dsl.graph import Program
 from lorawave.dsl.invariance import check_tiles
-from lorawave.dsl.types import DTYPE_NAMES, DTYPES, Const, MemoryType
+from lorawave.dsl.types import DTYPE_NAMES, DTYPES, Const, MemoryType, union
 from lorawave.runtime.files import check_version, write_atomically
 from lorawave.runtime.launch import multiprocessors, target_of
 
@@ -99,7 +99,7 @@ def stored_for(definition: Definition, path: Path) -> list[Tuning]:
     memories = [kind for kind in definition.kinds.values() if isinstance(kind, MemoryType)]
     known = {
         "dtypes": typed_arguments(definition),
-        "sizes": sorted({axis for kind in memories for axis in kind.axes}),
+        "sizes": union(definition.division.rules, *(kind.axes for kind in memories)),
         "tiles": list(definition.division.tile_sizes),
     }
     every, name = read(path), definition.name

@@ -16,6 +16,7 @@ from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.constraints import is_count
 from lorawave.dsl.errors import ArgumentError
+from lorawave.dsl.sized import axis_name, is_axis
 from lorawave.runtime.tuning import Tuning, applied
 
 _PRODUCT_TILE = 16  # Matrix instructions would pad a smaller one.
@@ -41,7 +42,8 @@ def combinations(asked: Mapping[str, Any], space: Mapping[Any, Sequence[int]]) -
     """`asked` has each constrained axis's tile size, as the kernel's author gave it."""
     axes = {}
     for name, values in space.items():
-        axes[name] = [axis for axis, tile in asked.items() if str(name) in (axis, str(tile))]
+        label = axis_name(name) if is_axis(name) else name
+        axes[name] = [axis for axis, tile in asked.items() if label in (axis, str(tile))]
         known = axes[name] or name in ("stages", "waves")
         if not (known and isinstance(values, Sequence) and values and all(map(is_count, values))):
             raise ArgumentError(

@@ -292,11 +292,11 @@ def _room(shapes: Iterable[Axes], tiles: Mapping[str, int], elements: int) -> in
 
 def _hinted_waves(program: g.Program) -> int | None:
     counts = [
-        -(-program.tiles[hint.axis.name] // hint.tile_size)
+        -(-program.tiles[hint.name] // hint.tile_size)
         for hint in program.division.hints
         if isinstance(hint, WaveConstraint)
         and isinstance(hint.tile_size, int)
-        and hint.axis.name in program.tiles
+        and hint.name in program.tiles
     ]
     return program.division.waves or (math.prod(counts) if counts else None)
 

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 
 from lorawave.codegen import abi
 from lorawave.codegen.mlir.arguments import pipeline_layout
+from lorawave.codegen.mlir.arithmetic import Arithmetic
 from lorawave.codegen.mlir.ir import Ir, Value, quoted, register_type
 from lorawave.codegen.targets import CpuTarget, GpuTarget, Target
+from lorawave.dsl import ops, sized
 from lorawave.dsl.errors import TargetError
 from lorawave.dsl.graph import SMALL, Program, name, parameters
 from lorawave.dsl.types import DTYPE_NAMES, FLOAT8, MemoryType, f32, i64
@@ -114,6 +116,8 @@ class _Stock:
         self.shapes = {
             memory: self.measure(memory, kind) for memory, kind in program.memories.items()
         }
+        for axis, rule in program.division.rules.items():
+            self.follow(axis, rule)
 
     def text(self) -> str:
         results = self.dispatch_first(self.entries)
@@ -147,13 +151,22 @@ class _Stock:
                         f"tensor.dim {tensor}, {ir.constant(dim, 'index')} : {tensor.type}", "index"
                     )
                 )
-                size = ir.resize(dims[-1], "i64")
-                if self.sizes.setdefault(axis, size) != size:
-                    message = quoted(
-                        f"'{memory}' has another size along {axis} than earlier arguments"
-                    )
-                    ir.statement(f"cf.assert {ir.compare('eq', size, self.sizes[axis])}, {message}")
+                problem = f"'{memory}' has another size along {axis} than earlier arguments"
+                self.note(axis, ir.resize(dims[-1], "i64"), problem)
         return f"{{{', '.join(x.name for x in dims)}}}" if dims else ""
+
+    def follow(self, axis: str, rule: sized.Rule) -> None:
+        size = sized.evaluate(
+            sized.floored(rule),
+            lambda x: self.sizes[x] if isinstance(x, str) else self.ir.constant(x, "i64"),
+            lambda op, a, b: Arithmetic(self.ir, True).apply(ops.ELEMENTWISE[op], a, b),
+        )
+        self.note(axis, size, f"the size along {axis} must be {sized.spelled(rule)}")
+
+    def note(self, axis: str, size: Value, problem: str) -> None:
+        if self.sizes.setdefault(axis, size) != size:
+            same = self.ir.compare("eq", size, self.sizes[axis])
+            self.ir.statement(f"cf.assert {same}, {quoted(problem)}")
 
     def dispatch_first(self, entries: Sequence[abi.Entry]) -> list[Value]:
         fits = self.fits(entries[0].specialization) if entries[1:] else None

@@ -19,6 +19,7 @@ from lorawave.codegen.nki.source import WIDTH, broken, prose, sequence, used_fun
 from lorawave.codegen.nki.words import WORD
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
+from lorawave.dsl.sized import floored, spelled
 from lorawave.dsl.types import f32, i1
 
 _IMPORTS = "import nki\nimport nki.isa as nisa\nimport nki.language as nl"
@@ -94,6 +95,13 @@ class _Printer:
             if len(fresh) < len(axes):
                 shape = sequence(fixed.get(axis, f.sizes.get(axis)) for axis in axes)
                 checks.append(f"{name}.shape == {shape}")
+        for axis, rule in self.traced.division.rules.items():
+            size = spelled(floored(rule), fixed | f.sizes)
+            if axis not in fixed | f.sizes:
+                f.sizes[axis] = f.source.name(axis)
+                f.source.line(f"{f.sizes[axis]} = {size}")
+            elif size != str(found := (fixed | f.sizes)[axis]):
+                checks.append(f"{found} == ({size})" if " and " in size else f"{found} == {size}")
         integers = {g.name(x): name for x, name in self.parameters.items() if _is_integer(x)}
         numbers = f.sizes | {key: f"abs({name})" for key, name in integers.items()}
         if small := [text for key, text in numbers.items() if key not in program.wide]:

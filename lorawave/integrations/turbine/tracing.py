@@ -21,6 +21,7 @@ from lorawave import jit
 from lorawave.codegen import abi
 from lorawave.codegen.targets import GpuTarget, Target
 from lorawave.dsl.graph import Program
+from lorawave.dsl.sized import sources
 from lorawave.kernels.identity import set_apart
 from lorawave.runtime import private
 from lorawave.runtime.binding import specialize
@@ -146,6 +147,9 @@ class _Recorder(TorchFunctionMode):
                 elif isinstance(size, torch.SymInt):
                     dynamic = True
                     static.pop(axis, None)
+        for axis, rule in program.division.rules.items():
+            if axis not in program.held and not sources(rule) <= static.keys():
+                static.pop(axis, None)
         for number, name in enumerate(written):
             rivals = written if self._uninitialized(given[name]) else call.tensors
             if any(_may_equal(given[name], given[x]) for x in rivals if x != name):
