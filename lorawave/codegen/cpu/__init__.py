@@ -4,6 +4,7 @@ tiles        chooses tile sizes
 widen        gives products f32 operands, or pairs of bf16
 indexing     finds contiguous accesses, and values that depend on `i - j` alone
 plan         decides which tiles are stored, and along which axis each is vectorised
+reach        finds the positions that masks keep from every store
 scratch      lays stored tiles out, and reuses their memory
 nests        loops over a tile, one vector at a time
 memory       reads and stores of the kernel's arguments

@@ -13,6 +13,7 @@ from lorawave.codegen.cpu.memory import Memory
 from lorawave.codegen.cpu.nests import Nests, Point, lane_numbers, splat, transposed
 from lorawave.codegen.cpu.plan import Plan, spanned
 from lorawave.codegen.cpu.products import Products
+from lorawave.codegen.cpu.reach import reach
 from lorawave.codegen.cpu.reductions import Reductions
 from lorawave.codegen.cpu.scratch import Buffer, Scratch
 from lorawave.codegen.cpu.widen import pairs
@@ -49,6 +50,7 @@ class Emitter:
             if not g.is_memory(node):
                 self.scalars[node] = self.arguments.scalar(g.name(node))
         with keeping_denormals(self.ir, self.machine, self.scratch.reserve(8)):
+            self._shorten()
             self._region(self.program.graph)
         return self.scratch.declaration() + self.ir.text()
 
@@ -106,6 +108,19 @@ class Emitter:
             left = ir.sub(self.arguments.size(axis), ir.mul(number, self.program.tiles[axis]))
             lengths[axis] = ir.op("arith.minsi", left, lengths[axis])
         return lengths
+
+    def _shorten(self) -> None:
+        """Leaves out the positions that no store reaches."""
+        ir, lengths = self.ir, self.nests.lengths
+        for axis in self.workgroup:
+            if (count := reach(self.program, self.plan.indexing.ranges, axis)) is None:
+                continue
+            needed, total = g.ancestors(*count.terms), ir.constant(count.constant, "i64")
+            for node in (x for x in g.statements(self.program.graph) if x in needed):
+                self.scalars[node] = self._compute(node, Point())
+            for node, factor in count.terms.items():
+                total = ir.add(total, ir.mul(ir.resize(self.scalars[node], "i64"), factor))
+            lengths[axis] = ir.op("arith.minsi", ir.op("arith.maxsi", total, 0), lengths[axis])
 
     def _region(self, region: fx.Graph) -> None:
         for node in g.statements(region):
