@@ -63,8 +63,8 @@ def emulate(target: str) -> Iterator[list[CompiledKernel]]:
 
 
 def _runs_on(target: str, device: torch.device) -> bool:
-    """Code for `sm_80` also runs on every later card."""
-    return target == target_of(device) or (target, target_of(device)) == ("sm_80", "sm_90a")
+    own, gpus = target_of(device), targets.GPUS
+    return gpus[target].runs_on(gpus[own]) if target in gpus and own in gpus else target == own
 
 
 def check_device(name: str, target: str, device: torch.device) -> None:
@@ -220,7 +220,7 @@ class CompiledKernel:
         (entry,), gpu = self._artifact.entries, targets.GPUS.get(self.target)
         if gpu is None or gpu.driver != "cuda":
             return dict(entry.resources)
-        return entry.resources | assembled(self._artifact.code[entry.symbol], self.target)
+        return entry.resources | assembled(self._artifact.code[entry.symbol], gpu.arch)
 
     @functools.cached_property
     def remarks(self) -> list[str]:

@@ -59,6 +59,13 @@ MMA_SYNC = MatrixInstruction(
     b=OperandLayout((("k", 4, 2), ("column", 8, 1)), (("k", 2, 1), ("k", 2, 8))),
     c=OperandLayout(*_NVIDIA_C),
 )  # fmt: skip
+MMA_SYNC_K8 = MatrixInstruction(
+    "mma.sync", 16, 8, 8, 32,
+    a=OperandLayout(_NVIDIA_A[0], _NVIDIA_A[1][:2]),
+    b=OperandLayout((("k", 4, 2), ("column", 8, 1)), (("k", 2, 1),)),
+    c=OperandLayout(*_NVIDIA_C),
+    dtypes=(f16,),
+)  # fmt: skip
 WGMMA = MatrixInstruction(
     "wgmma", 64, 8, 16, 128,
     a=OperandLayout((*_NVIDIA_A[0], _WARPS), _NVIDIA_A[1]),

@@ -43,12 +43,38 @@ class GpuTarget:
     processors: int  # of a typical card, for when there is no device to ask
     multiplies: int  # 16-bit multiply-adds of one processor in a clock
     memory_bytes: int  # one processor's share of what global memory moves in a clock
+    code: str = ""  # The architecture that its code is compiled for, if not its name.
+    ptx: tuple[int, int] = (0, 0)  # The oldest version that has its instructions.
+    tuned_as: str = ""  # It also takes the tunings for this target.
+    described: bool = False  # IREE does not know it, so its modules bring a description.
+    slow_products: bool = False  # The card has much faster matrix instructions than `matrix`.
     tma: bool = False  # Has a copy engine for tiles, which a producer warp drives.
     starts_early: bool = False  # A kernel can set itself up while the one before it ends.
     async_copy: bool = False  # Threads can copy from global to shared memory without waiting.
     matrix_loads: bool = False  # Has `ldmatrix`.
     converts_float8: bool = False
     votes: bool = False  # A wave can branch on whether any of its threads meets a condition.
+
+    @property
+    def arch(self) -> str:
+        return self.code or self.name
+
+    @property
+    def features(self) -> str:
+        return f"+ptx{self.ptx[0]}{self.ptx[1]}" if self.driver == "cuda" else ""
+
+    @property
+    def generation(self) -> int:
+        """NVIDIA's number for `arch`, such as 90."""
+        return int(self.arch.removeprefix("sm_").removesuffix("a"))
+
+    def runs_on(self, card: GpuTarget) -> bool:
+        """Whether a card of that target has this one's instructions and shared memory."""
+        if self.name == card.name or "hip" in (self.driver, card.driver):
+            return self.name == card.name
+        has = self.matrix in (matrix.MMA_SYNC_K8, matrix.MMA_SYNC) and card.tma >= self.tma
+        later = self.tma or self.generation <= card.generation
+        return has and later and self.shared_bytes <= card.shared_bytes
 
 
 @dataclass(frozen=True)
@@ -72,10 +98,13 @@ _SM_80 = GpuTarget(
     processors=108,
     multiplies=1024,
     memory_bytes=13,
+    ptx=(8, 0),
+    described=True,
     async_copy=True,
     matrix_loads=True,
     votes=True,
 )
+_LIKE_SM_80 = replace(_SM_80, tuned_as="sm_80")
 _GFX942 = GpuTarget(
     name="gfx942",
     driver="hip",
@@ -98,36 +127,56 @@ _GFX1201 = replace(
     multiplies=512,
     memory_bytes=4,
 )
+_GFX1100 = replace(
+    _GFX1201, name="gfx1100", matrix=matrix.WMMA_RDNA3, processors=96, multiplies=256
+)
+_LIKE_GFX1100 = replace(_GFX1100, tuned_as="gfx1100")
 
-GPUS = {
-    target.name: target
-    for target in (
-        _SM_80,
-        replace(
-            _SM_80,
-            name="sm_90a",
-            shared_bytes=227 * KIB,
-            accumulators=208,
-            matrix=matrix.WGMMA,
-            tma=True,
-            starts_early=True,
-            converts_float8=True,
-            processors=132,
-            multiplies=2048,
-        ),
-        _GFX942,
-        replace(
-            _GFX942,
-            name="gfx950",
-            shared_bytes=160 * KIB,
-            matrix=matrix.MFMA_16X16X32,
-            processors=256,
-            multiplies=2048,
-            memory_bytes=13,
-        ),
-        replace(_GFX1201, name="gfx1100", matrix=matrix.WMMA_RDNA3, processors=96, multiplies=256),
-        _GFX1201,
-    )
+# fmt: off
+_ROWS = (
+    replace(
+        _SM_80, name="sm_75", shared_bytes=64 * KIB, matrix=matrix.MMA_SYNC_K8, async_copy=False,
+        processors=40, multiplies=512, memory_bytes=5,
+    ),
+    _SM_80,
+    replace(_LIKE_SM_80, name="sm_80_a100", code="sm_80", shared_bytes=163 * KIB),
+    replace(
+        _SM_80, name="sm_90a", ptx=(8, 5), shared_bytes=227 * KIB, accumulators=208,
+        matrix=matrix.WGMMA, tma=True, starts_early=True, converts_float8=True,
+        processors=132, multiplies=2048,
+    ),
+    replace(
+        _LIKE_SM_80, name="sm_100", code="sm_80", shared_bytes=227 * KIB, slow_products=True,
+        processors=148, memory_bytes=27,
+    ),
+    replace(
+        _LIKE_SM_80, name="sm_120", code="sm_120a", ptx=(8, 7), tma=True, starts_early=True,
+        converts_float8=True, processors=170, multiplies=256, memory_bytes=4,
+    ),
+    replace(_GFX942, name="gfx90a", tuned_as="gfx942", processors=104, multiplies=512),
+    _GFX942,
+    replace(
+        _GFX942, name="gfx950", shared_bytes=160 * KIB, matrix=matrix.MFMA_16X16X32,
+        processors=256, multiplies=2048, memory_bytes=13,
+    ),
+    _GFX1100,
+    replace(_LIKE_GFX1100, name="gfx1101", processors=60),
+    replace(_LIKE_GFX1100, name="gfx1102", described=True, processors=32),
+    replace(_LIKE_GFX1100, name="gfx1150", processors=16, memory_bytes=3),
+    replace(_LIKE_GFX1100, name="gfx1151", processors=40, memory_bytes=2),
+    replace(_GFX1201, name="gfx1200", tuned_as="gfx1201", processors=32),
+    _GFX1201,
+)
+# fmt: on
+GPUS = {target.name: target for target in _ROWS}
+# By compute capability, or else its first digit. Any other card from 8.0 on takes `sm_80`.
+CAPABILITIES = {
+    (7, 5): "sm_75",
+    (8, 0): "sm_80_a100",
+    9: "sm_90a",
+    10: "sm_100",
+    11: "sm_100",
+    (12, 0): "sm_120",
 }
 NEURON = {"trn2": NkiTarget("trn2", 192 * KIB)}
 NAMES = ("cpu", *GPUS, *NEURON)

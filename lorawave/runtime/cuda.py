@@ -9,10 +9,11 @@ import torch
 from cuda.bindings import driver
 
 from lorawave.codegen.abi import Entry
+from lorawave.codegen.targets import GpuTarget
 from lorawave.dsl.errors import TargetError
 from lorawave.runtime.launch import Start
 
-_OLDEST = 12, 7  # The first CUDA that takes PTX 8.6.
+_FIRST_CUDA = {(8, 0): (12, 0), (8, 5): (12, 5), (8, 7): (12, 8)}  # For each version of PTX.
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
 _DEFAULT_STREAM = driver.CUstream(0)  # An integer would be converted at every launch.
 
@@ -43,12 +44,12 @@ def _early(shape: tuple[int, ...]) -> Any:
 
 
 class CudaDriver:
-    def __init__(self) -> None:
+    def check(self, target: GpuTarget) -> None:
         version = _checked("find its version", *driver.cuDriverGetVersion())
-        if (found := (version // 1000, version % 1000 // 10)) < _OLDEST:
+        if (found := (version // 1000, version % 1000 // 10)) < (oldest := _FIRST_CUDA[target.ptx]):
             raise TargetError(
-                f"This NVIDIA driver is for CUDA {found[0]}.{found[1]}, but lorawave needs one "
-                f"for {_OLDEST[0]}.{_OLDEST[1]} or later."
+                f"This NVIDIA driver is for CUDA {found[0]}.{found[1]}, but {target.name} needs "
+                f"one for {oldest[0]}.{oldest[1]} or later."
             )
 
     def load(self, code: bytes, entry: Entry) -> Any:

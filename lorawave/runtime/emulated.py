@@ -48,7 +48,7 @@ class LaneLauncher:
     def __init__(self, artifact: Artifact, entry: Entry) -> None:
         self.entry, self.interface = entry, artifact.interface
         self.target = targets.GPUS[artifact.target]
-        self.program = LaneProgram(artifact.stages["mlir"], entry.symbol, artifact.target)
+        self.program = LaneProgram(artifact.stages["mlir"], entry.symbol, self.target.arch)
 
     def prepare(self, call: Call) -> Launch:
         count = grid(self.entry, call, self.target.max_workgroups, _PROCESSORS)

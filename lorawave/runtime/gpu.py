@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
+import re
 import struct
 import threading
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,7 @@ from lorawave.codegen import targets
 from lorawave.codegen.abi import COUNTER_BYTES, Entry
 from lorawave.runtime.artifact import Artifact
 from lorawave.runtime.binding import Call
-from lorawave.runtime.launch import Launch, Slots, driver, grid, multiprocessors
+from lorawave.runtime.launch import Launch, Slots, driver, grid, multiprocessors, target_of
 from lorawave.runtime.private import current_stream, on_device, profiling
 
 _END_OF_EXTRA = {"cuda": 0, "hip": 3}
@@ -49,6 +50,11 @@ def _extra(size: int, fixed: bytes, end: int) -> tuple[memoryview, int]:
     return memoryview(buffer)[_LIST_BYTES:], at
 
 
+def retargeted(ptx: bytes, arch: str) -> bytes:
+    """TMA's descriptors tie PTX to the one architecture that it names, though others have them."""
+    return re.sub(rb"(?m)^\.target \w+", f".target {arch}".encode(), ptx, count=1)
+
+
 class GpuLauncher:
     def __init__(self, artifact: Artifact, entry: Entry) -> None:
         self.code, self.entry = artifact.code[entry.symbol], entry
@@ -61,8 +67,11 @@ class GpuLauncher:
         vendor = driver(self.target.driver)
         count = grid(entry, call, self.target.max_workgroups, multiprocessors(device))
         if index not in self._functions:
+            code = self.code
+            if self.target.tma and (card := targets.GPUS.get(target_of(device))):
+                code = retargeted(code, card.arch)
             with torch.cuda.device(index):
-                self._functions[index] = vendor.load(self.code, entry)
+                self._functions[index] = vendor.load(code, entry)
         start = early = vendor.starter(self._functions[index], entry, count)
         if self._may_start_early:
             early = vendor.starter(self._functions[index], entry, count, early=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lorawave.codegen.abi import Entry
+from lorawave.codegen.targets import GpuTarget
 from lorawave.dsl.errors import TargetError
 from lorawave.runtime.launch import Start
 
@@ -28,6 +29,9 @@ class HipDriver:
             *[ctypes.c_uint] * 7,
             *[ctypes.c_void_p] * 3,
         ]
+
+    def check(self, target: GpuTarget) -> None:
+        """Whichever runtime torch has for the card takes its code objects."""
 
     def load(self, code: bytes, entry: Entry) -> Any:
         module, function, what = ctypes.c_void_p(), ctypes.c_void_p(), f"load {entry.symbol}"

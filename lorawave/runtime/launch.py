@@ -33,6 +33,9 @@ class Launcher(Protocol):
 class Driver(Protocol):
     """A vendor's module API. Code is loaded and started with the tensors' device current."""
 
+    def check(self, target: targets.GpuTarget) -> None:
+        """Raises a `TargetError` if it is too old for the target's code."""
+
     def load(self, code: bytes, entry: Entry) -> Any: ...
 
     def starter(self, function: Any, entry: Entry, workgroups: int, early: bool = False) -> Start:
@@ -101,14 +104,16 @@ def target_of(device: torch.device) -> str:
         if name not in targets.GPUS:
             known = ", ".join(x.name for x in targets.GPUS.values() if x.driver == "hip")
             raise TargetError(f"{properties.name} is a {name}, but lorawave needs one of {known}.")
-    elif properties.major < 8:
+    elif (capability := (properties.major, properties.minor)) < (7, 5):
         raise TargetError(
             f"{properties.name} has compute capability {properties.major}.{properties.minor}, "
-            "but lorawave needs 8.0."
+            "but lorawave needs 7.5."
         )
     else:
-        name = "sm_90a" if properties.major == 9 else "sm_80"
-    driver(targets.GPUS[name].driver)
+        name = targets.CAPABILITIES.get(capability) or targets.CAPABILITIES.get(
+            capability[0], "sm_80"
+        )
+    driver(targets.GPUS[name].driver).check(targets.GPUS[name])
     return name
 
 

@@ -51,8 +51,9 @@ class Tuning:
         return self.kernel, self.target, self.dtypes, self.sizes
 
     def fits(self, program: Program, target: str, sizes: Mapping[str, int]) -> bool:
+        gpu = targets.GPUS.get(target)
         return (
-            self.target in (None, target)
+            self.target in (None, target, gpu and gpu.tuned_as)
             and all(axis in sizes and _within(sizes[axis], x) for axis, x in self.sizes.items())
             and all(dtype_name(program, name) == x for name, x in self.dtypes.items())
         )

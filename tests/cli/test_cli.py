@@ -100,7 +100,7 @@ def test_compile_takes_a_records_fields(run):
         (["gemm.py"], "Expected FILE.py:KERNEL"),
         (["absent.py:gemm"], "no file absent.py"),
         ([GEMM + "s"], "no kernel 'gemms'. Its kernels are gemm."),
-        ([GEMM, "--target", "h100"], "The targets are cpu, sm_80, sm_90a"),
+        ([GEMM, "--target", "h100"], "The targets are cpu, sm_75, sm_80"),
         ([GEMM, *flags(*ARGUMENTS[:3])], "'alpha'. Give each as in --arg"),
         ([GEMM, *flags(*ARGUMENTS, "beta=1")], "unexpected keyword argument 'beta'"),
         ([GEMM, *flags(*ARGUMENTS, "alpha=1")], "'alpha' is given twice"),

@@ -82,7 +82,7 @@ def test_the_number_of_processors_counts():
     assert product(1024, 4096, processors=256) == (128, 128)
 
 
-@pytest.mark.parametrize("target", targets.NAMES)
+@pytest.mark.parametrize("target", [x for x in targets.NAMES if x != "sm_75"])  # It lacks bf16.
 @pytest.mark.parametrize(("rank", "tile"), [(8, 16), (16, 16), (24, 32), (64, 64)])
 def test_a_short_width_gets_a_short_tile(target, rank, tile):
     x, a, down, weight, b = meta((4096, 512), (rank, 512), (4096, rank), (512, 512), (512, rank))

@@ -9,14 +9,14 @@ import struct
 
 import pytest
 import torch
-from operator_cases import BF16, full
+from operator_cases import BF16, F16, full
 from sample_kernels import K, M, N, gemm
 from tensors import assert_equal
 
 import lorawave as lw
 from lorawave.codegen.gpu.emit.access import Access
 from lorawave.codegen.gpu.vendors.base import Vendor
-from lorawave.codegen.resources import find_ptxas
+from lorawave.codegen.resources import find_ptxas, ptxas_log
 from lorawave.codegen.targets import GPUS
 from lorawave.dsl.errors import EmulationError, TargetError
 from lorawave.emulators.lanes import LaneProgram, Region
@@ -25,26 +25,28 @@ from lorawave.runtime.binding import span
 from lorawave.runtime.launch import run
 
 AMD = [name for name, target in GPUS.items() if target.driver == "hip"]
+# One for each way of generating code. The others differ from these in numbers alone.
+DISTINCT = [name for name, target in GPUS.items() if target.tma or not target.tuned_as]
 
 
 def each(names, brief):
     return pytest.mark.parametrize("target", [x if x in brief else full(x) for x in names])
 
 
-def operands():
+def operands(dtype=BF16):
     """Ragged in every axis, with several steps along K. Returns the arguments and their product."""
-    a, b = (torch.randint(-3, 4, (rows, 200)).to(BF16) for rows in (150, 72))
+    a, b = (torch.randint(-3, 4, (rows, 200)).to(dtype) for rows in (150, 72))
     return (a, b, torch.full((150, 72), math.nan), -0.5), a.float() @ b.float().T * -0.5
 
 
 def emulated(kernel, target):
-    arguments, expected = operands()
+    arguments, expected = operands(BF16 if BF16 in GPUS[target].matrix.dtypes else F16)
     with lw.emulate(target):
         kernel(*arguments)
     return arguments[2], expected
 
 
-@pytest.mark.parametrize("target", GPUS)
+@each(GPUS, brief=DISTINCT)
 def test_without_a_planted_fault_the_product_is_right(target):
     assert_equal(*emulated(gemm, target))
 
@@ -57,7 +59,7 @@ def planted(monkeypatch, tmp_path):
     return gemm.tuned()
 
 
-@each(GPUS, brief=["sm_80", "gfx942"])
+@each(DISTINCT, brief=["sm_80", "gfx942"])
 def test_a_wrong_layout_gives_wrong_numbers(target, planted, monkeypatch):
     """The compiler is told that the result's lanes count in another order than they do."""
     record = GPUS[target]
@@ -69,7 +71,7 @@ def test_a_wrong_layout_gives_wrong_numbers(target, planted, monkeypatch):
     assert (found != expected).float().mean() > 0.5
 
 
-@each(GPUS, brief=["sm_80", "gfx942"])
+@each(DISTINCT, brief=["sm_80", "gfx942"])
 def test_a_dropped_barrier_is_reported(target, planted, monkeypatch):
     for vendor in (Vendor, *Vendor.__subclasses__()):
         monkeypatch.setattr(vendor, "barrier", lambda *_: None)
@@ -78,7 +80,7 @@ def test_a_dropped_barrier_is_reported(target, planted, monkeypatch):
     assert caught.value.location.file == gemm.__wrapped__.__code__.co_filename
 
 
-@each(["sm_80", *AMD], brief=["gfx942"])  # TMA checks its own edges.
+@each([x for x in DISTINCT if not GPUS[x].tma], brief=["gfx942"])  # TMA checks its own edges.
 def test_a_dropped_mask_is_reported(target, planted, monkeypatch):
     monkeypatch.setattr(Access, "_in_range", lambda self, *_: self.group.ir.constant(1, "i1"))
     with pytest.raises(EmulationError, match=r"sample_kernels.py:\d+.*out-of-bounds global"):
@@ -137,7 +139,7 @@ def launch_on_hip(target, arguments):
     return kernel
 
 
-@pytest.mark.parametrize("target", AMD)
+@each(AMD, brief=DISTINCT)
 def test_hips_arguments_lie_where_the_code_object_expects_them(target, fake_hip):
     """The buffer is cut up as the metadata says, and the emulator computes with the pieces."""
     yaml = pytest.importorskip("yaml")
@@ -175,7 +177,7 @@ def test_hips_errors_are_raised(fake_hip):
         launch_on_hip("gfx942", operands()[0])
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+@each([x for x in GPUS if x not in AMD], brief=DISTINCT)
 def test_ptx_assembles_and_reports_its_resources(target):
     if find_ptxas() is None:
         pytest.skip("needs ptxas")
@@ -184,7 +186,42 @@ def test_ptx_assembles_and_reports_its_resources(target):
     assert 0 < found["shared_bytes"] <= GPUS[target].shared_bytes
 
 
-@pytest.mark.parametrize("target", GPUS)
+@pytest.mark.parametrize(
+    ("target", "version", "marks"),
+    [
+        ("sm_75", "8.0", ["m16n8k8", "ldmatrix"]),
+        ("sm_80", "8.0", ["m16n8k16", "cp.async.cg"]),
+        ("sm_90a", "8.5", ["wgmma", "cp.async.bulk"]),
+        ("sm_120", "8.7", ["m16n8k16", "cp.async.bulk"]),
+    ],
+)
+def test_ptx_is_of_its_oldest_version_and_assembles_for_hopper(target, version, marks):
+    ptx = lw.compile(gemm, *operands(F16)[0], target=target).stages["asm"]
+    assert all(mark in ptx for mark in (f".version {version}", *marks))
+    assert GPUS[target].runs_on(GPUS["sm_90a"])
+    if find_ptxas():
+        code = gpu.retargeted(ptx.encode(), "sm_90a") if GPUS[target].tma else ptx.encode()
+        assert "for 'sm_90a'" in ptxas_log(code, "sm_90a")
+
+
+def test_code_runs_on_the_cards_that_have_its_instructions_and_memory():
+    def cards(code):
+        return " ".join(name for name, card in GPUS.items() if GPUS[code].runs_on(card))
+
+    assert cards("sm_80") == "sm_80 sm_80_a100 sm_90a sm_100 sm_120"
+    assert cards("sm_80_a100") == "sm_80_a100 sm_90a sm_100"
+    assert cards("sm_120") == "sm_90a sm_120"
+    assert (cards("sm_90a"), cards("gfx1100")) == ("sm_90a", "gfx1100")
+
+
+def test_a_target_takes_the_tunings_of_the_one_that_its_card_had():
+    kernel = gemm.tuned({K: 16}, target="sm_80")
+    for target, tuned in (("sm_80_a100", True), ("sm_75", False)):
+        graph = lw.compile(kernel, *operands()[0], target=target)._program
+        assert (graph.division.tile_sizes["K"] == 16) == tuned
+
+
+@each(GPUS, brief=DISTINCT)
 def test_operands_that_do_not_fit_shared_memory_are_refused(target):
     limit = GPUS[target].shared_bytes
     wording = rf"K = 1024.* needs (\d+) bytes of shared memory, but {target} has {limit}\b"

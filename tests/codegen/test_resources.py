@@ -138,7 +138,7 @@ def faults(kernel):
     if kernel.target.startswith("gfx"):
         spilled = kernel.resources["spill_bytes"]
     else:
-        log = ptxas_log(assembly.encode(), kernel.target)
+        log = ptxas_log(assembly.encode(), targets.GPUS[kernel.target].arch)
         spilled = int(re.search(r"(\d+) bytes spill stores", log)[1])
         # Among these is "wgmma.mma_async instructions are serialized".
         yield from re.findall(r"(?:Potential Performance Loss|warning).*", log)

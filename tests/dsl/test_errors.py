@@ -303,7 +303,7 @@ def test_ops_need_a_kernel():
 
 
 def test_an_unknown_target_lists_the_targets():
-    with pytest.raises(TargetError, match=r"'sm_70'.* cpu, sm_80, sm_90a, gfx942"):
+    with pytest.raises(TargetError, match=r"'sm_70'.* cpu, sm_75, sm_80, .*gfx942"):
         lw.compile(scale, X, X, 1.0, target="sm_70")
     with pytest.raises(TargetError, match=r"'h100'.* interpreter .* sm_90a"), lw.emulate("h100"):
         pass

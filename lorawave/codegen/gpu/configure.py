@@ -280,7 +280,8 @@ class _Space:
         else:
             counts = [n for n in (4 * wave, 8 * wave) if n <= 256]
         if (hinted := _hinted_waves(program)) and not (self.matrices and self.asynchronous):
-            counts.insert(0, min(power_of_two(hinted) * wave, _MAX_THREADS))
+            least = 4 if self.matrices and self.target.tma else 1  # A producer feeds warp groups.
+            counts.insert(0, min(power_of_two(max(hinted, least)) * wave, _MAX_THREADS))
         return counts
 
 

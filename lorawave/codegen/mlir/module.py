@@ -14,13 +14,14 @@ from lorawave.dsl.errors import TargetError
 from lorawave.dsl.graph import SMALL, Program, name, parameters
 from lorawave.dsl.types import DTYPE_NAMES, FLOAT8, MemoryType, f32, i64
 
-# IREE has no description of Hopper, so the module brings one.
-_CUDA_DEVICE = """util.global private @lorawave.device = #hal.device.target<"cuda", [
-  #hal.executable.target<"cuda", "cuda-nvptx-fb", {{iree_codegen.target_info = #iree_gpu.target<
-    arch = "{arch}", features = "+ptx86", wgp = <compute = fp32|fp16|int64|int32,
-    storage = b64|b32|b16|b8, subgroup = shuffle, subgroup_size_choices = [32],
+_FORMATS = {"cuda": '"cuda", "cuda-nvptx-fb", {', "hip": '"rocm", "rocm-hsaco-fb", {abi = "hip", '}
+_DEVICE = """util.global private @lorawave.device = #hal.device.target<"{target.driver}", [
+  #hal.executable.target<{format}iree_codegen.target_info = #iree_gpu.target<
+    arch = "{target.arch}", features = "{target.features}", wgp = <compute = fp32|fp16|int64|int32,
+    storage = b64|b32|b16|b8, subgroup = shuffle, subgroup_size_choices = [{target.wave}],
     max_workgroup_sizes = [1024, 1024, 64], max_thread_count_per_workgroup = 1024,
-    max_workgroup_memory_bytes = {shared}, max_workgroup_counts = [2147483647, 65535, 65535]>>}}>
+    max_workgroup_memory_bytes = {target.shared_bytes},
+    max_workgroup_counts = [2147483647, 65535, 65535]>>}}>
 ]> : !hal.device"""
 
 _EXECUTABLE = """hal.executable.source {visibility} @{symbol} {{
@@ -65,12 +66,17 @@ def module(program: Program, functions: Sequence[abi.Function], target: Target) 
         parts.append(_Stock(program, entries, target).text())
     elif isinstance(target, CpuTarget):
         parts.append(_LAUNCH.format(symbol=entries[0].symbol))
-    if isinstance(target, GpuTarget) and target.driver == "cuda":
+    if isinstance(target, GpuTarget) and target.described:
         head = (
             "module attributes {stream.affinity.default = #hal.device.affinity<@lorawave.device>} {"
         )
         return "\n".join(
-            [head, _CUDA_DEVICE.format(arch=target.name, shared=target.shared_bytes), *parts, "}"]
+            [
+                head,
+                _DEVICE.format(target=target, format=_FORMATS[target.driver]),
+                *parts,
+                "}",
+            ]
         )
     return "\n".join(["module {", *parts, "}"])
 

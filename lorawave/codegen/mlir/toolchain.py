@@ -67,7 +67,12 @@ def flags(target: Target) -> list[str]:
             "--iree-llvmcpu-target-cpu=host",
         ]
     if target.driver == "cuda":
-        return [f"--iree-cuda-target={target.name}", "--iree-cuda-target-features=+ptx86"]
+        return [
+            f"--iree-cuda-target={target.arch}",
+            f"--iree-cuda-target-features={target.features}",
+        ]
+    if target.described:
+        return []
     return ["--iree-hal-target-device=hip", f"--iree-rocm-target={target.name}"]
 
 
@@ -128,7 +133,8 @@ def _steps(target: Target, whole: bool, listing: bool) -> list[_Step]:
     if device != "local":
         paths = " ".join(f"dump-{what}-path=." for what in dumps)
         passes += f",iree-hal-serialize-all-executables{{{paths}}}"
-    devices = "" if device == "cuda" else f"{{target-devices={device}}}"  # The module has its own.
+    described = not isinstance(target, CpuTarget) and target.described
+    devices = "" if described else f"{{target-devices={device}}}"
     pipeline = (
         f"--pass-pipeline=builtin.module(iree-hal-device-assignment-pipeline{devices},"
         f"iree-hal-materialize-interfaces,hal.executable({passes}))"

@@ -44,6 +44,8 @@ def _tensor_cores(solution: Solution) -> Iterator[Remark]:
                 "this is a product with a vector, as an axis is missing or has tiles of 1. "
                 "Each operand needs an axis of its own, and one to sum over."
             )
+        elif ops.dtype(roles.a) == bf16 and not roles.suits_instruction:
+            why = f"those of {solution.target.name} do not take bf16. Use f16."
         elif ops.dtype(roles.a) != f32:
             axes = roles.row or "", roles.column or "", roles.k or ""
             tiles = ", ".join(f"{axis} = {solution.program.tiles[axis]}" for axis in axes)

@@ -9,13 +9,15 @@ import numpy as np
 from iree.compiler import ir
 
 from lorawave.dsl.errors import EmulationError
+from lorawave.emulators.lanes.machine.matrix import AMD
 from lorawave.emulators.lanes.machine.memory import GlobalMemory, Region
 from lorawave.emulators.lanes.machine.team import run_workgroup
 from lorawave.emulators.lanes.machine.workgroup import Launch
 from lorawave.emulators.lanes.ops import Translator
 from lorawave.emulators.lanes.ops.translator import attribute
 
-WAVE_SIZES = {"sm_80": 32, "sm_90a": 32, "gfx942": 64, "gfx950": 64, "gfx1100": 32, "gfx1201": 32}
+WAVE_SIZES = dict.fromkeys(("sm_75", "sm_80", "sm_90a", "sm_120a"), 32)
+WAVE_SIZES |= {arch: 64 if arch.startswith("gfx9") else 32 for arch in AMD}
 
 
 class LaneProgram:

@@ -259,12 +259,11 @@ class Consumer(Emitter):
         if found.is_asynchronous:
             self.factors[node] = [a, b]
             return acc
-        if found.instruction is None:
-            total = multiply.by_threads(self.group, found, a, b, acc)
-            if found.roles.a in self.slots or found.roles.b in self.slots:
-                ptx(self.ir, "fence.proxy.async.shared::cta;")  # Ends the loads, before TMA writes.
-            return total
-        return multiply.by_waves(self.group, found, a, b, acc)
+        by = multiply.by_waves if found.instruction else multiply.by_threads
+        total = by(self.group, found, a, b, acc)
+        if found.roles.a in self.slots or found.roles.b in self.slots:
+            self.fence()  # Ends the loads, before TMA writes.
+        return total
 
     def loop(self, node: fx.Node) -> None:
         first, last, inits, body = g.args(node)

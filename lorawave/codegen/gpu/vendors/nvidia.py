@@ -96,6 +96,7 @@ def _shape(kind: str, count: int) -> str:
 # tanh(x) / x as a polynomial in x^2, highest power first, for |x| below the range.
 _TANH = -0.00588313723, 0.020785071, -0.0537803769, 0.133318797, -0.333332956, 1.0
 _TANH_RANGE = 0.6
+_AMPERE = 80  # The first generation that rounds pairs and bfloat16, and whose `max` keeps NaN.
 _E5M2_OVERFLOW = 61440.0  # Halfway from the largest f8e5m2 to the next power of two.
 
 
@@ -141,20 +142,25 @@ class Nvidia(Vendor):
         return ir.select(near, ir.op("arith.mulf", x, series), ir.op("math.copysign", far, x))
 
     def extreme(self, which: str, a: Value, b: Value) -> Value:
+        if self.target.generation < _AMPERE:
+            return super().extreme(which, a, b)
         return self._function(f"{which}.NaN.f32", a, b)
 
+    def _converts(self, dtype: torch.dtype) -> bool:
+        return self.target.converts_float8 if dtype in FLOAT8 else self.target.generation >= _AMPERE
+
     def round(self, value: Value, to: torch.dtype) -> Value:
+        if not self._converts(to):
+            return super().round(value, to)
         if to not in FLOAT8:
             return self._function(f"cvt.rn.{TYPE_NAMES[to]}.f32", value, kind="i16")
-        if not self.target.converts_float8:
-            return super().round(value, to)
         return self.ir.resize(self.round_pair(value, self.ir.constant(0, "f32"), to), "i8")
 
     def round_pair(self, low: Value, high: Value, to: torch.dtype) -> Value:
+        if not self._converts(to):
+            return super().round_pair(low, high, to)
         if to not in FLOAT8:
             return self._function(f"cvt.rn.{TYPE_NAMES[to]}x2.f32", high, low, kind="i32")
-        if not self.target.converts_float8:
-            return super().round_pair(low, high, to)
         ir, opcode = self.ir, f"cvt.rn.satfinite.{TYPE_NAMES[to]}x2.f32"
         pair = ir.resize(self._function(opcode, high, low, kind="i16"), "i32", signed=False)
         for x, shift in ((low, 0), (high, 8)):  # It drops a NaN's sign, and gives no infinity.
@@ -166,7 +172,7 @@ class Nvidia(Vendor):
         return ir.resize(pair, "i16")
 
     def widen_pair(self, pair: Value, source: torch.dtype) -> Value:
-        if not self.target.converts_float8:
+        if not self._converts(source):
             return super().widen_pair(pair, source)
         return self._function(f"cvt.rn.f16x2.{TYPE_NAMES[source]}x2", pair, kind="i32")
 
@@ -244,4 +250,5 @@ class Nvidia(Vendor):
     ) -> list[Value]:
         name, shape = TYPE_NAMES[dtype], f"m{unit.rows}n{unit.columns}k{unit.depth}"
         text = f"{unit.name}.aligned.{shape}.row.col.f32.{name}.{name}.f32 %out, %0, %1, %out;"
+        text = text if b[1:] else text.replace("%1", "{%1}")  # Even one register is a list.
         return ptx(self.ir, text, a, b, results=acc)

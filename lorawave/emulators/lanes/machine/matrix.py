@@ -87,6 +87,8 @@ AMD = {
         )
     },
 }
+AMD |= {"gfx90a": _CDNA3, "gfx1200": AMD["gfx1201"]}  # CDNA 2 has these two shapes as well.
+AMD |= dict.fromkeys(("gfx1101", "gfx1102", "gfx1150", "gfx1151"), AMD["gfx1100"])
 
 
 @functools.cache
@@ -102,8 +104,11 @@ def nvidia_rows(warps: int, columns: int) -> Fragment:
     )
 
 
-MMA_M16N8K16 = MatrixInstruction(
-    a=nvidia_rows(1, 16),
-    b=Fragment(32, 4, lambda lane, e: (e // 2 * 8 + lane % 4 * 2 + e % 2, lane // 4)),
-    d=nvidia_rows(1, 8),
-)
+MMA_M16N8 = {
+    k: MatrixInstruction(
+        a=nvidia_rows(1, k),
+        b=Fragment(32, k // 4, lambda lane, e: (e // 2 * 8 + lane % 4 * 2 + e % 2, lane // 4)),
+        d=nvidia_rows(1, 8),
+    )
+    for k in (8, 16)
+}

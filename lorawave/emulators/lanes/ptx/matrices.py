@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lorawave.emulators.lanes.machine.matrix import MMA_M16N8K16, nvidia_rows
+from lorawave.emulators.lanes.machine.matrix import MMA_M16N8, nvidia_rows
 from lorawave.emulators.lanes.machine.shared import Access, swizzle
 from lorawave.emulators.lanes.machine.team import Team
 from lorawave.emulators.lanes.ptx.syntax import Statement
@@ -60,7 +60,7 @@ def _load_matrices(statement: Statement, number: str, transposed: str | None) ->
     return Form(run, [ADDRESS], Slot(I32, count))
 
 
-@instruction(rf"stmatrix{_MATRICES}", hopper=True)
+@instruction(rf"stmatrix{_MATRICES}", since=90)
 def _store_matrices(statement: Statement, number: str, transposed: str | None) -> Form:
     count = int(number)
 
@@ -73,15 +73,16 @@ def _store_matrices(statement: Statement, number: str, transposed: str | None) -
     return Form(run, [ADDRESS, Slot(I32, count)])
 
 
-@instruction(r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.(bf16|f16)\.\1\.f32")
-def _mma(statement: Statement, kind: str) -> Form:
-    dtype = TYPES[kind]
+@instruction(r"mma\.sync\.aligned\.m16n8k(8)\.row\.col\.f32\.(f16)\.f16\.f32")
+@instruction(r"mma\.sync\.aligned\.m16n8k(16)\.row\.col\.f32\.(bf16|f16)\.\2\.f32", since=80)
+def _mma(statement: Statement, depth: str, kind: str) -> Form:
+    dtype, k = TYPES[kind], int(depth)
 
     def run(team: Team, *operands: Sequence[Lanes]) -> Lanes:
         a, b, c = (stack(team.size, registers) for registers in operands)
-        return MMA_M16N8K16(team, a.view(dtype), b.view(dtype), c).T
+        return MMA_M16N8[k](team, a.view(dtype), b.view(dtype), c).T
 
-    return Form(run, [Slot(I32, 4), Slot(I32, 2), Slot(F32, 4)], Slot(F32, 4))
+    return Form(run, [Slot(I32, k // 4), Slot(I32, k // 8), Slot(F32, 4)], Slot(F32, 4))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -129,8 +130,8 @@ def _read_operand(
 _WGMMA = r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)"
 
 
-@instruction(rf"{_WGMMA}k16\.f32\.(bf16|f16)\.(\2)", hopper=True)
-@instruction(rf"{_WGMMA}k32\.f32\.(e4m3|e5m2)\.(e4m3|e5m2)", hopper=True)
+@instruction(rf"{_WGMMA}k16\.f32\.(bf16|f16)\.(\2)", since=90, until=90)
+@instruction(rf"{_WGMMA}k32\.f32\.(e4m3|e5m2)\.(e4m3|e5m2)", since=90, until=90)
 def _wgmma(statement: Statement, columns: str, *kinds: str) -> Form:
     """Float8 operands have no flags that transpose them. Their sum is exact here."""
     n, (dtype, other) = int(columns), ((TYPES | FLOAT8)[kind] for kind in kinds)

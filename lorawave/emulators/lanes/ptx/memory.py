@@ -48,8 +48,8 @@ def _store(statement: Statement, space: str, vector: str | None, kind: str) -> F
 
 @instruction(rf"red{_SPACE}\.add()\.(f32|f64|s32|u32|u64)()")
 @instruction(rf"red{_SPACE}\.add\.noftz()\.(f16)(x2)?")
-@instruction(rf"red{_SPACE}\.add\.noftz()\.(bf16)(x2)?", hopper=True)
-@instruction(rf"red{_SPACE}\.add(?:\.noftz)?\.v([248])\.(f32|f16|bf16)(x2)?", hopper=True)
+@instruction(rf"red{_SPACE}\.add\.noftz()\.(bf16)(x2)?", since=90)
+@instruction(rf"red{_SPACE}\.add(?:\.noftz)?\.v([248])\.(f32|f16|bf16)(x2)?", since=90)
 def _reduce(statement: Statement, space: str, vector: str, kind: str, paired: str | None) -> Form:
     dtype = TYPES[kind]
 
@@ -82,7 +82,7 @@ def _fetch_and_increment(statement: Statement, space: str) -> Form:
     return Form(run, [ADDRESS, Slot(U32)], Slot(U32))
 
 
-@instruction(rf"cp\.async\.(ca|cg)\.{SHARED}\.global(?:\.L2::\d+B)?")
+@instruction(rf"cp\.async\.(ca|cg)\.{SHARED}\.global(?:\.L2::\d+B)?", since=80)
 def _copy(statement: Statement, caching: str) -> Form:
     """The bytes move at once, but stay marked as in flight until their thread has waited."""
 

@@ -66,7 +66,7 @@ def _binary(statement: Statement, name: str, ftz: str | None) -> Form:
     return _float_form(_BINARY[name], 2, ftz)
 
 
-@instruction(r"(max|min)(\.ftz)?\.NaN\.f32")
+@instruction(r"(max|min)(\.ftz)?\.NaN\.f32", since=80)
 def _extreme_or_nan(statement: Statement, name: str, ftz: str | None) -> Form:
     return _float_form(np.maximum if name == "max" else np.minimum, 2, ftz)
 
@@ -81,14 +81,15 @@ def _round(statement: Statement, mode: str, ftz: str | None) -> Form:
     return _float_form(_ROUNDINGS[mode], 1, ftz)
 
 
-@instruction(r"cvt\.rn\.(bf16|f16)\.(f32)")
+@instruction(r"cvt\.rn\.(bf16)\.(f32)", since=80)
+@instruction(r"cvt\.rn\.(f16)\.(f32)")
 @instruction(r"cvt\.(f32)\.(bf16|f16)")
 def _convert(statement: Statement, to: str, source: str) -> Form:
     dtype = TYPES[to]
     return Form(lambda x: x.astype(dtype), [Slot(TYPES[source])], Slot(dtype), pure=True)
 
 
-@instruction(r"cvt\.rn\.(bf16|f16)x2\.f32")
+@instruction(r"cvt\.rn\.(bf16|f16)x2\.f32", since=80)
 def _convert_pair(statement: Statement, to: str) -> Form:
     dtype = TYPES[to]
 
@@ -99,7 +100,7 @@ def _convert_pair(statement: Statement, to: str) -> Form:
     return Form(run, [FLOAT, FLOAT], WORD, pure=True)
 
 
-@instruction(r"cvt\.rn\.satfinite\.(e4m3|e5m2)x2\.f32", hopper=True)
+@instruction(r"cvt\.rn\.satfinite\.(e4m3|e5m2)x2\.f32", since=90)
 def _to_float8(statement: Statement, to: str) -> Form:
     """An infinity saturates too, and every NaN gives the canonical one."""
     dtype, limit = FLOAT8[to], np.float32(ml_dtypes.finfo(FLOAT8[to]).max)
@@ -113,7 +114,7 @@ def _to_float8(statement: Statement, to: str) -> Form:
     )
 
 
-@instruction(r"cvt\.rn\.f16x2\.(e4m3|e5m2)x2", hopper=True)
+@instruction(r"cvt\.rn\.f16x2\.(e4m3|e5m2)x2", since=90)
 def _from_float8(statement: Statement, source: str) -> Form:
     halves = np.arange(256, dtype=U8).view(FLOAT8[source]).astype(F16).view(U16).astype(U32)
     return Form(

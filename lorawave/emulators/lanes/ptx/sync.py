@@ -60,7 +60,7 @@ def _ballot(statement: Statement) -> Form:
     return Form(run, [Slot(I1), WORD], WORD)
 
 
-@instruction(r"elect\.sync", hopper=True)
+@instruction(r"elect\.sync", since=90)
 def _elect(statement: Statement) -> Form:
     def run(team: Team, members: Lanes) -> Lanes:
         _converge(team, members)
@@ -93,7 +93,7 @@ def _barrier_arrive(statement: Statement) -> Form:
     return Form(run, [WORD, WORD], per_warp_group=True)
 
 
-@instruction(rf"mbarrier\.init{_MBARRIER}")
+@instruction(rf"mbarrier\.init{_MBARRIER}", since=80)
 def _mbarrier_init(statement: Statement) -> Form:
     def run(team: Team, address: Lanes, count: Lanes) -> None:
         team.workgroup.barriers.initialize(team, address, count)
@@ -105,8 +105,8 @@ def _signal(team: Team, address: Lanes, arrivals: Lanes = _ONE, nbytes: Lanes = 
     team.workgroup.barriers.signal(team, address, arrivals, nbytes)
 
 
-@instruction(rf"mbarrier\.arrive(){_MBARRIER}")
-@instruction(rf"mbarrier\.arrive(\.expect_tx){_MBARRIER}", hopper=True)
+@instruction(rf"mbarrier\.arrive(){_MBARRIER}", since=80)
+@instruction(rf"mbarrier\.arrive(\.expect_tx){_MBARRIER}", since=90)
 def _mbarrier_arrive(statement: Statement, expects: str) -> Form:
     if statement.operands[:1] != (("_",),):
         raise Fault("the emulator knows mbarrier.arrive only with `_` for its result")
@@ -115,12 +115,12 @@ def _mbarrier_arrive(statement: Statement, expects: str) -> Form:
     return Form(_signal, [ADDRESS, WORD][: max(1, len(statement.operands) - 1)], ANY)
 
 
-@instruction(rf"mbarrier\.expect_tx{_MBARRIER}", hopper=True)
+@instruction(rf"mbarrier\.expect_tx{_MBARRIER}", since=90)
 def _mbarrier_expect(statement: Statement) -> Form:
     return Form(lambda team, at, nbytes: _signal(team, at, _ZERO, nbytes), [ADDRESS, WORD])
 
 
-@instruction(rf"mbarrier\.wait\.parity{_MBARRIER}", hopper=True)
+@instruction(rf"mbarrier\.wait\.parity{_MBARRIER}", since=90)
 def _mbarrier_wait(statement: Statement) -> Form:
     """The parser's name for a loop around `mbarrier.try_wait.parity`."""
 
@@ -134,16 +134,16 @@ def _queue(opcode: str) -> str:
     return "wgmma" if opcode.startswith("wgmma") else "bulk" if ".bulk." in opcode else "copy"
 
 
-@instruction(r"cp\.async\.commit_group")
-@instruction(r"cp\.async\.bulk\.commit_group|wgmma\.commit_group\.sync\.aligned", hopper=True)
+@instruction(r"cp\.async\.commit_group", since=80)
+@instruction(r"cp\.async\.bulk\.commit_group|wgmma\.commit_group\.sync\.aligned", since=90)
 def _commit(statement: Statement) -> Form:
     queue = _queue(statement.opcode)
     return Form(lambda team: team.queues[queue].commit(team.active))
 
 
-@instruction(r"cp\.async\.wait_group")
-@instruction(r"cp\.async\.bulk\.wait_group(?:\.read)?", hopper=True)
-@instruction(r"wgmma\.wait_group\.sync\.aligned", hopper=True)
+@instruction(r"cp\.async\.wait_group", since=80)
+@instruction(r"cp\.async\.bulk\.wait_group(?:\.read)?", since=90)
+@instruction(r"wgmma\.wait_group\.sync\.aligned", since=90)
 def _wait_group(statement: Statement) -> Form:
     queue = _queue(statement.opcode)
 
@@ -153,7 +153,7 @@ def _wait_group(statement: Statement) -> Form:
     return Form(run, [WORD])
 
 
-@instruction(r"cp\.async\.wait_all")
+@instruction(r"cp\.async\.wait_all", since=80)
 def _wait_all(statement: Statement) -> Form:
     def run(team: Team) -> None:
         team.queues["copy"].commit(team.active)
@@ -163,11 +163,9 @@ def _wait_all(statement: Statement) -> Form:
 
 
 @instruction(r"fence(?:\.sc|\.acq_rel)?\.(?:cta|gpu|sys)|membar\.\w+|prefetch\.global\S*")
-@instruction(r"griddepcontrol\.(?:wait|launch_dependents)", hopper=True)
-@instruction(r"fence\.(?:proxy|mbarrier_init)\S*|prefetch\.tensormap", hopper=True)
-@instruction(
-    r"wgmma\.fence\.sync\.aligned|setmaxnreg\.(?:inc|dec)\.sync\.aligned\.u32", hopper=True
-)
+@instruction(r"griddepcontrol\.(?:wait|launch_dependents)", since=90)
+@instruction(r"fence\.(?:proxy|mbarrier_init)\S*|prefetch\.tensormap", since=90)
+@instruction(r"wgmma\.fence\.sync\.aligned|setmaxnreg\.(?:inc|dec)\.sync\.aligned\.u32", since=90)
 def _no_effect(statement: Statement) -> Form:
     inputs = [ADDRESS if isinstance(operand, Address) else ANY for operand in statement.operands]
     return Form(lambda *_: None, inputs, pure=True)

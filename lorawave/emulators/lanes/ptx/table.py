@@ -62,14 +62,17 @@ class Form(NamedTuple):
 
 
 Builder = Callable[..., Form]
-_TABLE: list[tuple[re.Pattern[str], Builder, bool]] = []
+_TABLE: list[tuple[re.Pattern[str], Builder, range]] = []
 
 
-def instruction(pattern: str, hopper: bool = False) -> Callable[[Builder], Builder]:
-    """Registers `builder(statement, *groups)` for the opcodes that match `pattern`."""
+def instruction(pattern: str, since: int = 75, until: int = 120) -> Callable[[Builder], Builder]:
+    """Registers `builder(statement, *groups)` for the opcodes that match `pattern`.
+
+    They exist in the architectures from sm_`since` to sm_`until`.
+    """
 
     def register(builder: Builder) -> Builder:
-        _TABLE.append((re.compile(pattern), builder, hopper))
+        _TABLE.append((re.compile(pattern), builder, range(since, until + 1)))
         return builder
 
     return register
@@ -77,9 +80,9 @@ def instruction(pattern: str, hopper: bool = False) -> Callable[[Builder], Build
 
 @functools.lru_cache(maxsize=4096)
 def form_of(statement: Statement, arch: str) -> Form:
-    for pattern, builder, hopper in _TABLE:
+    for pattern, builder, generations in _TABLE:
         if found := pattern.fullmatch(statement.opcode):
-            if not arch.startswith("sm_") or (hopper and arch != "sm_90a"):
+            if not arch.startswith("sm_") or int(arch.strip("sm_a")) not in generations:
                 raise Fault(f"{arch} has no instruction {statement.opcode}")
             return builder(statement, *found.groups())
     raise Fault(f"the emulator does not know the instruction {statement.opcode}")

@@ -116,7 +116,7 @@ def _copies(
         yield lane, wave, _decode(encoded, rank), rest[:rank], rest[rank:]
 
 
-@instruction(rf"tensormap\.replace\.tile\.(\w+)\.(global|{SHARED})\.b1024\.(b32|b64)", hopper=True)
+@instruction(rf"tensormap\.replace\.tile\.(\w+)\.(global|{SHARED})\.b1024\.(b32|b64)", since=90)
 def _replace(statement: Statement, name: str, space: str, kind: str) -> Form:
     fields = _ENCODING.fields
     if (
@@ -142,7 +142,7 @@ def _replace(statement: Statement, name: str, space: str, kind: str) -> Form:
 
 @instruction(
     rf"tensormap\.cp_fenceproxy\.global\.{SHARED}\.tensormap::generic{ORDERING}\.sync\.aligned",
-    hopper=True,
+    since=90,
 )
 def _publish(statement: Statement) -> Form:
     def run(team: Team, to: Lanes, source: Lanes, size: Lanes) -> None:
@@ -154,7 +154,7 @@ def _publish(statement: Statement) -> Form:
 
 @instruction(
     rf"cp\.async\.bulk\.tensor\.([1-5])d\.{SHARED}\.global(?:\.tile)?\.mbarrier::complete_tx::bytes",
-    hopper=True,
+    since=90,
 )
 def _load(statement: Statement, rank: str) -> Form:
     def run(team: Team, to: Lanes, tensor: Sequence[Lanes], mbarrier: Lanes) -> None:
@@ -182,8 +182,8 @@ def _hold_until_waited_for(team: Team, access: Access, lane: int, wave: int) -> 
 _OUTWARD = rf"async\.bulk\.tensor\.([1-5])d\.global\.{SHARED}"
 
 
-@instruction(rf"cp\.{_OUTWARD}()(?:\.tile)?\.bulk_group", hopper=True)
-@instruction(rf"cp\.reduce\.{_OUTWARD}(\.add)(?:\.tile)?\.bulk_group", hopper=True)
+@instruction(rf"cp\.{_OUTWARD}()(?:\.tile)?\.bulk_group", since=90)
+@instruction(rf"cp\.reduce\.{_OUTWARD}(\.add)(?:\.tile)?\.bulk_group", since=90)
 def _store(statement: Statement, rank: str, adds: str) -> Form:
     def run(team: Team, tensor: Sequence[Lanes], source: Lanes) -> None:
         memory, shared = team.workgroup.memory, team.workgroup.shared

@@ -1,1 +1,1 @@
-"""What only Hopper has: TMA, `wgmma`, a producer warp and a persistent grid."""
+"""What Hopper brought: TMA, `wgmma`, a producer warp and a persistent grid."""

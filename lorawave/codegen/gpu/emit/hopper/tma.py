@@ -172,10 +172,12 @@ class Slot:
         ir, tile = self.ir, box.tile
         self._wait(self._empty, ir.op("arith.xori", self.parity, 1))
         ptx(ir, "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;", self._full, tile.nbytes)
+        # On sm_120, ptxas makes a copy into a cluster's memory a call.
+        space = "cta" if self.group.target.ptx >= (8, 6) else "cluster"
         for column in range(0, tile.shape[1], tile.width // tile.itemsize):
             ptx(
                 ir,
-                f"cp.async.bulk.tensor.{len(origin)}d.shared::cluster.global"
+                f"cp.async.bulk.tensor.{len(origin)}d.shared::{space}.global"
                 ".mbarrier::complete_tx::bytes [%0], [%1, %2], [%3];",
                 ir.add(self.address, column * tile.itemsize * tile.rows),
                 descriptor,
