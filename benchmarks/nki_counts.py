@@ -72,15 +72,15 @@ def lora(tokens, features, rank=16, dropout_p=0.0):
     )
 
 
-def attention(length, size=128, t5=False):
+def attention(length, size=128, t5=False, heads=2):
     """Two products forward and five backward, over the visible scores alone."""
-    tensors = [torch.randn(1, 1, length, size).bfloat16() for _ in range(3)]
+    tensors = [torch.randn(1, heads, length, size).bfloat16() for _ in range(3)]
     return Job(
-        f"Causal attention, length {length}, head size {size}" + ", T5 bias" * t5,
-        7 * size * length * (length + 1),
+        f"Causal attention, length {length}, {heads} x {size}" + ", T5 bias" * t5,
+        7 * heads * size * length * (length + 1),
         *train(
             lambda q, k, v, *table: ops.attention(q, k, v, *map(ops.T5Bias, table), causal=True),
-            tensors + [torch.randn(32, 1)] * t5,
+            tensors + [torch.randn(32, heads)] * t5,
         ),
     )
 

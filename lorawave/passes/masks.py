@@ -27,7 +27,7 @@ _SHARED_DEPTH = 16  # Selections of one tile share its mask, through so many of 
 
 
 def mask_edges(program: g.Program) -> g.Program:
-    return _Masks(program).copy()
+    return Masks(program).copy()
 
 
 class _Padding(NamedTuple):
@@ -51,7 +51,7 @@ def _padding_of(node: fx.Node, known: Mapping[fx.Node, _Padding | None]) -> _Pad
     return _Padding(value, value == 0 and (any if node.target is ops.mul else all)(exact))
 
 
-class _Masks(Rewriter):
+class Masks(Rewriter):
     def __init__(self, program: g.Program) -> None:
         super().__init__(program)
         self.depends = dependence(program)

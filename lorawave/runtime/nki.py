@@ -25,6 +25,7 @@ from torch import Tensor
 
 from lorawave.dsl.errors import ArgumentError, ArtifactError, TargetError
 from lorawave.dsl.graph import SMALL
+from lorawave.runtime import neuron
 from lorawave.runtime.binding import Call, Interface
 from lorawave.runtime.files import check_version, reading
 from lorawave.runtime.launch import Launch
@@ -33,7 +34,7 @@ from lorawave.runtime.overlap import copy_back
 if TYPE_CHECKING:
     from lorawave.emulators.nki import Counts
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _HEADING, _DIGEST = "\n\n# lorawave's manifest, for lw.load:\n", "# sha256 "
 
 _tallies: list[list[tuple[str, Counts]]] = []
@@ -55,7 +56,7 @@ class NkiModule:
 
     `parameters` are the run-time arguments in order, and `orders` has each memory's dimensions as
     the function takes them. `sizes` and `wide` are as in `Specialization`, and `extra` is as
-    in `Artifact`.
+    in `Artifact`. `cores` is how many can share its work: format 1 knew only one.
     """
 
     source: str
@@ -67,6 +68,7 @@ class NkiModule:
     sizes: dict[str, int]
     wide: list[str]
     extra: dict[str, Any]
+    cores: int = 2
 
     def to_bytes(self) -> bytes:
         manifest = {"format": FORMAT_VERSION} | dataclasses.asdict(self)
@@ -97,6 +99,7 @@ class NkiModule:
         with reading(origin):
             manifest = json.loads("".join(line[3:] for line in comments.splitlines()))
             check_version(origin, manifest.pop("format"), FORMAT_VERSION)
+            manifest.setdefault("cores", 1)
             return cls(source, **manifest | {"interface": Interface(**manifest["interface"])})
 
     def prepare(self, call: Call) -> Launch:
@@ -127,7 +130,8 @@ class NkiModule:
 
     def simulate(self, *arguments: Any) -> Any:
         """Takes and gives CPU tensors."""
-        results = self._simulator(*(to_numpy(x) if isinstance(x, Tensor) else x for x in arguments))
+        arrays = (to_numpy(x) if isinstance(x, Tensor) else x for x in arguments)
+        results = self._simulator(*arrays)
         return tuple(map(to_torch, results)) if isinstance(results, tuple) else to_torch(results)
 
     @functools.cached_property
@@ -146,6 +150,7 @@ def simulator(module: NkiModule) -> Callable[..., Any]:
     loaded = Module(module.source, f"<nki {module.function}>")
 
     def run(*arguments: Any) -> Any:
+        loaded.cores = min(module.cores, neuron.cores())
         results, counts = loaded.run(module.function, *arguments)
         for tally in _tallies:
             tally.append((module.interface.name, counts))

@@ -41,6 +41,12 @@ def launched(request, monkeypatch):
         yield kernels
 
 
+@pytest.fixture(params=[1, 2], ids="{} cores".format)
+def cores(request, monkeypatch):
+    monkeypatch.setenv("NEURON_LOGICAL_NC_CONFIG", str(request.param))
+    return request.param
+
+
 def signature(function):
     parameters, kind = [], inspect.Parameter.POSITIONAL_OR_KEYWORD
     for entry in SIGNATURES[function]:
@@ -55,11 +61,11 @@ def signature(function):
 
 def assert_calls_bind(source):
     """Every call into NKI fits AWS's signature, and instructions take keywords alone."""
-    packages = {"nisa": "nki.isa", "nl": "nki.language"}
+    packages = {"nisa": "nki.isa", "nl": "nki.language", "lnc": "nki.lnc"}
     for call in ast.walk(ast.parse(source)):
         if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute):
             owner, name = getattr(call.func.value, "id", None), call.func.attr
-            if name != "append":
+            if name not in ("append", "fetch", "index"):
                 function = f"{packages.get(owner, 'nki.language.NkiTensor')}.{name}"
                 signature(function).bind(*call.args, **{k.arg: k.value for k in call.keywords})
                 assert owner != "nisa" or not call.args
@@ -177,11 +183,11 @@ def test_tiles_beyond_the_engines_limits_are_cut_into_blocks(launched, tiles):
     assert torch.equal(c, a @ b.T * 0.5)
 
 
-def test_a_tile_that_every_row_needs_is_read_once(launched):
+def test_a_tile_that_every_row_needs_is_read_once_by_each_core(launched, cores):
     a, b, c = operands(512, 100, 256)
     with nki.counting() as kernels:
         gemm(a, b, c, 1.0)
-    assert all(cost.hbm_read_bytes == a.nbytes + b.nbytes for _, cost in kernels)
+    assert all(cost.hbm_read_bytes == a.nbytes + cores * b.nbytes for _, cost in kernels)
 
 
 def test_what_does_not_fit_in_sbuf_is_read_again(launched):
@@ -253,7 +259,7 @@ def test_tiles_that_cannot_fit_sbuf_are_refused():
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     path = tmp_path_factory.mktemp("nki") / "gemm.py"
-    compiled = lw.compile(gemm, *operands(8, 1024, 128), 1.0, target="trn2")
+    compiled = lw.compile(gemm, *operands(8, 1024, 512), 1.0, target="trn2")
     assert (next(iter(compiled.stages)), list(compiled.stages)[-1]) == ("graph", "nki")
     compiled.save(path)
     assert path.read_text().startswith(compiled.stages["nki"])
@@ -303,6 +309,6 @@ def test_the_command_line_compiles_and_simulates(tmp_path, monkeypatch, capsys):
     arrays = "--arg", "a=a.npy", "--arg", "b=b.npy", "--arg", "shift=1"
     assert command("simulate", "gemm_nki.py:gemm", *arrays, *rest, "-o", "c.npz") == 0
     assert np.array_equal(np.load("c.npz")["arr_0"], (a @ b.T * 2 + 1).numpy())
-    assert "nc_matmul: 2" in capsys.readouterr().out
+    assert "nc_matmul: 8" in capsys.readouterr().out
     assert command("simulate", "gemm_nki.py:gemm", *shapes) == 1
     assert "missing" in capsys.readouterr().err

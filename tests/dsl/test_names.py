@@ -73,7 +73,7 @@ def test_the_kernel_runs_and_its_saved_file_loads(case, target, tmp_path):
     if target == "trn2":
         tree = ast.parse((tmp_path / "saved").read_bytes())
         assert not any(isinstance(node, ast.Raise) for node in ast.walk(tree))
-        assert {type(node) for node in tree.body[1:]} == {ast.Import, ast.FunctionDef}
+        assert {type(node) for node in tree.body[1:]} == {ast.Import, ast.FunctionDef, ast.ClassDef}
     if target == "sm_90a":  # The driver's assembler takes ASCII alone.
         assert kernel.stages["asm"].isascii()
         assert not re.search("^raise", kernel.stages["asm"], re.MULTILINE)

@@ -31,6 +31,7 @@ def S(p=8, f=8, dtype=f32): return nl.ndarray((p, f), dtype, nl.sbuf)
 def P(p=8, f=8, dtype=f32): return nl.ndarray((p, f), dtype, nl.psum)
 def H(p=8, f=8, dtype=f32): return nl.ndarray((p, f), dtype, nl.shared_hbm)
 def I(p=8, f=8, value=0): return nl.full((p, f), value, u32)
+def N(value=0): return nisa.scalar_load(nl.full((1, 1), value, i32))
 
 def out(tile):
     result = nl.ndarray(tile.shape, tile.dtype, nl.shared_hbm)
@@ -261,6 +262,90 @@ def test_a_device_loop_indexes_by_scalar_offset():
     assert_allclose(total[0], A[:3].sum(0), rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("expression", "expected"),
+    [
+        ("N(10) * 4 + 1", 41),
+        ("N(100000) * N(100000)", 1410065408),
+        ("N(2**31 - 1) + 1", -(2**31)),
+        ("3 - -N(4)", 7),
+        ("nisa.scalar_alu(N(-17), 4, nl.divide)", -4),
+        ("nisa.scalar_alu(N(-17), 4, nl.fmod)", -1),
+        ("nisa.scalar_alu(-5, N(-7), nl.maximum)", -5),
+        ("(N(1) < 2) + (N(1) == 1) * 2 + (N(1) >= N(2)) * 4", 3),
+    ],
+)
+def test_scalar_arithmetic(expression, expected):
+    assert compute(f"nisa.scalar_store(d := S(1, 1, i32), {expression})") == expected
+
+
+COUNTING = """
+total, calls = nl.zeros((1, 1), f32), []
+def step(i):
+    calls.append(i)
+    nl.if_else(i < 2, lambda: nisa.tensor_scalar(total, total, nl.add, 10.0))
+    nisa.tensor_scalar(total, total, nl.add, 1.0)
+nl.fori_loop(0, n, step, unroll=unroll)
+assert len(calls) == 1
+return out(total)
+"""
+
+
+def test_a_body_is_traced_once_and_counts_once_unless_it_may_be_unrolled():
+    (few, small), (many, large) = (run(COUNTING, n=n, unroll=False) for n in (1, 9))
+    assert (few, many) == (11, 29)
+    assert small.program_size == large.program_size == 7
+    assert large.instructions["tensor_scalar"] == 11
+    assert run(COUNTING, n=9, unroll=None)[1].program_size == 3 + 9 * 4
+
+
+def test_a_tile_in_a_body_is_fresh_in_every_step():
+    body = """
+        d = S()
+        def step(i):
+            nisa.tensor_copy(d, tile := S())
+            nisa.memset(tile, 1.0)
+        nl.fori_loop(0, 2, step)
+        """
+    assert np.isnan(compute(body)).all()
+
+
+def on_two_cores(body):
+    text = source(f"me, h, x = nl.program_id(), H(2), S(1)\n{body}\nreturn h")
+    return Module(text, cores=2).run("kernel")
+
+
+OWN_ROW = "nl.store(h[me : me + 1], nl.full((1, 8), me + 1, f32))\n"
+BARRIER = "nki.lnc.core_barrier(h, (0, 1))\n"
+
+
+def test_two_cores_share_hbm_and_meet_at_barriers():
+    swap = f"x = nl.load(h[1 - me : 2 - me])\n{BARRIER}nl.store(h[me : me + 1], x)"
+    h, counts = on_two_cores(OWN_ROW + BARRIER + swap)
+    assert h[:, 0].tolist() == [2, 1]
+    assert [core.hbm_written_bytes for core in counts.cores] == [64, 64]
+    assert (on_two_cores("nl.store(h, nl.ones((2, 8), f32))")[0] == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("nl.store(h, nl.add(nl.load(h), 1.0))", "a race: core 1 reads what core 0 writes"),
+        ("nl.store(h, nl.full((2, 8), me, f32))", "a race: core 1 writes another value"),
+        ("nl.store(h[:1], x) if me else nl.load(h)", "a race: core 1 writes what core 0 reads"),
+        ("nisa.dma_compute(h[:1], [h[:1], x], nl.add)", "a race"),
+        (f"{OWN_ROW}nki.lnc.core_barrier(H(), (0, 1))\nnl.load(h)", "a race"),
+        ("nl.fori_loop(0, 4 - me, print)", "core 0 takes 4 steps of this loop, but core 1 takes 3"),
+        ("nl.if_else(N(me), print)", "core 0 finds this condition False"),
+        (f"if me: {BARRIER}", "core 0 has ended, but core 1 waits at a barrier"),
+        ("H(me + 1)", "must allocate the same tensors"),
+    ],
+)
+def test_what_two_cores_may_not_do(body, message):
+    with pytest.raises(EmulationError, match=message):
+        on_two_cores(body)
+
+
 MATMUL = """
 (depth, height), width = a.shape, b.shape[1]
 c = nl.ndarray((height, width), a.dtype, nl.shared_hbm)
@@ -288,6 +373,7 @@ def test_a_ragged_matmul_and_its_counts():
         instructions=Counter(dma_copy=15, nc_matmul=6, tensor_copy=3),
         peak_sbuf_bytes=2 * (128 + 136),
         peak_psum_banks=2,
+        program_size=24,
     )
 
 
@@ -481,6 +567,31 @@ REFUSALS = {
     "nisa.nc_stream_shuffle(S(), S(), [0] * 8)": "32 numbers",
     "nisa.nc_stream_shuffle(S(64), S(1), [0] * 32)": "reads partition 32",
     "nisa.register_load(nisa.register_alloc(), S(1, 1))": "one integer",
+    # Scalars, loops and branches
+    "nisa.scalar_load(S(1, 1))": "one int32",
+    "nisa.scalar_load(S(1, 2, i32))": "one int32",
+    "nisa.scalar_load(P(1, 1, i32))": "but it is in psum",
+    "nisa.scalar_load(H(1, 1, i32))": "but it is in shared_hbm",
+    "nisa.scalar_store(S(1, 1, i32), 3)": "use memset",
+    "nisa.scalar_alu(N(), 2, nl.bitwise_and)": "op must be one of",
+    "nisa.scalar_alu(N(), 0, nl.divide)": "divisor is 0",
+    "N() + 2**31": "cannot hold",
+    "N() * 0.5": "compile-time integer",
+    "N() // 2": "unsupported operand",
+    "max(N(), 1)": "not known",
+    "S()[:, N()]": "compile-time integer",
+    "nisa.iota(I(), [[1, 8]], N())": "compile-time integer",
+    "nisa.register_alloc(1) + 1": "unsupported operand",
+    "nl.fori_loop(0, 2, lambda i: i + 1)": "cannot return a value",
+    "nl.fori_loop(0, 2, print, step=0)": "must be positive",
+    "nl.fori_loop(0, 2, print, step=N(1))": "compile-time integer",
+    "nl.fori_loop(0, N(), print, unroll=True)": "needs known bounds",
+    "x = []; nl.fori_loop(0, 2, x.append); x[0] + 1": "used outside it",
+    "x = []; nl.if_else(N(1), lambda: x.append(S())); nisa.memset(x[0], 0)": "used outside it",
+    "p = P(); nl.fori_loop(0, 2, lambda i: nisa.nc_matmul(p, S(), S()))": "cannot carry values",
+    f"nisa.dma_copy(S(), H().ap({ROW}, None, N(1)), oob_mode=oob_mode.skip)": "out of bounds",
+    "nki.lnc.core_barrier(S(), (0, 1))": "must be in shared_hbm",
+    "nki.lnc.core_barrier(H(), (0, 2))": "must be (0, 1)",
     # The package
     "nl.store(S(), S())": "dst must be in shared_hbm or private_hbm",
     "nl.broadcast_to(S(2), (8, 8))": "cannot be broadcast",
@@ -488,7 +599,6 @@ REFUSALS = {
     "import neuronxcc.nki": "not simulated",
     "nki.jit(mode='simulation')": "no longer takes mode",
     "nisa.tensor_copy(S(), S(), mask=None)": "unexpected keyword",
-    "nl.fori_loop(0, 2, lambda i: i + 1)": "unsupported operand",
     "assert S().shape == (4, 4), 'wrong shape'": "wrong shape",
 }
 
@@ -547,6 +657,8 @@ def test_signatures_equal_awss():
     if "LORAWAVE_VENDOR_DATA" not in os.environ:
         pytest.skip("LORAWAVE_VENDOR_DATA is not set")
     data = json.loads(Path(os.environ["LORAWAVE_VENDOR_DATA"], "nki_signatures.json").read_text())
+    newer = json.loads((Path(__file__).parents[1] / "data/nki_signatures.json").read_text())
+    data = newer | data | {"nki.language.fori_loop": newer["nki.language.fori_loop"]}
     scopes = MODULES | {"nki.language.NkiTensor": MODULES["nki.language"].NkiTensor}
     members = {f"{s}.{name}": m for s, scope in scopes.items() for name, m in vars(scope).items()}
     for name, values in data["_source"]["enums"].items():

@@ -1,15 +1,17 @@
 """The NKI back end: prints a kernel as a Python module for AWS Trainium.
 
 tiles         chooses tile sizes
-control       makes loops of workgroups, and gives every loop bounds that Python knows
-accesses      turns reads and stores into what a DMA can do
-host          finds what Python can compute; `fold` turns that into Python
+sharing       decides how two cores can share the workgroups
+control       makes loops of workgroups, and gives every loop the same steps on both cores
+accesses      rewrites the reads and stores that no DMA does; `places` says where a DMA goes
+host          finds what Python can compute; `fold` prints that, and the device's scalars
 arithmetic    spells out division, rounding and integer reductions
 words         splits 64-bit integers
 casts         drops the casts that instructions do anyway
 primitives    the ops that those passes leave
 plan          chooses each tile's partition axis; `layout` says what that means
 emit          walks the graph; `compute`, `movement` and `products` print the instructions
+caches        keeps in SBUF the tiles that the next workgroup reads again
 function      variables, and the SBUF that they hold; `source` formats the text
 module        the docstring and the prologue; `routines` is NKI source that it copies in
 """
@@ -20,9 +22,10 @@ import functools
 from typing import NamedTuple
 
 from lorawave.codegen import abi
-from lorawave.codegen.nki import accesses, arithmetic, casts, control, fold, tiles, words
+from lorawave.codegen.nki import accesses, arithmetic, casts, control, places, tiles, words
 from lorawave.codegen.nki.module import print_module
 from lorawave.codegen.nki.plan import best_plan
+from lorawave.codegen.nki.sharing import Sharing, share
 from lorawave.codegen.targets import KIB, NkiTarget
 from lorawave.dsl.errors import ResourceError, TargetError
 from lorawave.dsl.graph import Program, is_tile, location, walk
@@ -31,7 +34,6 @@ from lorawave.passes import (
     Pass,
     hoist,
     lower_tiles,
-    mask_edges,
     narrow_indices,
     run,
     simplify,
@@ -57,8 +59,9 @@ def generate(program: Program, spec: abi.Specialization, target: NkiTarget) -> M
     orders = tiles.orders(program, spec)
     for tiled in tiles.candidates(program, orders):
         stages: dict[str, object] = {"graph": program}
-        plan = best_plan(_lower(tiled, orders, stages))
-        source, function, used = print_module(plan, tiled, target.sbuf_bytes)
+        sharing = share(tiled)
+        plan = best_plan(_lower(tiled, orders, sharing, stages))
+        source, function, used = print_module(plan, tiled, sharing, target.sbuf_bytes)
         if used <= target.sbuf_bytes:
             stages |= {"plan": plan, "nki": source}
             return Module(source, function, orders, stages, tiled)
@@ -81,27 +84,29 @@ def _check_dtypes(program: Program, target: NkiTarget) -> None:
             )
 
 
-def _lower(program: Program, orders: dict[str, list[int]], stages: dict[str, object]) -> Program:
-    """Loops are not split: a mask costs nothing where Python sees that it hides nothing."""
+def _lower(
+    program: Program, orders: dict[str, list[int]], sharing: Sharing, stages: dict[str, object]
+) -> Program:
+    """Loops are not split: the cores would not agree on where."""
     order = tiles.workgroup_order(program)
     pipeline: list[Pass] = [
-        mask_edges,
+        functools.partial(control.mask_edges, sharing=sharing),
         lower_tiles,
-        functools.partial(control.loop_over_workgroups, order=order),
+        functools.partial(control.loop_over_workgroups, order=order, sharing=sharing),
         functools.partial(accesses.reorder_memories, orders=orders),
         simplify,
         hoist,
-        control.known_hints,
+        control.pad_loops,
         without_shortcuts,
         skip_tiles,
-        control.predicate_loops,
+        control.join_bounds,
         simplify,
         sum_diagonals,
         accesses.read_windows,
         accesses.add_in_turn,
+        accesses.split_quotients,
         narrow_indices,
-        accesses.flatten_indices,
-        fold.fold_host,
+        functools.partial(places.fold_scalars, sharing=sharing),
         arithmetic.expand_division,
         words.split_words,
         arithmetic.expand_rounding,

@@ -1,13 +1,10 @@
-"""Brings every access to one of the two forms that a DMA has.
+"""Rewrites the accesses that no DMA does, or does well.
 
-In a listed access Python knows each index, and each follows at most one axis of the tile. It is a
-strided copy, or a few. Any other access computes a flat index on chip, and is an indirect copy.
-
-    read(x[i, j])            ->   read(x[j, i]), if x is stored transposed
-    read(table[i - j])       ->   a window with one entry per diagonal, and `take` from it on chip
-    atomic_add(x[i], v)      ->   write(x[i], read(x[i]) + v), since workgroups run in turn
-    atomic_add(x[ids], v)    ->   for each block r: atomic_add(x[r], sum(select(ids == r, v, 0)))
-    read(x[a, b])            ->   read(x[flat(a * columns + b)]), if the access is not listed
+read(x[i, j])               ->   read(x[j, i]), if x is stored transposed
+read(table[i - j])          ->   a window with one entry per diagonal, and `take` from it
+atomic_add(x[i], v)         ->   write(x[i], read(x[i]) + v), since no other core adds there
+atomic_add(x[ids], v)       ->   for each block r: atomic_add(x[r], sum(select(ids == r, v, 0)))
+(128 * step + iota) // 2    ->   64 * step + iota // 2, of which Python can list the last term
 """
 
 from __future__ import annotations
@@ -17,14 +14,16 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
 from lorawave.codegen.nki import primitives as p
 from lorawave.codegen.nki.host import Host, steps
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
-from lorawave.dsl.types import Axes, MemoryType, i1, i32, i64, union
+from lorawave.dsl.types import Axes, MemoryType, i32, i64, union
 from lorawave.passes.diagonals import Diagonals, follows_difference
+from lorawave.passes.ranges import Linear, Ranges
 from lorawave.passes.rewrite import Rewriter
 
 Indices = tuple[ops.Index, ...]
@@ -41,11 +40,19 @@ def read_windows(program: g.Program) -> g.Program:
 
 
 def add_in_turn(program: g.Program) -> g.Program:
-    return _Stores(program).run()
+    return _Additions(program).run()
 
 
-def flatten_indices(program: g.Program) -> g.Program:
-    return _Flatten(program).run()
+def split_quotients(program: g.Program) -> g.Program:
+    return _Quotients(program).run()
+
+
+def is_distinct(ranges: Ranges, index: fx.Node) -> bool:
+    """Whether the index is a scalar, or differs at all positions of its one axis."""
+    if len(ops.axes(index)) != 1:
+        return not ops.axes(index)
+    form = ranges.form(index)
+    return bool(steps(form)) and all(x.target is ops.iota or not ops.axes(x) for x in form.terms)
 
 
 def _spanned(indices: Indices, *others: fx.Node) -> Axes:
@@ -64,7 +71,7 @@ class _Reorder(Rewriter):
         return super().inline(region, arguments)
 
     def visit(self, node: fx.Node) -> Any:
-        if node.target not in (ops.read, *ops.STORES):
+        if node.target not in (ops.read, p.masked_read, *ops.STORES):
             return self.clone(node)
         memory, indices, *rest = self.operands(node)
         indices = tuple(indices[dim] for dim in self.orders[g.name(memory)])
@@ -118,53 +125,27 @@ class _Windows(Diagonals):
         return node
 
 
-class _Stores(Rewriter):
-    """Leaves no `atomic_add`, and no mask on a listed store but a scalar that Python knows."""
-
+class _Additions(Rewriter):
     def __init__(self, program: g.Program) -> None:
         super().__init__(program)
-        self.host = Host(program)
+        self.ranges = Ranges(program)
+
+    def concerns(self, node: fx.Node) -> bool:
+        return node.target is ops.atomic_add
 
     def visit(self, node: fx.Node) -> Any:
-        if node.target not in ops.STORES:
+        if node.target is not ops.atomic_add:
             return self.clone(node)
         b, (_, old, _, old_mask) = self.b, g.args(node)
         memory, indices, value, mask = self.operands(node)
-        distinct = [self.is_distinct(index.at) for index in old]
+        distinct = [is_distinct(self.ranges, index.at) for index in old]
         covered = _spanned(tuple(itertools.compress(old, distinct)))
         collides = covered != _spanned(indices, value, mask)
-        if node.target is ops.atomic_add:
-            value = value if g.literal(mask) else b.apply(ops.select, mask, value, 0)
-            known = [self.new[x] for x in p.conjuncts(old_mask) if self.is_known(x)]
-            value = b.spread(value, _spanned(indices))
-            searched = [dim for dim, plain in enumerate(distinct) if collides and not plain]
-            return self.add(memory, indices, value, p.every(b, known), searched)
-        places, known, others = [index.at for index in indices], [], []
-        for part in p.conjuncts(old_mask):
-            along = [n for n, x in enumerate(places) if ops.axes(x) == ops.axes(part)]
-            if self.is_known(part):
-                known.append(self.new[part])
-            elif along and self.host.is_listed(part):
-                places[along[0]] = b.apply(ops.select, self.new[part], places[along[0]], -1)
-            else:
-                others.append(self.new[part])
-        indices = tuple(map(ops.Index, places))
-        if others and not collides:
-            before = b.emit(ops.read, memory, indices)
-            value, others = b.emit(ops.select, p.every(b, others), value, before), []
-        return b.emit(ops.write, memory, indices, value, p.every(b, known + others))
-
-    def is_known(self, condition: fx.Node) -> bool:
-        return condition in self.host and not ops.axes(condition)
-
-    def is_distinct(self, index: fx.Node) -> bool:
-        """Whether the index is a scalar, or differs at all positions of its one axis."""
-        if len(ops.axes(index)) != 1:
-            return not ops.axes(index)
-        form = self.host.ranges.form(index)
-        return bool(steps(form)) and all(
-            x.target is ops.iota or not ops.axes(x) for x in form.terms
-        )
+        value = value if g.literal(mask) else b.apply(ops.select, mask, value, 0)
+        scalars = [self.new[x] for x in p.conjuncts(old_mask) if not ops.axes(x)]
+        value = b.spread(value, _spanned(indices))
+        searched = [dim for dim, plain in enumerate(distinct) if collides and not plain]
+        return self.add(memory, indices, value, p.every(b, scalars), searched)
 
     def add(
         self, memory: fx.Node, indices: Indices, value: fx.Node, mask: fx.Node, searched: list[int]
@@ -199,40 +180,26 @@ class _Stores(Rewriter):
         return b.loop(b.constant(0, i64), count, [], step)
 
 
-class _Flatten(Rewriter):
-    """Out of range, or masked, a flat index is the number of rows. The DMA then skips it."""
-
+class _Quotients(Rewriter):
     def __init__(self, program: g.Program) -> None:
         super().__init__(program)
         self.host = Host(program)
 
-    def visit(self, node: fx.Node) -> Any:
-        if node.target not in (ops.read, ops.write):
-            return self.clone(node)
-        b, (_, old, *old_rest) = self.b, g.args(node)
-        memory, indices, *rest = self.operands(node)
-        listed = all(self.host.is_listed(index.at) for index in old)
-        masked = bool(rest) and (old_rest[1] not in self.host or bool(ops.axes(old_rest[1])))
-        if listed and not masked and _spanned(old, *old_rest) == _spanned(old):
-            return self.clone(node)
-        others = _spanned(old[:-1], *old_rest[1:])
-        whole_rows = bool(old) and self.is_whole(old[-1].at, ops.axes(memory)[-1], others)
-        outer = indices[:-1] if whole_rows else indices
-        flat, rows = (p.Term(b, b.constant(n, i32)) for n in (0, 1))
-        valid = [] if not rest or g.literal(rest[1]) else [rest[1]]
-        for number, (axis, index) in enumerate(zip(ops.axes(memory), outer)):
-            at, size = p.Term(b, index.at), p.Term(b, self.size(axis))
-            if index.checked:
-                valid += [(at >= 0).node, (at < size.to(at.dtype)).node]
-            flat = flat * size.to(i32) + at.to(i32) if number else at.to(i32)
-            rows = rows * size.to(i32) if number else size.to(i32)
-        flat = p.Term(b, p.every(b, valid)).select(flat, rows) if valid else flat
-        spanned = set(_spanned(indices, *rest)) - set(_spanned(indices[len(outer) :]))
-        first = ops.Index(b.emit(p.flat, b.spread(flat.node, union(spanned))))
-        rest = [rest[0], b.constant(True, i1)] if rest else []
-        return b.emit(g.op(node), memory, (first, *indices[len(outer) :]), *rest)
+    def concerns(self, node: fx.Node) -> bool:
+        return bool(p.divisor(node)) and len(ops.axes(node)) == 1 and node not in self.host
 
-    def is_whole(self, index: fx.Node, axis: str, others: Axes) -> bool:
-        """Whether the index runs through all of a held axis, on which nothing else depends."""
-        held = axis in self.program.sizes and self.program.sizes[axis] > 0 and axis not in others
-        return held and index.target is ops.iota and index.args[0] == axis
+    def visit(self, node: fx.Node) -> Any:
+        if not self.concerns(node):
+            return self.clone(node)
+        ranges, divisor, dtype = self.host.ranges, p.divisor(node), ops.dtype(node)
+        form = ranges.form(g.args(node)[0])
+        moving = Linear({x: n for x, n in form.terms.items() if x not in self.host})
+        fits = max(map(abs, ranges.bounds(form - moving))) < torch.iinfo(dtype).max
+        if not fits or not moving.is_multiple(divisor) or any(map(ops.axes, moving.terms)):
+            return self.clone(node)
+        fixed = p.total(self.b, form - moving, self.new, dtype)
+        found = fixed.emit(g.op(node), self.new[g.args(node)[1]])
+        if node.target in (ops.floordiv, ops.shr):
+            whole = Linear({x: n // divisor for x, n in moving.terms.items()})
+            found += p.total(self.b, whole, self.new, dtype)
+        return self.b.spread(found.node, ops.axes(node))

@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 import linecache
 import re
-from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from torch import fx
 
 from lorawave.codegen.nki import compute, movement, products
 from lorawave.codegen.nki import primitives as p
+from lorawave.codegen.nki.caches import Caches
 from lorawave.codegen.nki.function import Function
+from lorawave.codegen.nki.host import GIVEN
 from lorawave.codegen.nki.layout import Tile
-from lorawave.codegen.nki.plan import is_flat
-from lorawave.codegen.nki.source import sequence
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.errors import Location
 from lorawave.dsl.names import names
-from lorawave.dsl.types import f32, i1
+from lorawave.dsl.types import i1
 
 _MAKERS = {
     ops.constant: compute.fill,
@@ -30,49 +29,21 @@ _MAKERS = {
     ops.reduce: compute.reduce,
     ops.read: movement.read,
     p.take: movement.take,
+    p.to_tile: movement.to_tile,
 }
-_PYTHON = (p.python, p.positions)
+_PYTHON = (p.python, p.positions, p.scalar)
+_VIEWS = (p.relabel, ops.bitcast, p.flat, p.keep_where)  # Such a tile may be its operand's.
 _LONGEST_INLINE = 48  # Characters of a Python expression that needs no variable.
 
 
-class Cache(NamedTuple):
-    """Tiles that one workgroup loads and the next ones need again, by the steps of inner loops."""
-
-    across: fx.Node  # The loop before which the cache is emptied.
-    keys: list[fx.Node]
-
-
 class Emitter:
-    """The caches share `room` bytes of each partition. `sizes` has what an entry of each takes.
+    """The caches share `room` bytes of each partition."""
 
-    Printing finds those sizes, so a first emitter, which is given none, serves to measure them.
-    """
-
-    def __init__(self, function: Function, room: int, sizes: Mapping[fx.Node, int]) -> None:
+    def __init__(self, function: Function, room: int) -> None:
         self.f, self.plan, self.source = function, function.plan, function.source
-        self.room, self.sizes = room, dict(sizes)
-        self.caches = dict(self._find_caches(self.plan.program.graph, [])) if room > 0 else {}
-        self._dictionaries: dict[fx.Node, str] = {}
-        self._resident: dict[fx.Node, products.Resident] = {}
-        self._banks = 0
+        self.caches = Caches(function, room)
         self._results: dict[fx.Node, list[Tile]] = {}
         self._quoted: Location | None = None
-
-    def _find_caches(
-        self, region: fx.Graph, loops: list[fx.Node]
-    ) -> Iterable[tuple[fx.Node, Cache]]:
-        program = self.plan.program
-        outer = [loop for loop in loops if _axis(loop) in program.division.workgroup]
-        for node in g.statements(region):
-            if node.target is ops.loop:
-                yield from self._find_caches(g.args(node)[-1], [*loops, node])
-            elif node.target is ops.read and len(loops) > len(outer) and not is_flat(node):
-                used, stable = g.ancestors(node), g.name(node.args[0]) not in program.written
-                depends = [n for n, loop in enumerate(outer) if _counter(loop) in used]
-                reusing = outer[max(depends, default=-1) + 1 :]
-                if stable and reusing and ops.axes(node):
-                    keys = [_counter(loop) for loop in loops[len(outer) :]]
-                    yield node, Cache(reusing[0], [key for key in keys if key in used] or keys)
 
     def region(self, graph: fx.Graph) -> None:
         """A shared variable is given back after the last statement that uses its value."""
@@ -89,8 +60,15 @@ class Emitter:
 
     def statement(self, node: fx.Node) -> None:
         f = self.f
-        if node.target is ops.size:
-            f.texts[node] = f.sizes[g.args(node)[0]]
+        if node.target in GIVEN:
+            sized = node.target is ops.size
+            f.texts[node] = f.sizes[g.args(node)[0]] if sized else f.given[node.target, *node.args]
+            return
+        if node.target is p.to_scalar:
+            tile, low, high = g.args(node)
+            f.texts[node] = self.source.name("loaded")
+            cell = f"nisa.scalar_load(src={f.tile(tile, None).name}[:1])"
+            self.source.line(f"{f.texts[node]} = Number({cell}, {low}, {high})")
             return
         if node.target in _PYTHON:
             self.python(node)
@@ -103,8 +81,10 @@ class Emitter:
             tile = self._results[g.args(node)[0]][g.args(node)[1]]
             f.tiles[node][tile.layout.partition] = tile
             self.move(node)
-        elif node in self.caches:
-            self.cached(node)
+        elif node in self.caches.reads:
+            self.quote(node)
+            with self.caches.filling(node):
+                self.make(node)
         elif self.plan.places[node]:
             self.quote(node)
             self.make(node)
@@ -122,6 +102,8 @@ class Emitter:
         name = None if _is_offset(node) else f.author_name(node)
         shared = sum(len(user.users) if _is_alias(user) else 1 for user in node.users) > 1
         shared = shared or any(map(_repeats, node.users))
+        if node.target is not p.python:  # Its text issues instructions, wherever it stands.
+            shared = shared or any(x.graph is not node.graph or _is_alias(x) for x in node.users)
         simple = text.isidentifier() or text.lstrip("-").isdigit() or node.args[1] == ()
         if not simple and (name or shared or ops.axes(node) or len(text) > _LONGEST_INLINE):
             along = [f"{_word(axis)}_range" for axis in ops.axes(node)]
@@ -132,12 +114,11 @@ class Emitter:
 
     def make(self, node: fx.Node) -> None:
         if node.target is ops.mma:
-            products.product(self.f, node, self._resident.get(node))
+            products.product(self.f, node)
         else:
             for partition in self.plan.places[node]:
                 _MAKERS.get(g.op(node), compute.elementwise)(self.f, node, partition)
-        if node not in self._resident:
-            self.move(node)
+        self.move(node)
 
     def move(self, node: fx.Node) -> None:
         """Makes the layouts in which the node is wanted but was not made."""
@@ -146,95 +127,66 @@ class Emitter:
             if partition not in tiles:
                 movement.move(self.f, node, next(iter(tiles.values())), partition)
 
-    def cached(self, node: fx.Node) -> None:
-        f, source, cache = self.f, self.source, self._dictionaries[node]
-        keys = [f.text(key) for key in self.caches[node].keys]
-        key = ", ".join(keys)
-        self.quote(node)
-        with source.block(f"if {sequence(keys) if len(keys) > 1 else key} not in {cache}"):
-            self.make(node)
-            kept = [f.tiles[node][partition] for partition in self.plan.wanted[node]]
-            variables = ", ".join(tile.name for tile in kept)
-            self.sizes[node] = sum(tile.bytes for tile in kept)
-            used = (f"{size} * len({self._dictionaries[x]})" for x, size in self.sizes.items())
-            with source.block(f"if {' + '.join(used)} <= {self.room - self.sizes[node]}"):
-                source.line(f"{cache}[{key}] = {variables}")
-        with source.block("else"):
-            source.line(f"{variables} = {cache}[{key}]")
-
     def loop(self, node: fx.Node) -> None:
+        """What it carries lies in tiles outside the body, which each step overwrites."""
         f, source, (first, last, _, body) = self.f, self.source, g.args(node)
-        axis, *hints = names(node) or [""]
-        one_by_one = self.plan.program.tiles.get(axis) == 1
-        counter = source.name(f"{axis.lower()}_{'index' if one_by_one else 'step'}")
-        f.texts[_counter(node)] = counter
-        carried = g.carried(node)
+        (axis, *hints), carried = names(node) or [""], g.carried(node)
+        own = "turn" if axis in self.plan.program.division.workgroup else "step"
+        f.texts[g.parameters(body)[0]] = counter = source.name(f"{axis.lower()}_{own}")
         hints = hints if len(hints) == len(carried) else [""] * len(carried)
-        self._results[node] = []
-        for (init, value, _), hint in zip(carried, hints):
-            tile = f.variable(value, self.plan.home(value), hint or "carried")
-            source.line(f"{tile.name} = {f.tile(init, tile.layout.partition).name}")
-            self._results[node].append(tile)
-        banks, resident = self._banks, {}
-        for value, update, needed in products.resident_sums(self.plan, node):
-            if self._banks + needed <= products.RESIDENT_BANKS:
-                self._banks += needed
-                tile = f.tile(value, self.plan.home(value))
-                sums = f.allocate(Tile(source.name(f"{tile.name}_psum"), tile.layout, f32), "psum")
-                resident[value] = sums
-                self._resident[update] = products.Resident(
-                    sums, f"{counter} > {_operand(f, first)}"
-                )
-        for read in (read for read, cache in self.caches.items() if cache.across is node):
-            self._dictionaries[read] = source.name(f"{g.name(read.args[0])}_cache")
-            source.line(f"{self._dictionaries[read]} = {{}}", "tiles that stay in SBUF")
-        start = "" if g.literal(first) == 0 else f"{f.text(first)}, "
+        self._results[node] = tiles = []
+        for (init, value, update), hint in zip(carried, hints):
+            tiles.append(f.allocate(f.variable(value, self.plan.home(value), hint or "carried")))
+            if p.is_immediate(init):
+                f.isa("memset", dst=tiles[-1].name, value=f.immediate(init))
+            else:
+                self.copy(tiles[-1], f.tile(init, tiles[-1].layout.partition))
+            if _overwrites(update, value):
+                f.in_place[update] = tiles[-1]
+        self.caches.empty_before(node)
         self._quoted = None
-        with source.block(f"for {counter} in range({start}{f.text(last)})"):
-            before = len(source.lines)
+        with f.nested(f"_({counter})", f"loop({f.text(first)}, {f.text(last)})"):
             for _, value, _ in carried:
                 self.move(value)
             self.region(body)
-            moved = {
-                tile.name: f.tile(update, tile.layout.partition).name
-                for tile, (_, value, update) in zip(self._results[node], carried)
-                if value not in resident
-            }
-            if moved or len(source.lines) == before:
-                source.line(
-                    f"{', '.join(moved)} = {', '.join(moved.values())}" if moved else "pass"
-                )
-        for update in g.yields(body):
-            if update.graph is body:
-                self.release(update)
-        for tile, (init, value, _) in zip(self._results[node], carried):
-            if value in resident:
-                with source.block(f"if {_operand(f, last)} > {_operand(f, first)}"):
-                    start = f.tile(init, tile.layout.partition).name
-                    products.leave_psum(f, f.allocate(tile).name, resident[value].name, init, start)
-                source.line(f"del {resident[value].name}")
-        self._banks, self._quoted = banks, None
+            updates = []
+            for tile, (_, value, update) in zip(tiles, carried):
+                new = f.tile(update, tile.layout.partition)
+                if _viewed(update) in g.parameters(body) and _viewed(update) is not value:
+                    new = self.copy(f.allocate(f.reserve(new.layout, new.dtype)), new)
+                updates.append(new)
+            for tile, new in zip(tiles, updates):
+                self.copy(tile, new)
+        self._quoted = None
+
+    def copy(self, dst: Tile, src: Tile) -> Tile:
+        if dst.name != src.name:
+            self.f.isa("tensor_copy", dst=dst.name, src=src.name)
+        return dst
 
 
-def _counter(loop: fx.Node) -> fx.Node:
-    return g.parameters(g.args(loop)[-1])[0]
+def _viewed(node: fx.Node) -> fx.Node:
+    while (node := g.bare(node)).target in _VIEWS:
+        node = g.args(node)[0]
+    return node
 
 
-def _axis(loop: fx.Node) -> str:
-    return next(iter(names(loop)), "")
+def _overwrites(update: fx.Node, carried: fx.Node) -> bool:
+    """Whether one instruction makes the update, and nothing needs the old value after that."""
+    binary = isinstance(update.target, ops.Elementwise) and len(update.args) == 2
+    adds = update.target is ops.mma and carried not in update.args[:2]
+    if update.graph is not carried.graph or not (binary or adds):
+        return False
+    later = itertools.dropwhile(lambda x: x is not update, update.graph.nodes)
+    return all(_viewed(x) is not carried for node in list(later)[1:] for x in g.inputs(node))
 
 
 def _word(axis: str) -> str:
     return "diagonal" if "-" in axis else axis.lower()
 
 
-def _operand(f: Function, node: fx.Node) -> str:
-    """Safe to put beside a comparison."""
-    return f"({text})" if " if " in (text := f.text(node)) else text
-
-
 def _is_alias(node: fx.Node) -> bool:
-    return node.target is p.python and g.args(node)[0] == "{0}"
+    return node.target in (p.python, p.scalar) and g.args(node)[0] == "{0}"
 
 
 def _is_offset(node: fx.Node) -> bool:
@@ -244,8 +196,6 @@ def _is_offset(node: fx.Node) -> bool:
 
 def _repeats(user: fx.Node) -> bool:
     """Whether the user's source has an operand more than once."""
-    if user.target is ops.loop:
-        return bool(user.args[2])
     fields = re.findall(r"{\d+}", g.args(user)[0]) if user.target in _PYTHON else []
     return len(fields) > len(set(fields))
 
@@ -253,8 +203,8 @@ def _repeats(user: fx.Node) -> bool:
 def _hint(node: fx.Node) -> str:
     """What an unnamed Python value is for."""
     for user in node.users:
-        if user.target is ops.loop and _axis(user):
-            return f"{_axis(user).lower()}_{'first' if user.args[0] is node else 'last'}"
+        if user.target is ops.loop and names(user):
+            return f"{names(user)[0].lower()}_{'first' if user.args[0] is node else 'last'}"
         if user.target is p.positions:
             return f"{_word(ops.axes(user)[0])}_start"
         if user.target in (ops.read, ops.write):

@@ -32,19 +32,30 @@ _SCRATCH = {i1: "test", i32: "ints"}
 class Function:
     def __init__(self, plan: Plan, reserved: Iterable[str]) -> None:
         self.plan, self.program = plan, plan.program
-        self.source = Source([*reserved, *VARIABLES, "nki", "nisa", "nl", "psum"])
+        self.source = Source([*reserved, *VARIABLES, "nki", "nisa", "nl", "lnc", "psum"])
         self.tiles: dict[fx.Node, dict[Partition, Tile]] = defaultdict(dict)
         self.texts: dict[fx.Node, str] = {}  # Of memories, and of what Python computes.
         self.sizes: dict[str, str] = {}  # The variable for each axis's size.
+        self.given: dict[tuple[object, ...], str] = {}  # Those for the cores' ops, with arguments.
+        self.in_place: dict[fx.Node, Tile] = {}  # Updates that overwrite what their loop carries.
         self.held: dict[str, int] = {}  # The bytes of a partition that each variable holds.
         self._idle: dict[tuple[str, int], list[str]] = defaultdict(list)
         self._pools: dict[str, tuple[str, int]] = {}
         self._counters: dict[str, str] = {}
+        self._peak = 0
 
     @property
     def sbuf_bytes(self) -> int:
         """A tile is allocated before the one that it replaces is let go."""
-        return sum(self.held.values()) + max(self.held.values(), default=0)
+        return max(self._peak, sum(self.held.values()) + max(self.held.values(), default=0))
+
+    @contextlib.contextmanager
+    def nested(self, header: str, decorator: str = "") -> Iterator[None]:
+        """An inner function. It has variables of its own, whose tiles go when it returns."""
+        held, idle, self._idle = dict(self.held), self._idle, defaultdict(list)
+        with self.source.function(header, decorator):
+            yield
+        self._peak, self.held, self._idle = self.sbuf_bytes, held, idle
 
     def tile(self, node: fx.Node, partition: Partition) -> Tile:
         return self.tiles[node][partition if partition in ops.axes(node) else None]
@@ -54,6 +65,11 @@ class Function:
         node = g.bare(node)
         return number(g.literal(node)) if node.target is ops.constant else self.texts[node]
 
+    def steps(self, axis: str) -> str:
+        """The source for the number of an axis's tiles, which is at least 1."""
+        tile, size = self.program.tiles[axis], self.sizes.get(axis, self.program.sizes.get(axis))
+        return f"max({size}, 1)" if tile == 1 else f"max(({size} + {tile - 1}) // {tile}, 1)"
+
     def immediate(self, node: fx.Node) -> str:
         """As `text`, but a bool is an integer."""
         if ops.dtype(node) != i1:
@@ -62,7 +78,7 @@ class Function:
         return f"int({self.text(node)})" if known is None else str(int(known))
 
     def expression(self, node: fx.Node) -> str:
-        template, operands, _ = g.args(node)
+        template, operands = g.args(node)[:2]
         return tidy(template.format(*(f"({self.text(x)})" for x in operands)))
 
     def author_name(self, node: fx.Node) -> str | None:
@@ -113,6 +129,9 @@ class Function:
         return tile
 
     def new(self, node: fx.Node, partition: Partition) -> Tile:
+        if (tile := self.in_place.get(node)) and tile.layout.partition == partition:
+            self.tiles[node][partition] = tile
+            return tile
         return self.allocate(self.variable(node, partition))
 
     def isa(self, instruction: str, **arguments: object) -> None:

@@ -1,7 +1,7 @@
 """Finds what Python can compute while NKI traces the kernel, which spares the chip the work.
 
-Sizes, integer arguments and loop counters are plain integers then. So is every index that follows
-from them alone.
+Sizes, integer arguments and the core's number are plain integers then. So is every index that
+follows from them alone. Loop counters are not: the device counts.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from lorawave.passes.ranges import Linear, Ranges
 _LONGEST_EXPRESSION = 400  # Ops in the expression for one element, with shared ones repeated.
 _DEEPEST_EXPRESSION = 50  # Python parses at most 200 nested brackets, and an op may take three.
 _LARGEST_REDUCTION = 1 << 16
+GIVEN = (ops.size, p.is_second_core, p.is_divided)  # The prologue has a variable for each.
 VARIABLES = ("i", "j", "u", "w")  # For the positions in a tile, inside a comprehension.
 
 
@@ -28,9 +29,7 @@ class Host:
         self._lengths = {x: 1 for x in g.parameters(program.graph) if not g.is_memory(x)}
         depths: dict[fx.Node, int] = {}
         for node in g.walk(program.graph):
-            if node.target is ops.loop:
-                self._lengths[g.parameters(g.args(node)[-1])[0]] = 1
-            elif node.op == "call_function" and self._computes(node):
+            if node.op == "call_function" and self._computes(node):
                 operands = [x for x in g.args(node) if isinstance(x, fx.Node)]
                 length = 1 + sum(self._lengths[x] for x in operands) * bool(ops.axes(node))
                 depths[node] = 1 + max((depths[x] for x in operands if ops.axes(x)), default=0)
@@ -42,7 +41,7 @@ class Host:
 
     def _computes(self, node: fx.Node) -> bool:
         operands = node.all_input_nodes
-        if node.target in (ops.constant, ops.size, ops.iota):
+        if node.target in (ops.constant, ops.iota, *GIVEN):
             return True
         if not g.is_tile(node) or not all(x in self for x in operands):
             return False
@@ -55,14 +54,6 @@ class Host:
             small = len(over) <= len(VARIABLES) and torch.Size(over).numel() <= _LARGEST_REDUCTION
             return small and not ops.axes(node)
         return integers and (g.is_elementwise(node) or node.target is ops.broadcast)
-
-    def is_linear(self, form: Linear) -> bool:
-        """Whether the form has only iotas, and scalars that Python knows."""
-        return all(x.target is ops.iota or (x in self and not ops.axes(x)) for x in form.terms)
-
-    def is_listed(self, index: fx.Node) -> bool:
-        """Whether an index is a Python integer, or a sequence of them along one axis."""
-        return index in self and len(ops.axes(index)) <= 1
 
 
 def steps(form: Linear) -> p.Steps:

@@ -11,18 +11,22 @@ from typing import NamedTuple
 
 from torch import fx
 
+from lorawave.codegen.nki import primitives as p
 from lorawave.codegen.nki.emit import Emitter
+from lorawave.codegen.nki.fold import FAR
 from lorawave.codegen.nki.function import Function
 from lorawave.codegen.nki.layout import DTYPES
 from lorawave.codegen.nki.plan import Plan
+from lorawave.codegen.nki.sharing import Sharing, is_plain
 from lorawave.codegen.nki.source import WIDTH, broken, prose, sequence, used_functions
 from lorawave.codegen.nki.words import WORD
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
+from lorawave.dsl.names import names
 from lorawave.dsl.sized import floored, spelled
 from lorawave.dsl.types import f32, i1
 
-_IMPORTS = "import nki\nimport nki.isa as nisa\nimport nki.language as nl"
+_IMPORTS = "import nki\nimport nki.isa as nisa\nimport nki.language as nl\nimport nki.lnc as lnc"
 
 
 class Printed(NamedTuple):
@@ -34,50 +38,46 @@ class Printed(NamedTuple):
 @functools.cache
 def _routines() -> dict[str, str]:
     text = Path(__file__).with_name("routines.py").read_text()
-    functions = (node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef))
+    functions = (x for x in ast.parse(text).body if isinstance(x, ast.FunctionDef | ast.ClassDef))
     return {node.name: ast.get_source_segment(text, node) or "" for node in functions}
 
 
 def overwritten(program: g.Program) -> set[str]:
     """For a traced graph: the memories that are never read, and whose every element is written."""
-
-    def is_plain(index: ops.Index, axis: str) -> bool:
-        at, single = index.at, program.tiles.get(axis) == 1
-        if at.target is ops.reduce and single:
-            at = g.args(at)[0]
-        counts = at.target is ops.self_index or (at.target is ops.tile_index and single)
-        return counts and at.args == (axis,)
-
     nodes = list(g.walk(program.graph))
     read = {node.args[0] for node in nodes if node.target in (ops.read, ops.atomic_add)}
     writes = [g.args(node) for node in g.statements(program.graph) if node.target is ops.write]
     return {
         g.name(memory)
         for memory, indices, _, mask in writes
-        if memory not in read and g.literal(mask) and all(map(is_plain, indices, ops.axes(memory)))
+        if memory not in read and g.literal(mask)
+        if all(is_plain(program, *each) for each in zip(indices, ops.axes(memory)))
     }
 
 
-def print_module(plan: Plan, traced: g.Program, sbuf_bytes: int) -> Printed:
-    """Prints twice if there are caches: the first time shows how much room is left for them."""
-    printer = _Printer(plan, traced, sbuf_bytes, {})
-    if sizes := printer.emitter.sizes:
-        printer = _Printer(plan, traced, sbuf_bytes - printer.f.sbuf_bytes, sizes)
-    return Printed(printer.module(), printer.name, printer.f.sbuf_bytes)
+def print_module(plan: Plan, traced: g.Program, sharing: Sharing, sbuf_bytes: int) -> Printed:
+    """The first printing has no caches, and shows how much room is left for them."""
+    printer = _Printer(plan, traced, sharing, 0)
+    if (used := printer.f.sbuf_bytes) < sbuf_bytes:
+        printer = _Printer(plan, traced, sharing, sbuf_bytes - used)
+    return Printed(printer.module(), printer.name, used)
 
 
 class _Printer:
-    def __init__(self, plan: Plan, traced: g.Program, room: int, sizes: dict[fx.Node, int]) -> None:
+    def __init__(self, plan: Plan, traced: g.Program, sharing: Sharing, room: int) -> None:
         self.program, self.traced, self.fresh = plan.program, traced, overwritten(traced)
         self.f = f = Function(plan, _routines())
-        self.name = f.source.name(self.program.name)
+        self.name, self.sharing = f.source.name(self.program.name), sharing
         self.parameters = {x: f.source.name(g.name(x)) for x in g.parameters(self.program.graph)}
         f.texts.update(self.parameters)
         self.outputs = [x for x in self.parameters if g.name(x) in traced.written]
         self.prologue()
-        self.emitter = Emitter(f, room, sizes)
-        self.emitter.region(self.program.graph)
-        f.source.line(f"return {', '.join(f.text(x) for x in self.outputs)}".rstrip())
+        self.divide()
+        results, joins = zip(*map(self.output, self.outputs)) if self.outputs else ((), ())
+        Emitter(f, room).region(self.program.graph)
+        for line in filter(None, joins):
+            f.source.line(line)
+        f.source.line(f"return {', '.join(results)}".rstrip())
 
     def prologue(self) -> None:
         """Takes the sizes from the arguments, and checks what the body assumes."""
@@ -107,11 +107,44 @@ class _Printer:
         if small := [text for key, text in numbers.items() if key not in program.wide]:
             largest = f"max({', '.join(small)})" if len(small) > 1 else small[0]
             checks.append(f"{largest} < 2**{g.SMALL.bit_length() - 1}")
+        if long := [text for axis, text in f.sizes.items() if axis in program.wide]:
+            checks.append(f"max({', '.join(long)}, 0) < 2**{(FAR // 2).bit_length()}")
+        memories = [name for x, name in self.parameters.items() if g.is_memory(x)]
+        checks.append(f"max(elements(x.shape) for x in {sequence(memories)}) < 2**31 - 1")
         for check in checks:
             f.source.line(f"assert {check}")
-        for node in self.outputs:
-            name, keep = f.text(node), g.name(node) not in self.fresh
-            f.source.line(f"{name} = new_output({name}, keep_values={keep})")
+
+    def divide(self) -> None:
+        """Of axes that leave a core equally idle, it prefers those on which fewer bounds depend."""
+        f, loops = self.f, [x for x in g.walk(self.program.graph) if x.target is ops.loop]
+        bounds = [g.ancestors(*g.args(x)[:2]) for x in loops]
+        counters = {names(x)[0]: g.parameters(g.args(x)[-1])[0] for x in loops if names(x)}
+        axes = [axis for axis in counters if axis in self.sharing.axes]
+        axes.sort(key=lambda axis: sum(counters[axis] in used for used in bounds))
+        if axes:
+            f.given[p.is_second_core,] = f.source.name("is_second_core")
+            f.source.line(f"{f.given[p.is_second_core,]} = nl.program_id() == 1")
+            for axis in axes:
+                f.given[p.is_divided, axis] = f.source.name(f"divides_{axis.lower()}")
+            targets = sequence(f.given[p.is_divided, axis] for axis in axes)
+            f.source.line(f"{targets} = divide_among_cores({', '.join(map(f.steps, axes))})")
+
+    def output(self, node: fx.Node) -> tuple[str, str]:
+        """Gives the result's variable, and any line that completes it."""
+        source, name, keep = self.f.source, self.f.text(node), g.name(node) not in self.fresh
+        summed = g.name(node) in self.sharing.summed
+        result = source.name(f"{name}_result") if summed or not self.sharing.axes else name
+        label = f"output{self.outputs.index(node)}"
+        source.line(f'{result} = new_output({name}, "{label}", keep_values={keep})')
+        if summed:
+            source.line(
+                f'{(second := source.name(f"{name}_second"))} = second_sum({result}, "{label}b")'
+            )
+            source.line(f"{name} = ({result}, {second})[nl.program_id()]")
+            return result, f"join_sums({result}, {second})"
+        if not self.sharing.axes:
+            source.line(f"{name} = own_copy({result}, {name})")
+        return result, ""
 
     def describe(self, node: fx.Node) -> str:
         if not g.is_memory(node):
@@ -138,7 +171,7 @@ class _Printer:
 
         paragraphs = [
             f"Returns new tensors for {', '.join(map(self.f.text, self.outputs)) or 'nothing'}.",
-            f"Workgroups, which run in turn: {tiles(division.workgroup)}. "
+            f"Workgroups, which one core or two take in turn: {tiles(division.workgroup)}. "
             f"Loops: {tiles(division.tiled)}. "
             "The comment on a tile names its dimensions, the partitions' first; "
             '"all" means that each partition holds the whole value.',
@@ -156,7 +189,7 @@ class _Printer:
         signature = broken(f"def {self.name}({', '.join(self.parameters.values())}):", "")
         body = "\n".join(self.f.source.lines)
         kernel = "\n".join(["@nki.jit", *signature, *self.docstring(), body])
-        parts = [kernel, *used_functions(_routines(), body)]
+        parts = [kernel.rstrip(), *used_functions(_routines(), body)]
         imports = [
             line
             for line in _IMPORTS.splitlines()

@@ -9,9 +9,8 @@ from torch import fx
 
 from lorawave.codegen.nki.function import Function
 from lorawave.codegen.nki.layout import PARTITIONS, Layout, Tile, blocks_of, span
-from lorawave.codegen.nki.plan import Partition, is_flat
+from lorawave.codegen.nki.plan import Partition, flat_index
 from lorawave.codegen.nki.source import sequence
-from lorawave.codegen.nki.words import WORD
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.types import union
@@ -19,60 +18,48 @@ from lorawave.dsl.types import union
 
 def read(f: Function, node: fx.Node, partition: Partition) -> None:
     dst, memory = f.new(node, partition), f.text(g.args(node)[0])
-    if is_flat(node):
+    if flat_index(node):
         f.isa("memset", dst=dst.name, value=0)
-        with _rows(f, node, dst) as (part, where):
-            f.source.call("gather", dst=part, src=memory, **where)
-    else:
-        f.source.call("load", dst=_distinct(dst), src=memory, **_listed(f, node, dst.layout))
+    with _parts(f, node, dst) as (part, where):
+        f.source.call("load", dst=part, src=memory, **where)
     if partition is None:
         f.source.line(f"replicate({dst.name})")
 
 
 def write(f: Function, node: fx.Node) -> None:
-    memory, indices, value, mask = g.args(node)
+    memory, indices, value, _ = g.args(node)
     partition = f.plan.home(node)
     axes = f.plan.ordered(union(*(ops.axes(index.at) for index in indices)))
-    source, layout = f.tile(value, partition), Layout.of(axes, partition, f.program.extents)
-    with contextlib.nullcontext() if g.literal(mask) else f.source.block(f"if {f.text(mask)}"):
-        whole = source
-        if source.layout != layout:
-            whole = f.allocate(f.reserve(layout, source.dtype))
-            f.isa("tensor_copy", dst=whole.name, src=source.like(layout))
-            f.release(whole)
-        if is_flat(node):
-            with _rows(f, node, whole) as (part, where):
-                f.source.call("scatter", dst=f.text(memory), src=part, **where)
-        else:
-            where = _listed(f, node, layout)
-            f.source.call("store", dst=f.text(memory), src=_distinct(whole), **where)
-
-
-def _distinct(tile: Tile) -> str:
-    """Without a partition axis, the first partition stands for all."""
-    return tile.name if tile.layout.partition else f"{tile.name}[:1]"
-
-
-def _listed(f: Function, access: fx.Node, layout: Layout) -> dict[str, str]:
-    places = [index.at for index in g.args(access)[1]]
-    axes = [layout.partition, *(dim for dim in layout.free if dim != blocks_of(layout.partition))]
-    dims = (axes.index(ops.axes(at)[0]) if ops.axes(at) else None for at in places)
-    return {"index": sequence(map(f.text, places)), "dims": sequence(dims)}
+    whole = source = f.tile(value, partition)
+    if source.layout != (layout := Layout.of(axes, partition, f.program.extents)):
+        whole = f.allocate(f.reserve(layout, source.dtype))
+        f.isa("tensor_copy", dst=whole.name, src=source.like(layout))
+        f.release(whole)
+    with _parts(f, node, whole) as (part, where):
+        f.source.call("store", dst=f.text(memory), src=part, **where)
 
 
 @contextlib.contextmanager
-def _rows(f: Function, access: fx.Node, tile: Tile) -> Iterator[tuple[str, dict[str, str]]]:
-    """Loops over the columns of a flat index. Gives that part of the tile, and its place."""
-    memory, (flat, *rest) = g.args(access)[:2]
-    index, where = f.tile(flat.at, tile.layout.partition), {}
-    if ops.axes(memory)[-1:] == (WORD,):
-        where = {"word": f.text(rest.pop().at), "words": "2"}
-    along = ops.axes(rest[0].at)[0] if rest else None
-    width = f":{f.program.sizes[along]}" if along else ":"
-    lanes = ":" if tile.layout.partition else ":1"
-    with f.each(index.layout.free) as at:
-        rows = index.matrix(at, None, lanes=lanes)
-        yield tile.matrix(at, along, width, lanes), {"rows": rows} | where
+def _parts(f: Function, access: fx.Node, tile: Tile) -> Iterator[tuple[str, dict[str, str]]]:
+    """Gives the tile and its place. With a flat index, it loops over that one's columns."""
+    (memory, indices), layout, flat = g.args(access)[:2], tile.layout, flat_index(access)
+    rows = flat and f.tile(flat, layout.partition)
+    with f.each(rows.layout.free if rows else {}) as at:
+        free = [dim for dim in layout.free if dim not in (*at, blocks_of(layout.partition))]
+        places, dims = [x.at for x in indices if x.at is not flat], [layout.partition, *free]
+        texts, rank = list(map(f.text, places)), len(ops.axes(memory))
+        where = {"index": sequence(texts[:rank])}
+        where |= {"tests": sequence(texts[rank:])} if texts[rank:] else {}
+        where["dims"] = sequence(dims.index(*ops.axes(x)) if ops.axes(x) else None for x in places)
+        if not rows:  # Without a partition axis, the first partition stands for all.
+            yield tile.name if layout.partition else f"{tile.name}[:1]", where
+            return
+        part = f"{tile.name}[:, {', '.join(at.get(dim, ':') for dim in layout.free)}]"
+        yield part if free else tile.matrix(at, None), where | {"rows": rows.matrix(at, None)}
+
+
+def to_tile(f: Function, node: fx.Node, partition: Partition) -> None:
+    f.source.call("spread", dst=f.new(node, partition).name, value=f.text(g.args(node)[0]))
 
 
 def move(f: Function, node: fx.Node, source: Tile, partition: Partition) -> None:

@@ -57,8 +57,8 @@ def immediate(node: fx.Node) -> int | None:
     return next((n for n in choices if p.is_immediate(operands[n])), None)
 
 
-def is_flat(access: fx.Node) -> bool:
-    return any(index.at.target is p.flat for index in g.args(access)[1][:1])
+def flat_index(access: fx.Node) -> fx.Node | None:
+    return next((index.at for index in g.args(access)[1] if index.at.target is p.flat), None)
 
 
 class Plan:
@@ -77,7 +77,8 @@ class Plan:
                 weights[g.args(node)[-1]] = weights[node.graph] * _STEPS
                 for init, carried, update in g.carried(node):
                     self._anchored.add(carried)
-                    self._want((x, self.best(ops.axes(carried))) for x in (init, update))
+                    ends = [update] if p.is_immediate(init) else [init, update]
+                    self._want((x, self.best(ops.axes(carried))) for x in ends)
             elif node.op == "call_function" and self._is_anchored(node):
                 self._anchored.add(node)
                 if g.is_tile(node) and len(ops.axes(node)) == 1 and self._is_row(node):
@@ -85,12 +86,16 @@ class Plan:
         for node in reversed(nodes):
             if node.target is ops.write:
                 self._want(self.needs(node, self.home(node)))
+            elif node.target is p.to_scalar:
+                self._want([(g.args(node)[0], None)])
             elif g.is_tile(node):
                 self._place(node, weights[node.graph])
 
     def _is_anchored(self, node: fx.Node) -> bool:
         if node.target is ops.read:
-            return len(ops.axes(node)) > 1 or is_flat(node)
+            return len(ops.axes(node)) > 1 or bool(flat_index(node))
+        if node.target is p.to_scalar:
+            return False
         if node.target in (ops.mma, ops.reduce, ops.result, p.take):
             return True
         sources = map(g.bare, node.all_input_nodes)
@@ -132,9 +137,9 @@ class Plan:
         if node in self._rows:
             return None
         if node.target in (ops.read, ops.write):
-            places = [index.at for index in operands[1]]
-            if is_flat(node):
-                return self.best(ops.axes(places[0]))
+            if flat := flat_index(node):
+                return self.best(ops.axes(flat))
+            places = [index.at for index in operands[1][: len(ops.axes(operands[0]))]]
             axes = [axis for place in places for axis in ops.axes(place)]
             if len(axes) == 1 and not self._rows.isdisjoint(operands[2:3]):
                 return None
@@ -158,7 +163,7 @@ class Plan:
         """The tiles that making `node` with this partition axis takes."""
         operands = g.args(node)
         if node.target in (ops.read, ops.write):
-            tiles = [operands[1][0].at] if is_flat(node) else []
+            tiles = [flat] if (flat := flat_index(node)) else []
             return [(x, partition) for x in (*tiles, *operands[2:3])]
         if node.target is ops.reduce:
             return [(operands[0], self.best(ops.axes(operands[0])))]

@@ -6,7 +6,7 @@ the source that is printed for them.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -16,6 +16,7 @@ from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.ops import Op
 from lorawave.dsl.types import TileType, i1, i32, i64, union
+from lorawave.passes.ranges import Linear
 
 SIGN = -(1 << 31)  # The top bit of an i32.
 
@@ -37,11 +38,24 @@ def _like(*operands: fx.Node) -> TileType:
 
 # python(template, operands, dtype): a number that Python computes while NKI traces the kernel.
 python = _op("python", lambda template, operands, to: TileType((), to))
+# scalar(template, operands): as `python`, but it may be a `Number`, in a register of the device.
+scalar = _op("scalar", lambda template, operands: TileType((), i32))
+# to_scalar(tile, low, high) and to_tile(scalar, dtype) move such a number.
+to_scalar = _op("to_scalar", lambda tile, low, high: TileType((), i32))
+to_tile = _op("to_tile", lambda value, to: TileType((), to))
+# Python knows which core it traces for, and which workgroup axis the cores divide.
+is_second_core = _op("is_second_core", lambda: TileType((), i1))
+is_divided = _op("is_divided", lambda axis: TileType((), i1))
+# guard(condition): unless it holds, the rest of the body leaves all written memories alone.
+guard = Op("guard", lambda condition: None, _printed_only, effect=True)
+# masked_read(memory, indices, mask): a read that touches nothing where the mask is false.
+masked_read = Op("masked_read", lambda *xs: ops.read.infer(*xs[:2]), _printed_only, effect=True)
 # positions(template, operands, axis): a sequence of Python integers, one for each place of a tile.
 positions = _op("positions", lambda template, operands, axis: TileType((axis,), i64))
 # affine(steps, offset): the integers `offset + sum(factor * iota(axis))`.
 affine = _op("affine", lambda steps, offset: TileType(union(dict(steps)), i32))
 # keep_where(value, steps, offset, fill): `value` where those integers are >= 0, else `fill`.
+# Here the offset may be `Moved` by a scalar.
 keep_where = _op("keep_where", lambda value, steps, offset, fill: value.meta["type"])
 # take(value, axis, index): `value` at `index` along `axis`. The index has two axes and is in range.
 take = _op(
@@ -50,7 +64,7 @@ take = _op(
         union(set(ops.axes(value)) - {axis}, ops.axes(index)), ops.dtype(value)
     ),
 )
-# flat(index): as an access's first index, it numbers the rows that the remaining indices address.
+# flat(index): as an access's last index, it is added to the offset that the others give.
 flat = _op("flat", _like, elementwise=True)
 # relabel(value, dtype): the same tile. On chip, bools and all small integers are 32 bits wide.
 relabel = _op("relabel", lambda value, to: TileType(ops.axes(value), to), elementwise=True)
@@ -133,6 +147,29 @@ class Term:
 
     def __invert__(self) -> Term:
         return self ^ (True if self.dtype == i1 else -1)
+
+
+def total(
+    builder: g.Builder, form: Linear, new: Mapping[fx.Node, fx.Node], dtype: torch.dtype
+) -> Term:
+    """The form's value, from what its atoms became."""
+    found = Term(builder, builder.constant(form.constant, dtype))
+    for atom, factor in form.terms.items():
+        term = Term(builder, new[atom]).to(dtype)
+        found += term if factor == 1 else term * factor
+    return found
+
+
+def divisor(node: fx.Node) -> int:
+    """For an integer's quotient or remainder by a positive constant, that constant. Else 0."""
+    if node.target not in (ops.floordiv, ops.mod, ops.shr, ops.and_):
+        return 0
+    known = g.literal(g.args(node)[1])
+    if ops.dtype(node) not in ops.INTEGERS or known is None or known < 0:
+        return 0
+    if node.target is ops.shr:
+        return 1 << known if known < 31 else 0
+    return known if node.target is not ops.and_ else (known + 1) * (known & known + 1 == 0)
 
 
 def conjuncts(condition: fx.Node) -> list[fx.Node]:

@@ -3,6 +3,138 @@
 
 import nki.isa as nisa
 import nki.language as nl
+import nki.lnc as lnc
+
+
+class Number:
+    """A scalar of the device that lies in [low, high]. What that decides costs no instruction."""
+
+    def __init__(self, scalar, low, high):
+        self.scalar, self.low, self.high = scalar, low, high
+
+    def __add__(self, other):
+        low, high = ends(other)
+        return Number(self.scalar + raw(other), self.low + low, self.high + high)
+
+    def __sub__(self, other):
+        low, high = ends(other)
+        return Number(self.scalar - raw(other), self.low - high, self.high - low)
+
+    def __rsub__(self, other):
+        return Number(raw(other) - self.scalar, other - self.high, other - self.low)
+
+    def __mul__(self, other):
+        corners = [x * y for x in ends(self) for y in ends(other)]
+        return Number(self.scalar * raw(other), min(corners), max(corners))
+
+    def __neg__(self):
+        return 0 - self
+
+    def __floordiv__(self, other):
+        return quotient(self, other)
+
+    def __rfloordiv__(self, other):
+        return quotient(other, self)
+
+    def __mod__(self, other):
+        return remainder(self, other)
+
+    def __rmod__(self, other):
+        return remainder(other, self)
+
+    def __lt__(self, other):
+        return ordered(self, other, strictly=True)
+
+    def __le__(self, other):
+        return ordered(self, other, strictly=False)
+
+    def __gt__(self, other):
+        return ordered(other, self, strictly=True)
+
+    def __ge__(self, other):
+        return ordered(other, self, strictly=False)
+
+    def __eq__(self, other):
+        return Number(self.scalar == raw(other), 0, 1)
+
+    def __ne__(self, other):
+        return Number(self.scalar != raw(other), 0, 1)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+class Moved:
+    """`fixed + unit * by`, where `fixed` is an integer or a sequence, and `by` may be a Number."""
+
+    def __init__(self, fixed, unit, by):
+        self.fixed, self.unit, self.by = fixed, unit, by
+
+
+def ends(value):
+    return (value.low, value.high) if isinstance(value, Number) else (value, value)
+
+
+def raw(value):
+    return value.scalar if isinstance(value, Number) else wrap(value, 32)
+
+
+def ordered(a, b, strictly):
+    if ends(a)[1] + strictly <= ends(b)[0] or ends(a)[0] + strictly > ends(b)[1]:
+        return ends(a)[1] + strictly <= ends(b)[0]
+    return Number(raw(a) < raw(b) if strictly else raw(a) <= raw(b), 0, 1)
+
+
+def least(a, b):
+    if ends(a)[1] <= ends(b)[0] or ends(b)[1] <= ends(a)[0]:
+        return a if ends(a)[1] <= ends(b)[0] else b
+    scalar = nisa.scalar_alu(data1=raw(a), data2=raw(b), op=nl.minimum)
+    return Number(scalar, *map(min, ends(a), ends(b)))
+
+
+def most(a, b):
+    if ends(a)[0] >= ends(b)[1] or ends(b)[0] >= ends(a)[1]:
+        return a if ends(a)[0] >= ends(b)[1] else b
+    scalar = nisa.scalar_alu(data1=raw(a), data2=raw(b), op=nl.maximum)
+    return Number(scalar, *map(max, ends(a), ends(b)))
+
+
+def either(condition, a, b):
+    if not isinstance(condition, Number):
+        return a if condition else b
+    return Number(raw(b + condition * (a - b)), min(*ends(a), *ends(b)), max(*ends(a), *ends(b)))
+
+
+def quotient(a, b):
+    """By a positive `b`, rounded down. The device rounds towards zero."""
+    scalar = nisa.scalar_alu(data1=raw(a), data2=raw(b), op=nl.divide)
+    if ends(a)[0] < 0:
+        scalar = scalar - (scalar * raw(b) > raw(a))
+    corners = [x // y for x in ends(a) for y in ends(b)]
+    return Number(scalar, min(corners), max(corners))
+
+
+def remainder(a, b):
+    return Number(raw(a - quotient(a, b) * b), 0, ends(b)[1] - 1)
+
+
+def spread(dst, value):
+    """Fills a column of int32 with a scalar."""
+    if isinstance(value, Number):
+        nisa.scalar_store(dst=dst[:1], value=value.scalar, engine=nisa.engine.vector)
+        replicate(dst)
+    else:
+        nisa.memset(dst=dst, value=int(value))
+
+
+def loop(first, last):
+    """Decorates the body of a loop that the device runs. Python calls the body once."""
+    low, high = ends(first)[0], ends(last)[1] - 1
+
+    def run(body):
+        if low <= high:
+            nl.fori_loop(raw(first), raw(last), lambda i: body(Number(i, low, high)), unroll=False)
+
+    return run
 
 
 def wrap(number, bits):
@@ -17,117 +149,242 @@ def elements(shape):
     return count
 
 
-def new_output(like, keep_values):
+def divide_among_cores(*counts):
+    """Given the tiles along each axis, says for each whether the cores divide it. One is."""
+    idle = [count % 2 / count for count in counts]
+    return [nl.num_programs() == 2 and n == idle.index(min(idle)) for n in range(len(counts))]
+
+
+def wait_for_both(memory):
+    if nl.num_programs() == 2:
+        lnc.core_barrier(data=memory, cores=(0, 1))
+
+
+def new_output(like, name, keep_values):
     """A result. It starts as a copy if the kernel reads it, or may leave some of it unwritten."""
-    if elements(like.shape) == 0:
+    size = elements(like.shape)
+    if size == 0:
         return like
-    output = nl.ndarray(like.shape, dtype=like.dtype, buffer=nl.shared_hbm)
+    output = nl.ndarray(like.shape, dtype=like.dtype, buffer=nl.shared_hbm, name=name)
     if keep_values:
-        nisa.dma_copy(dst=output, src=like)
+        start, stop = (size * (nl.program_id() + n) // nl.num_programs() for n in (0, 1))
+        if start < stop:
+            dst, src = (memory.reshape((size,))[start:stop] for memory in (output, like))
+            nisa.dma_copy(dst=dst, src=src)
+        wait_for_both(output)
     return output
 
 
-def runs(offsets, least_step):
-    """Cuts offsets into evenly spaced runs, each [start, count, offset, step]. None is a gap."""
+def own_copy(output, like):
+    """Where the second core only repeats the first one's work, it does so on a copy of its own."""
+    if nl.program_id() == 0 or elements(like.shape) == 0:
+        return output
+    spare = nl.ndarray(like.shape, dtype=like.dtype, buffer=nl.private_hbm)
+    nisa.dma_copy(dst=spare, src=like)
+    return spare
+
+
+def each_tile(memory, body):
+    """Calls `body(tile's shape, place)` in a loop over all of a memory. The cores take turns."""
+    size = elements(memory.shape)
+    width = max(n for n in range(1, 513) if size % n == 0)
+    rows = range(128 * nl.program_id(), 128 * nl.program_id() + 128)
+
+    @loop(0, -(-size // (256 * width)))
+    def _(turn):
+        body((size // width, width), ((Moved(rows, 256, turn), range(width)), (0, 1)))
+
+
+def second_sum(output, name):
+    """Zeros for the second core to add to, since no addition in memory is atomic."""
+    if nl.num_programs() == 1 or elements(output.shape) == 0:
+        return output
+    zeros = nl.ndarray(output.shape, dtype=output.dtype, buffer=nl.shared_hbm, name=name)
+
+    def clear(shape, place):
+        tile = nl.ndarray((128, shape[1]), dtype=output.dtype, buffer=nl.sbuf)
+        nisa.memset(dst=tile, value=0 if output.dtype == nl.int32 else -0.0)
+        store(zeros.reshape(shape), tile, *place)
+
+    each_tile(zeros, clear)
+    wait_for_both(zeros)
+    return zeros
+
+
+def join_sums(output, second):
+    def add(shape, place):
+        a, b = (nl.ndarray((128, shape[1]), dtype=output.dtype, buffer=nl.sbuf) for _ in range(2))
+        load(a, output.reshape(shape), *place)
+        load(b, second.reshape(shape), *place)
+        nisa.tensor_tensor(dst=a, data1=a, data2=b, op=nl.add)
+        store(output.reshape(shape), a, *place)
+
+    if second is not output:
+        wait_for_both(output)
+        wait_for_both(second)
+        each_tile(output, add)
+
+
+def needs(line, at, size):
+    """The least and the greatest `line.by` for which `at` lies in [0, size), which may be None.
+
+    Each is None if it always holds. The answer is None if no `line.by` will do.
+    """
+    low, high = ends(line.by)
+    first, last = -(at // line.unit), high if size is None else (size - 1 - at) // line.unit
+    if max(first, low) > min(last, high):
+        return None
+    return (first if first > low else None, last if last < high else None)
+
+
+def runs(lines, positions, least_step):
+    """Cuts positions into evenly spaced runs, each of which is wholly inside a memory or outside.
+
+    Each line comes with its dimension's size and stride. A run is [start, count, offset, step,
+    what it needs of each line].
+    """
     found = []
-    for position, offset in enumerate(offsets):
-        if offset is None:
+    for start, position in enumerate(positions):
+        limits = [needs(line, line.fixed[position], size) for line, size, _ in lines]
+        if None in limits:
             continue
-        if found and found[-1][0] + found[-1][1] == position:
-            _, count, first, step = run = found[-1]
+        offset = sum(line.fixed[position] * stride for line, _, stride in lines)
+        if found and found[-1][0] + found[-1][1] == start and found[-1][4] == limits:
+            _, count, first, step, _ = run = found[-1]
             if count == 1 and offset - first >= least_step:
                 run[3] = step = offset - first
             if offset == first + count * step:
                 run[1] += 1
                 continue
-        found.append([position, 1, offset, 1])
+        found.append([start, 1, offset, 1, limits])
     return found
 
 
-def transfers(tile, memory, index, dims, least_step):
-    """Pairs the parts of a tile with the parts of a memory that they stand for.
+def inside(lines, limits):
+    """The tests that are left for the device."""
+    tests = []
+    for (line, _, _), (first, last) in zip(lines, limits):
+        tests += [] if first is None else [line.by >= first]
+        tests += [] if last is None else [line.by <= last]
+    return tests
 
-    `index` has an entry for each dimension of the memory: an integer, or a sequence that runs
-    along the tile's dimension in `dims`. Whatever lies outside the memory is left out, so a ragged
-    tile gives one smaller pair.
+
+def transfers(tile, memory, index, dims, tests, rows, least_step):
+    """Lists a tile's parts, each with its place in a memory, and whether it is sure to be there.
+
+    `index` has an entry for each dimension of the memory: a number, or a sequence that runs along
+    the tile's dimension in `dims`. The `tests` are more such entries, which must be positive.
+    `rows` adds an offset for each partition. What lies outside the memory is left out: by Python
+    if it can tell, and else by an offset that makes the DMA skip it. Neither takes a branch.
     """
-    rows = max([len(at) for at, dim in zip(index, dims) if dim == 0], default=1)
-    if rows > 128:  # The tile's second dimension counts blocks of 128 rows.
-        pairs = []
-        for block in range(rows // 128):
-            part = slice(128 * block, 128 * (block + 1))
-            places = [at[part] if dim == 0 else at for at, dim in zip(index, dims)]
-            pairs += transfers(tile[:, block], memory, places, dims, least_step)
-        return pairs
-    base, offsets = 0, [[0] * size for size in tile.shape]
-    for n, (at, dim) in enumerate(zip(index, dims)):
-        size, stride = memory.shape[n], elements(memory.shape[n + 1 :])
-        if dim is not None:
-            offsets[dim] = [
-                offset + i * stride if offset is not None and 0 <= i < size else None
-                for offset, i in zip(offsets[dim], at)
-            ]
-        elif 0 <= at < size:
-            base += at * stride
+    size = elements(memory.shape)
+    lines, origin = {dim: [] for dim in (None, *dims, *range(len(tile.shape)))}, 0
+    for n, (at, dim) in enumerate(zip((*index, *tests), dims)):
+        if not isinstance(at, Moved):
+            at = Moved([0], 1, at) if dim is None else Moved(at, 1, 0)
+        if n >= len(index):
+            lines[dim].append((Moved([x - 1 for x in at.fixed], at.unit, at.by), None, 0))
         else:
-            return []
-    boxes = [[]]
-    for along in offsets:
-        pieces = runs(along, least_step)
-        boxes = [[*box, run] for box in boxes for run in pieces]
-    return [
-        (
-            tile[tuple(slice(start, start + count) for start, count, _, _ in box)],
-            memory.ap(
-                pattern=[[step, count] for _, count, _, step in box],
-                offset=base + sum(offset for _, _, offset, _ in box),
-            ),
-        )
-        for box in boxes
-    ]
+            stride = elements(memory.shape[n + 1 :])
+            lines[dim].append((at, memory.shape[n], stride))
+            origin = at.by * (at.unit * stride) + origin
+    blocks = max([len(line.fixed) // 128 for line, _, _ in lines[0]], default=0)
+    found = []
+    for block in range(max(blocks, 1) if size else 0):  # The second dimension may count blocks.
+        part = tile[:, block] if blocks > 1 else tile
+        boxes = [([], inside(lines[None], run[4])) for run in runs(lines[None], [0], 0)]
+        for dim, length in enumerate(part.shape):
+            start = 128 * block * (dim == 0)
+            pieces = runs(lines[dim], range(start, start + length), least_step)
+            if dim == 0 and rows is not None:
+                pieces = [[0, length, 0, 1, []]]
+            pieces = [(run, inside(lines[dim], run[4])) for run in pieces]
+            boxes = [([*box, run], held + more) for box, held in boxes for run, more in pieces]
+        for box, held in boxes:
+            offset = origin + sum(run[2] for run in box)
+            for test in held:
+                offset = either(test, offset, size)
+            place = window(memory, [[step, count] for _, count, _, step, _ in box], offset, rows)
+            found.append((part[tuple(slice(run[0], run[0] + run[1]) for run in box)], place, held))
+    return found
 
 
-def load(dst, src, index, dims):
-    """Reads a tile, with zeros where it reaches outside the memory. See `transfers`."""
-    pairs = transfers(dst, src, index, dims, least_step=0)
-    if sum(elements(part.shape) for part, _ in pairs) < elements(dst.shape):
+def window(memory, pattern, offset, rows):
+    """A view of a memory's elements. One that starts past their end is skipped."""
+    column = memory.reshape((elements(memory.shape), 1))
+    if rows is None and isinstance(offset, Number):
+        return column.ap(pattern=pattern, scalar_offset=offset.scalar, indirect_dim=0)
+    if rows is None:
+        return memory.ap(pattern=pattern, offset=offset)
+    if isinstance(offset, Number):
+        moved = nl.ndarray(rows.shape, dtype=nl.int32, buffer=nl.sbuf)
+        spread(moved, offset)
+        nisa.tensor_tensor(dst=moved, data1=moved, data2=rows, op=nl.add)
+        rows, offset = moved, 0
+    rows = rows.view(nl.uint32)
+    return column.ap(pattern=pattern, offset=offset, vector_offset=rows, indirect_dim=0)
+
+
+def load(dst, src, index, dims, tests=(), rows=None):
+    """Reads a tile. Without `rows`, it has zeros where nothing is read. See `transfers`."""
+    found = transfers(dst, src, index, dims, tests, rows, least_step=0)
+    sure = sum(elements(part.shape) for part, _, held in found if not held)
+    if rows is None and sure < elements(dst.shape):
         nisa.memset(dst=dst, value=0)
-    for part, place in pairs:
-        nisa.dma_copy(dst=part, src=place)
+    for part, place, held in found:
+        mode = nisa.oob_mode.skip if held or rows is not None else nisa.oob_mode.error
+        nisa.dma_copy(dst=part, src=place, oob_mode=mode)
 
 
-def store(dst, src, index, dims):
+def store(dst, src, index, dims, tests=(), rows=None):
     """Writes the part of a tile that lies inside the memory. See `transfers`."""
-    for part, place in transfers(src, dst, index, dims, least_step=1):
-        nisa.dma_copy(dst=place, src=part)
+    for part, place, held in transfers(src, dst, index, dims, tests, rows, least_step=1):
+        mode = nisa.oob_mode.skip if held or rows is not None else nisa.oob_mode.error
+        nisa.dma_copy(dst=place, src=part, oob_mode=mode)
 
 
-def rows_of(memory, rows, width, word, words):
-    """One row of `width` numbers for each partition. Of each number's words, it takes one."""
-    table = memory.reshape((elements(memory.shape) // (width * words), width * words))
-    assert table.shape[0] < 2**31, "computed indices have 32 bits"
-    pattern = [[width * words, rows.shape[0]], [words, width]]
-    return table.ap(pattern=pattern, offset=word, vector_offset=rows, indirect_dim=0)
+class Cache:
+    """Keeps tiles in SBUF, by the steps of loops. The steps that find no room share a last slot."""
 
+    def __init__(self, tiles, counts, room):
+        self.tiles, self.counts, self.slots = tiles, counts, min(elements(counts), room)
+        self.filled, *self.kept = [
+            nl.ndarray((shape[0], self.slots + 1, elements(shape[1:])), dtype=dtype, buffer=nl.sbuf)
+            for shape, dtype in [((1, 1), nl.int32), *tiles]
+        ]
+        nisa.memset(dst=self.filled, value=0)
 
-def gather(dst, src, rows, word=0, words=1):
-    """Each partition reads the row that `rows` names, unless there is no such row."""
-    if elements(src.shape) > 0:
-        place = rows_of(src, rows, dst.shape[1], word, words)
-        nisa.dma_copy(dst=dst, src=place, oob_mode=nisa.oob_mode.skip)
+    def fetch(self, steps, make):
+        """The steps are the same on both cores, so both take the same branch."""
+        slot = 0
+        for step, count in zip(steps, self.counts):
+            slot = raw(step) + slot * min(count, self.slots)
+            slot = nisa.scalar_alu(data1=slot, data2=self.slots, op=nl.minimum)
 
+        def part(tile):
+            pattern = [[elements(tile.shape[1:]), tile.shape[0]], [1, tile.shape[2]]]
+            return tile.ap(pattern=pattern, scalar_offset=slot, indirect_dim=1)
 
-def scatter(dst, src, rows, word=0, words=1):
-    """Each partition writes the row that `rows` names, unless there is no such row."""
-    if elements(dst.shape) > 0:
-        place = rows_of(dst, rows, src.shape[1], word, words)
-        nisa.dma_copy(dst=place, src=src, oob_mode=nisa.oob_mode.skip)
+        def fill():
+            for kept, tile in zip(self.kept, make()):
+                nisa.tensor_copy(dst=part(kept), src=tile)
+            nisa.scalar_store(dst=flag, value=slot < self.slots, engine=nisa.engine.vector)
+            nisa.tensor_copy(dst=part(self.filled), src=flag)
+
+        flag = nl.ndarray((1, 1), dtype=nl.int32, buffer=nl.sbuf)
+        nisa.tensor_copy(dst=flag, src=part(self.filled))
+        nl.if_else(nisa.scalar_load(src=flag) == 0, fill)
+        found = [nl.ndarray(shape, dtype=dtype, buffer=nl.sbuf) for shape, dtype in self.tiles]
+        for kept, tile in zip(self.kept, found):
+            nisa.tensor_copy(dst=tile, src=part(kept))
+        return found
 
 
 def replicate(tile):
     """Copies the first partition to all the others."""
     for start in range(0, tile.shape[0], 32):
-        nisa.nc_stream_shuffle(dst=tile[start : start + 32], src=tile[:1], shuffle_mask=[0] * 32)
+        quarter = tile[start : min(start + 32, tile.shape[0])]
+        nisa.nc_stream_shuffle(dst=quarter, src=tile[:1], shuffle_mask=[0] * 32)
 
 
 def transpose(dst, src):
@@ -142,15 +399,17 @@ def transpose(dst, src):
 def keep_where(tile, pattern, channel_multiplier, offset, fill):
     """`tile` where a linear function of the position is at least 0, and `fill` elsewhere.
 
-    Most tiles lie on one side of a mask's edge. For those that it keeps, nothing is issued.
+    If Python can tell that all of it is kept, nothing is issued.
     """
+    line = offset if isinstance(offset, Moved) else Moved(offset, 1, 0)
     spans = [step * (count - 1) for step, count in [[channel_multiplier, tile.shape[0]], *pattern]]
-    if offset + sum(min(span, 0) for span in spans) >= 0:
+    all_from = -((line.fixed + sum(min(span, 0) for span in spans)) // line.unit)
+    some_from = -((line.fixed + sum(max(span, 0) for span in spans)) // line.unit)
+    if ends(line.by)[0] >= all_from:
         return tile
     masked = nl.ndarray(tile.shape, dtype=tile.dtype, buffer=nl.sbuf)
-    if offset + sum(max(span, 0) for span in spans) < 0:
-        nisa.memset(dst=masked, value=fill)
-    else:
+    offset = least(most(line.by, some_from - 1), all_from) * line.unit + line.fixed
+    if not isinstance(offset, Number):
         nisa.affine_select(
             dst=masked,
             pattern=pattern,
@@ -160,4 +419,14 @@ def keep_where(tile, pattern, channel_multiplier, offset, fill):
             cmp_op=nl.greater_equal,
             offset=offset,
         )
+        return masked
+    whole = nl.ndarray((tile.shape[0], 1), dtype=nl.int32, buffer=nl.sbuf)
+    edge = nl.ndarray((tile.shape[0], 1), dtype=nl.float32, buffer=nl.sbuf)
+    kept = nl.ndarray(tile.shape, dtype=nl.int32, buffer=nl.sbuf)
+    spread(whole, -offset)
+    nisa.tensor_copy(dst=edge, src=whole)
+    nisa.iota(dst=kept, pattern=pattern, channel_multiplier=channel_multiplier)
+    nisa.tensor_scalar(dst=kept, data=kept, op0=nl.greater_equal, operand0=edge)
+    nisa.memset(dst=masked, value=fill)
+    nisa.tensor_copy_predicated(dst=masked, src=tile, predicate=kept.view(nl.uint32))
     return masked

@@ -61,6 +61,18 @@ class Source:
         finally:
             self.depth -= 1
 
+    @contextlib.contextmanager
+    def function(self, header: str, decorator: str) -> Iterator[None]:
+        self.lines += [""] * bool(self.lines[-1] and not self.lines[-1].endswith(":"))
+        if decorator:
+            self.line(f"@{decorator}")
+        with self.block(f"def {header}"):
+            before = len(self.lines)
+            yield
+            if len(self.lines) == before:
+                self.line("pass")
+        self.lines += [""] * bool(self.lines[-1])
+
 
 def printable(text: str) -> str:
     """Text that cannot end its line."""
@@ -116,7 +128,7 @@ def _opened(text: str) -> tuple[str, str, str]:
     for at in reversed(range(len(body)) if body[-1] in _CLOSING.values() else ()):
         depth += (body[at] in _CLOSING.values()) - (body[at] in _CLOSING)
         if depth == 0:
-            if re.fullmatch(r"([\w, ]+ = |for \w+ in |def )?[\w.]*", body[:at]):
+            if re.fullmatch(r"([\w, ]+ = |for \w+ in |def |@)?[\w.]*", body[:at]):
                 return body[: at + 1], body[at + 1 : -1], body[-1] + colon
             break
     head = re.match(r"if |return |assert |.*? = |", body)
@@ -136,11 +148,11 @@ def _split(text: str, separator: str) -> list[str]:
 
 
 def used_functions(library: Mapping[str, str], text: str) -> list[str]:
-    """The sources in `library` that `text` calls, directly or not, in the library's order."""
+    """The sources in `library` that `text` uses, directly or not, in the library's order."""
     found: set[str] = set()
     queue = [text]
     while queue:
-        fresh = set(re.findall(r"(?<![\w.])(\w+)\(", queue.pop())) & set(library) - found
+        fresh = set(re.findall(r"(?<![\w.])(\w+)[()]", queue.pop())) & set(library) - found
         found |= fresh
         queue += [library[name] for name in fresh]
     return [source for name, source in library.items() if name in found]

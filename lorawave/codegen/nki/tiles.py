@@ -14,7 +14,8 @@ from lorawave.dsl import ops
 
 _STREAMED = 512  # Along contiguous memory, in a kernel without products.
 _WIDE = 1024  # The columns of a product. The other operand is read once for each such tile.
-_LARGEST = PARTITIONS * _WIDE  # Elements of one value.
+_DEEP = 512  # What a step of a loop sums in PSUM, before it adds that to a tile in SBUF.
+_LARGEST = PARTITIONS * _WIDE  # Elements of one value, with a deep axis counted as 128 long.
 
 
 def orders(program: g.Program, spec: abi.Specialization) -> dict[str, list[int]]:
@@ -52,6 +53,9 @@ def candidates(program: g.Program, orders: Mapping[str, Sequence[int]]) -> Itera
                 chosen[axes[0]] //= 2
             else:
                 break
+    if not any(node.target is ops.matters for node in nodes):
+        deep = {axis: _DEEP for axis in _depths(products) if chosen.get(axis) == PARTITIONS}
+        chosen |= tiling.limited(program, deep)
     while True:
         yield tiling.with_tiles(program, chosen, _padded)
         longest = max(chosen.values(), default=1)
@@ -64,6 +68,12 @@ def _preferred(axis: str, products: list[fx.Node]) -> int:
     """An axis that every product merely batches over gains nothing from a tile."""
     roles = [sum(axis in ops.axes(x) for x in g.args(product)) for product in products]
     return 1 if any(roles) and 2 not in roles else PARTITIONS
+
+
+def _depths(products: list[fx.Node]) -> set[str]:
+    """The axes that products sum over, and that none of their results has."""
+    summed = {axis for product in products for axis in ops.contracted(*g.args(product))}
+    return summed.difference(*map(ops.axes, products))
 
 
 def _padded(axis: str, tile: int) -> int:

@@ -157,7 +157,8 @@ class _Words(Rewriter):
             return self.loop(node)
         if node.target in (ops.read, ops.write) and ops.dtype(old[0]) == i64:
             memory, indices = g.map_nodes(old[:2], self.new.__getitem__)
-            places = [(memory, (*indices, ops.Index(b.constant(n, i32)))) for n in range(2)]
+            own, extra = indices[: len(ops.axes(old[0]))], indices[len(ops.axes(old[0])) :]
+            places = [(memory, (*own, ops.Index(b.constant(n, i32)), *extra)) for n in range(2)]
             if node.target is ops.read:
                 return Long(*(Term(b, b.emit(ops.read, *place)) for place in places))
             for place, word in zip(places, self.value(old[2])):

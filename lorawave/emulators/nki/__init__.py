@@ -1,4 +1,4 @@
-"""A strict NumPy simulator for AWS NKI source, modelled on one trn2 core.
+"""A strict NumPy simulator for AWS NKI source, modelled on trn2's cores.
 
 It follows AWS's documentation and has not been compared with hardware. Where the documentation
 forbids something, the simulator refuses it; where it leaves a value undefined, the value is NaN.

@@ -1,14 +1,19 @@
-"""The state of the simulated core: its limits, its memory use and what it has counted."""
+"""A simulated core: its limits, its memory use, the program that was traced for it, and its counts.
+
+As in NKI, the source runs once for each core, and only records instructions. They run afterwards.
+"""
 
 from __future__ import annotations
 
 import functools
 import gc
+import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import ParamSpec
+from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
 
@@ -32,7 +37,8 @@ class Counts:
     """What a run cost. Adding two gives the cost of running one after the other.
 
     A multiply-add is two flops, and a transpose costs as much as the product with an identity
-    that performs it. `peak_sbuf_bytes` is per partition.
+    that performs it. `peak_sbuf_bytes` is per partition. `instructions` are those that ran, and
+    `program_size` those that a core holds, with a loop's body once. `cores` has each core's part.
     """
 
     matmul_flops: int = 0
@@ -43,6 +49,8 @@ class Counts:
     instructions: Counter[str] = field(default_factory=Counter)
     peak_sbuf_bytes: int = 0
     peak_psum_banks: int = 0
+    program_size: int = 0
+    cores: tuple[Counts, ...] = field(default=(), compare=False)
 
     def __add__(self, other: Counts) -> Counts:
         return Counts(
@@ -54,6 +62,7 @@ class Counts:
             self.instructions + other.instructions,
             max(self.peak_sbuf_bytes, other.peak_sbuf_bytes),
             max(self.peak_psum_banks, other.peak_psum_banks),
+            self.program_size + other.program_size,
         )
 
 
@@ -79,14 +88,75 @@ class Pool:
         self.peak = max(self.peak, self.used)
 
 
-class Core:
-    """One NeuronCore, for the length of one kernel call."""
+class Lease:
+    """Part of a pool, taken for as long as the source can reach a view of its tile."""
 
-    def __init__(self) -> None:
+    def __init__(self, pool: Pool, amount: int) -> None:
+        self.pool, self.amount = pool, 0
+        pool.take(amount)
+        self.amount = amount
+
+    def __del__(self) -> None:
+        self.pool.used -= self.amount
+
+
+class Step(NamedTuple):
+    """`action` gives None, or an iterator if it runs other steps or waits for the other core."""
+
+    action: Callable[[], Iterator[Any] | None]
+    name: str
+    line: tuple[str, int] | None
+
+
+@dataclass(eq=False)
+class Block:
+    """A kernel's steps, or those of a loop's body or a branch. It is open while it is traced."""
+
+    steps: list[Step] = field(default_factory=list)
+    is_open: bool = True
+
+
+class Core:
+    """One of `count` NeuronCores, for the length of one kernel call.
+
+    `shared` lists the tensors in shared HBM in the order of their allocation, for all cores.
+    """
+
+    def __init__(self, number: int, count: int, shared: list[Any], files: Container[str]) -> None:
+        self.number, self.count, self.shared, self.files = number, count, shared, files
         self.counts = Counts()
         self.sbuf = Pool("SBUF", "bytes per partition", SBUF_BYTES)
         self.psum = Pool("PSUM", "banks", PSUM_BANKS)
         self.accumulators: dict[str, np.ndarray] = {}  # by engine, one value per partition
+        self.block = Block()
+        self.allocated = 0  # How many of `shared` this core has asked for.
+        self.running: Step | None = None
+
+    def record(self, action: Callable[[], Iterator[Any] | None], name: str = "") -> None:
+        """A step with a name is an instruction."""
+        frame: Any = sys._getframe(1)
+        while frame is not None and frame.f_code.co_filename not in self.files:
+            frame = frame.f_back
+        line = frame and (frame.f_code.co_filename, frame.f_lineno)
+        self.block.steps.append(Step(action, name, line))
+        self.counts.program_size += bool(name)
+
+    @contextmanager
+    def nested(self) -> Iterator[Block]:
+        outer, self.block = self.block, Block()
+        try:
+            yield self.block
+        finally:
+            self.block.is_open, self.block = False, outer
+
+    def run(self, steps: Iterable[Step]) -> Iterator[Any]:
+        """Yields what the other core must agree with: each branch, trip count and barrier."""
+        for step in steps:
+            self.running = step
+            if step.name:
+                self.counts.instructions[step.name] += 1
+            if (inner := step.action()) is not None:
+                yield from inner
 
 
 RUNNING: ContextVar[Core] = ContextVar("core")
@@ -99,17 +169,19 @@ def current() -> Core:
         raise Violation("tensors and instructions exist only inside a kernel") from None
 
 
+def recorded(value: Any) -> Any:
+    """An argument as a step keeps it: safe from later changes, and without a tile's lease."""
+    if type(value) in (list, tuple):
+        return type(value)(map(recorded, value))
+    return value.recorded() if hasattr(value, "recorded") else value
+
+
 def instruction(function: Callable[P, None]) -> Callable[P, None]:
-    """Counts the calls of an `nki.isa` function, and names it in the rules that they break."""
-    name = function.__name__
+    """Makes an `nki.isa` function record its call, which runs later."""
 
     @functools.wraps(function)
     def issue(*args: P.args, **kwargs: P.kwargs) -> None:
-        current().counts.instructions[name] += 1
-        try:
-            function(*args, **kwargs)
-        except Violation as violation:
-            violation.args = (f"{name}: {violation}",)
-            raise
+        named = {key: recorded(value) for key, value in kwargs.items()}
+        current().record(functools.partial(function, *recorded(args), **named), function.__name__)
 
     return issue

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from lorawave.emulators.nki import dtypes
-from lorawave.emulators.nki.core import Violation, current, instruction
+from lorawave.emulators.nki import dtypes, lnc
+from lorawave.emulators.nki.core import P, Violation, current, instruction
 from lorawave.emulators.nki.enums import HBM, SBUF, DgeMode, Engine, OobMode, choose
-from lorawave.emulators.nki.operands import check_same_dtype, constant, located, put
+from lorawave.emulators.nki.operands import check_distinct, check_same_dtype, constant, located
 from lorawave.emulators.nki.operators import SUM, resolve
 from lorawave.emulators.nki.tensor import Tensor
 
@@ -19,65 +20,95 @@ _SOURCES = 16
 
 
 class _End:
-    """One end of a transfer, with its run-time offsets applied."""
+    """One end of a transfer, with its run-time offsets applied.
+
+    It has one part for each offset. `kept` says which of them are not skipped.
+    """
 
     def __init__(self, role: str, value: object, oob_mode: OobMode) -> None:
         choose("oob_mode", oob_mode, *OobMode)
-        self.tensor = tensor = located(role, value, SBUF + HBM)
-        self.parts: list[Tensor | None] = [tensor]  # equal runs of elements; None if skipped
+        self.tensor = self.part = tensor = located(role, value, SBUF + HBM)
+        self.kept, self.indices, self.step = np.ones(1, bool), np.zeros(1, int), 0
         if (indirection := tensor.indirection) is None:
             return
         if indirection.per_partition:
-            tensor = replace(tensor, shape=(1, *tensor.shape[1:]))
-        self.parts = []
-        for index in indirection.indices().tolist():
-            part = tensor.displaced(index * indirection.step)
-            inside = 0 <= index < indirection.size and part.fits()
-            if not inside and oob_mode is OobMode.error:
-                raise Violation(f"the run-time offset of {role}, {index}, is out of bounds")
-            self.parts.append(part if inside else None)
+            self.part = replace(tensor, shape=(1, *tensor.shape[1:]))
+        indices, self.step = indirection.indices(), indirection.step
+        self.kept = (indices >= 0) & (indices < indirection.size)
+        self.indices = indices[self.kept]
+        wrong = indices[~self.kept].tolist() if oob_mode is OobMode.error else []
+        if self.indices.size:  # Only an index is checked, so a part that it starts must fit.
+            ends = int(self.indices.min()), int(self.indices.max())
+            wrong += [n for n in ends if not self.part.displaced(n * self.step).fits()]
+        if wrong:
+            raise Violation(f"the run-time offset of {role}, {wrong[0]}, is out of bounds")
 
-    def present(self) -> np.ndarray:
-        """Which elements are not skipped."""
-        kept = np.array([part is not None for part in self.parts])
-        return kept.repeat(self.tensor.size // len(kept)).reshape(self.tensor.shape)
+    def _parts(self, memory: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        """A view with a part for every index up to the largest, to be indexed by `_chosen`."""
+        part, low = self.part, int(self.indices.min())
+        shape, steps = (int(self.indices.max()) - low + 1, *part.shape), (self.step, *part.steps)
+        start = part.offset + low * self.step
+        return replace(part, shape=shape, steps=steps, offset=start).over(memory, dtype)
+
+    @property
+    def _chosen(self) -> np.ndarray | slice:
+        return self.indices - self.indices.min() if len(self.indices) > 1 else slice(None)
+
+    def get(self, memory: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        """The parts that are kept, out of bytes that are laid out as the allocation's."""
+        return self._parts(memory, dtype)[self._chosen]
+
+    def set(self, memory: np.ndarray, values: np.ndarray) -> None:
+        self._parts(memory, values.dtype)[self._chosen] = values
+
+    def restrict(self, kept: np.ndarray) -> None:
+        """Also skips what the other end does."""
+        if len(kept) > len(self.kept):
+            first, *rest = self.tensor.shape
+            if first != len(kept):
+                raise Violation("both ends of a gather or a scatter need a row for each index")
+            whole = self.part.displaced(int(self.indices[0]) * self.step)
+            self.part, self.step = replace(whole, shape=(1, *rest)), whole.steps[0]
+            self.indices = np.flatnonzero(kept)
+        elif len(kept) == len(self.kept):
+            self.indices = self.indices[kept[self.kept]]
 
     def read(self) -> np.ndarray:
-        if self.tensor.indirection is None:
-            return self.tensor.data
-        values = np.zeros(self.tensor.shape, self.tensor.dtype.storage)
-        for run, part in zip(values.reshape(len(self.parts), -1), self.parts):
-            if part is not None:
-                run[...] = part.data.ravel()
-        return values
+        lnc.note_read(self)
+        values = self.get(self.tensor.allocation.memory, self.tensor.dtype.storage)
+        current().counts.hbm_read_bytes += 0 if self.tensor.on_chip else values.nbytes
+        return values.reshape(-1, *self.tensor.shape[1:])
 
     def write(self, values: np.ndarray) -> None:
-        offsets = [part.offset for part in self.parts if part is not None]
-        if len(set(offsets)) < len(offsets):
+        if len(self.indices) > 1 and len(np.unique(self.indices)) < len(self.indices):
             raise Violation("the indices of a scatter must be distinct")
-        for run, part in zip(np.split(values, len(self.parts)), self.parts):
-            if part is not None:
-                put(part, run)
+        check_distinct(self.part)
+        values = values.reshape(-1, *self.part.shape)
+        lnc.note_write(self, values)
+        self.set(self.tensor.allocation.memory, values)
+        current().counts.hbm_written_bytes += 0 if self.tensor.on_chip else values.nbytes
 
-    def hbm_bytes(self, elements: int) -> int:
-        return 0 if self.tensor.on_chip else elements * self.tensor.dtype.itemsize
+
+def _moves(*ends: _End) -> bool:
+    """Makes every end skip what any does. False if nothing is left."""
+    kept = functools.reduce(np.logical_and, (end.kept for end in ends))
+    if kept.any() and not kept.all():
+        for end in ends:
+            end.restrict(kept)
+    return bool(kept.any())
 
 
-def _deliver(
-    dst: _End, sources: Sequence[_End], values: np.ndarray, axes: Sequence[int] | None = None
-) -> None:
-    """Writes `values` wherever no end of the transfer is skipped, and counts the traffic."""
-    values, moved = values.reshape(dst.tensor.shape), values.size
-    if any(None in end.parts for end in (dst, *sources)):
-        present = dst.present()
-        for source in sources:
-            mask = source.present()
-            present &= (mask.transpose(axes) if axes else mask).reshape(present.shape)
-        values, moved = np.where(present, values, dst.read()), int(present.sum())
-    dst.write(values)
-    counts = current().counts
-    counts.hbm_read_bytes += sum(source.hbm_bytes(moved) for source in sources)
-    counts.hbm_written_bytes += dst.hbm_bytes(moved)
+def _transfer(function: Callable[P, None]) -> Callable[P, None]:
+    """An instruction whose `dst` is known to be written from the time that it is traced."""
+    issue = instruction(function)
+
+    @functools.wraps(function)
+    def noting(*args: P.args, **kwargs: P.kwargs) -> None:
+        if isinstance(dst := args[0] if args else kwargs.get("dst"), Tensor):
+            dst.allocation.written = True
+        issue(*args, **kwargs)
+
+    return noting
 
 
 def _check_sizes(dst: Tensor, src: Tensor) -> None:
@@ -90,7 +121,7 @@ def _check_priority(priority: int | None) -> None:
         raise Violation("priority needs trn3")
 
 
-@instruction
+@_transfer
 def dma_copy(
     dst: Tensor,
     src: Tensor,
@@ -111,10 +142,11 @@ def dma_copy(
         check_same_dtype(dst, src)
     elif engine is not Engine.unknown:
         raise Violation("engine can be chosen only with dge_mode.hwdge")
-    _deliver(target, [source], dtypes.convert(source.read(), src.dtype, dst.dtype))
+    if _moves(target, source):
+        target.write(dtypes.convert(source.read(), src.dtype, dst.dtype))
 
 
-@instruction
+@_transfer
 def dma_transpose(
     dst: Tensor,
     src: Tensor,
@@ -139,10 +171,13 @@ def dma_transpose(
             raise Violation("this mode needs a 2-byte dtype and a last size of at most 128")
         if src.shape[0] % 16 if gathers else src.ndim == 2 and src.shape[0] != 16:
             raise Violation(f"this mode moves 16 rows at a time, but src has {src.shape[0]}")
-    _deliver(target, [source], source.read().transpose(order), order)
+    if gathers and not source.kept.all():
+        raise Violation("a transpose that skips rows is not simulated")
+    if _moves(target, source):
+        target.write(source.read().transpose(order))
 
 
-@instruction
+@_transfer
 def dma_compute(
     dst: Tensor,
     srcs: Sequence[Tensor],
@@ -158,8 +193,9 @@ def dma_compute(
     if scales is not None and len(scales) != len(srcs):
         raise Violation("scales must hold one number for each source")
     target, sources = _End("dst", dst, oob_mode), [_End("a source", s, oob_mode) for s in srcs]
-    total = np.zeros(dst.size, np.float32)
-    for source, scale in zip(sources, scales or [1.0] * len(srcs)):
+    for source in sources:
         _check_sizes(dst, source.tensor)
-        total += dtypes.widen(source.read()).ravel() * constant("a scale", scale)
-    _deliver(target, sources, dtypes.narrow(total, dst.dtype))
+    if _moves(target, *sources):
+        factors = [constant("a scale", scale) for scale in scales or [1.0] * len(srcs)]
+        terms = [dtypes.widen(x.read()).ravel() * factor for x, factor in zip(sources, factors)]
+        target.write(dtypes.narrow(functools.reduce(np.add, terms), dst.dtype))

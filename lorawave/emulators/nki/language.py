@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from lorawave.emulators.nki import arithmetic, dma, dtypes, movement, operands, operators
-from lorawave.emulators.nki.core import Violation
+from lorawave.emulators.nki.core import Violation, current
 from lorawave.emulators.nki.dtypes import DType
 from lorawave.emulators.nki.enums import CHIP, HBM, PSUM, SBUF, MemoryRegion
 from lorawave.emulators.nki.matmul import nc_matmul, nc_transpose
 from lorawave.emulators.nki.operands import Scalar, located
 from lorawave.emulators.nki.operators import Operator
-from lorawave.emulators.nki.tensor import Register, Span, Tensor, allocate, integer
+from lorawave.emulators.nki.tensor import Span, Tensor, allocate, integer
 
 Axis = int | Sequence[int]
 sbuf, psum = MemoryRegion.sbuf, MemoryRegion.psum
@@ -70,7 +70,7 @@ def shared_identity_matrix(
     n: int, dtype: DType = dtypes.uint8, dst: Tensor | None = None
 ) -> Tensor:
     constant = allocate((n, n), dtype, MemoryRegion.private_hbm)
-    operands.store(constant, np.eye(n))
+    current().record(lambda: operands.store(constant, np.eye(n)))
     dst = allocate((n, n), dtype, sbuf) if dst is None else dst
     dma.dma_copy(dst, constant)
     return dst
@@ -142,15 +142,12 @@ def affine_range(start: int, stop: int | None = None, step: int = 1) -> range:
     return range(0, start, step) if stop is None else range(start, stop, step)
 
 
-def fori_loop(
-    lower: int | Register,
-    upper: int | Register,
-    body_fun: Callable[[Register], object],
-    step: int = 1,
-) -> None:
-    start, stop = (end.value if isinstance(end, Register) else end for end in (lower, upper))
-    for index in range(start, stop, step):
-        body_fun(Register(index))
+def program_id(axis: int = 0) -> int:
+    return current().number
+
+
+def num_programs(axes: int = 0) -> int:
+    return current().count
 
 
 def _unary(operator: Operator) -> Callable[..., Tensor]:
@@ -212,7 +209,8 @@ def mean(x: Tensor, axis: Axis, dtype: DType | None = None, keepdims: bool = Fal
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: _elementwise(operator) for name, operator in operators.ALL.items()},
-    **{f.__name__: f for f in (ndarray, full, zeros, ones, empty_like, zeros_like, ds, fori_loop)},
+    **{f.__name__: f for f in (ndarray, full, zeros, ones, empty_like, zeros_like, ds)},
+    **{f.__name__: f for f in (program_id, num_programs)},
     **{f.__name__: f for f in (load, load_transpose2d, store, shared_identity_matrix)},
     **{f.__name__: f for f in (broadcast_to, expand_dims, transpose, matmul, mean)},
     **dict.fromkeys(("affine_range", "sequential_range", "static_range"), affine_range),
@@ -224,7 +222,5 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "is_on_chip": lambda buffer: buffer in CHIP,
     "is_psum": lambda buffer: buffer in PSUM,
     "is_sbuf": lambda buffer: buffer in SBUF,
-    "program_id": lambda axis=0: 0,
-    "num_programs": lambda axes=0: 1,
-    "program_ndim": lambda: 0,
+    "program_ndim": lambda: int(current().count > 1),
 }

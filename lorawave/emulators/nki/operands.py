@@ -114,12 +114,15 @@ def scalar(role: str, value: object, data: Tensor, any_dtype: bool = False) -> n
     return floats(column(role, value, data))
 
 
-def put(dst: Tensor, values: np.ndarray) -> None:
-    """Writes one value, or one for each element, that needs no rounding."""
+def check_distinct(dst: Tensor) -> None:
     if 0 in dst.steps and any(n > 1 and not step for n, step in zip(dst.shape, dst.steps)):
         raise Violation("dst is a broadcast view, so it would be written more than once")
+
+
+def put(dst: Tensor, values: np.ndarray) -> None:
+    """Writes one value, or one for each element, that needs no rounding."""
+    check_distinct(dst)
     dst.data[...] = values.reshape(dst.shape) if values.ndim else values
-    dst.allocation.written = True
     if dst.buffer in PSUM:
         dst.writers[...] = 1
 

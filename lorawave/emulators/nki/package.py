@@ -1,4 +1,4 @@
-"""Stand-ins for the modules `nki`, `nki.isa` and `nki.language`."""
+"""Stand-ins for the modules `nki`, `nki.isa`, `nki.language` and `nki.lnc`."""
 
 from __future__ import annotations
 
@@ -6,10 +6,20 @@ from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from lorawave.emulators.nki import arithmetic, core, dma, dtypes, enums, language, matmul, movement
+from lorawave.emulators.nki import (
+    arithmetic,
+    core,
+    dma,
+    dtypes,
+    enums,
+    language,
+    lnc,
+    matmul,
+    movement,
+    scalars,
+)
 from lorawave.emulators.nki.core import Violation
-from lorawave.emulators.nki.operands import located
-from lorawave.emulators.nki.tensor import Register, Tensor, integer
+from lorawave.emulators.nki.tensor import Tensor
 
 
 class _Absent(Violation, AttributeError):
@@ -41,17 +51,6 @@ def get_nc_version() -> enums.nc_version:
     return enums.nc_version.gen3
 
 
-def register_alloc(x: int | None = None) -> Register:
-    return Register(0 if x is None else integer("x", x))
-
-
-@core.instruction
-def register_load(dst: Register, src: Tensor) -> None:
-    if located("src", src, enums.SBUF + enums.HBM).size != 1 or not src.dtype.is_integer:
-        raise Violation(f"src must be one integer, not {src}")
-    dst.value = src.data.item()
-
-
 _ISA = _StandIn(
     "nki.isa",
     matmul.nc_matmul,
@@ -78,8 +77,12 @@ _ISA = _StandIn(
     movement.nc_n_gather,
     movement.nc_stream_shuffle,
     get_nc_version,
-    register_alloc,
-    register_load,
+    scalars.register_alloc,
+    scalars.register_load,
+    scalars.scalar_load,
+    scalars.scalar_store,
+    scalars.scalar_alu,
+    scalars.NkiScalar,
     enums.engine,
     enums.reduce_cmd,
     enums.dge_mode,
@@ -92,6 +95,8 @@ _ISA = _StandIn(
 _LANGUAGE = _StandIn(
     "nki.language",
     enums.MemoryRegion,
+    scalars.fori_loop,
+    scalars.if_else,
     NkiTensor=Tensor,
     NKIObject=type("NKIObject", (), {}),
     hbm=enums.MemoryRegion.private_hbm,
@@ -110,9 +115,11 @@ _LANGUAGE = _StandIn(
     **{dtype.name: dtype for dtype in dtypes.ALL},
     **language.FUNCTIONS,
 )
+_LNC = _StandIn("nki.lnc", lnc.core_barrier)
 
 MODULES: dict[str, ModuleType] = {
-    "nki": _StandIn("nki", jit, isa=_ISA, language=_LANGUAGE),
+    "nki": _StandIn("nki", jit, isa=_ISA, language=_LANGUAGE, lnc=_LNC),
     "nki.isa": _ISA,
     "nki.language": _LANGUAGE,
+    "nki.lnc": _LNC,
 }

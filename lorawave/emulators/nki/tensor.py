@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lorawave.emulators.nki import dtypes
-from lorawave.emulators.nki.core import BANK_BYTES, PARTITIONS, Pool, Violation, current
+from lorawave.emulators.nki.core import BANK_BYTES, PARTITIONS, Lease, Violation, current
 from lorawave.emulators.nki.dtypes import DType
 from lorawave.emulators.nki.enums import CHIP, SBUF, MemoryRegion, choose
 
@@ -27,33 +27,36 @@ _FREE_DIMENSIONS = 4
 
 
 class Allocation:
-    """Bytes in one memory. On chip they count against its capacity while any view is alive."""
+    """Bytes in one memory. `touched` is what `lnc` remembers of them."""
 
     def __init__(self, memory: np.ndarray, region: MemoryRegion, row_bytes: int = 0) -> None:
-        self.pool: Pool | None = None
         self.memory = memory
         self.region = region
         self.row_bytes = row_bytes
+        self.block = current().block
         self.written = False
-        if region in CHIP:
-            in_sbuf = region in SBUF
-            pool = current().sbuf if in_sbuf else current().psum
-            self.amount = row_bytes if in_sbuf else -(-row_bytes // BANK_BYTES)
-            pool.take(self.amount)
-            self.pool = pool
+        self.touched: np.ndarray | None = None
         # PSUM remembers what wrote each element: see `Tensor.writers`.
         self.writers = np.zeros(memory.size if region is MemoryRegion.psum else 0, np.uint8)
 
-    def __del__(self) -> None:
-        if self.pool is not None:
-            self.pool.used -= self.amount
+    def poison(self, dtype: DType) -> None:
+        self.memory.fill(_POISON_BYTE if dtype.is_integer else _NAN_BYTE)
+        self.writers.fill(0)
 
 
-@dataclass
 class Register:
     """An integer that is known only on the device, so Python cannot compute with it."""
 
-    value: int
+    def __init__(self, value: int = 0) -> None:
+        self.value, self.block = value, current().block
+
+    def __bool__(self) -> bool:
+        raise Violation("a scalar's value is not known while the kernel is traced")
+
+    def recorded(self) -> Register:
+        if not self.block.is_open:
+            raise Violation("a scalar from a loop's body or a branch is used outside it")
+        return self
 
 
 class Span(NamedTuple):
@@ -70,6 +73,9 @@ class Indirection(NamedTuple):
     per_partition: bool
     step: int
     size: int
+
+    def recorded(self) -> Indirection:
+        return self._replace(source=self.source.recorded())
 
     def indices(self) -> np.ndarray:
         if isinstance(self.source, Register):
@@ -113,10 +119,24 @@ def allocate(shape: Sequence[int], dtype: DType, region: MemoryRegion) -> Tensor
         raise Violation(f"a tile needs a partition axis and a free axis, but its shape is {shape}")
     if region in CHIP and shape[0] > PARTITIONS:
         raise Violation(f"a tile spans at most {PARTITIONS} partitions, but its shape is {shape}")
-    row_bytes = math.prod(shape[1:]) * dtype.itemsize
+    core, row_bytes, lease = current(), math.prod(shape[1:]) * dtype.itemsize, None
+    if region in SBUF:
+        lease = Lease(core.sbuf, row_bytes)
+    elif region in CHIP:
+        lease = Lease(core.psum, -(-row_bytes // BANK_BYTES))
     allocation = Allocation(np.empty(shape[0] * row_bytes, np.uint8), region, row_bytes)
-    allocation.memory.fill(_POISON_BYTE if dtype.is_integer else _NAN_BYTE)
-    return Tensor(allocation, dtype, shape, dense_steps(shape))
+    tensor = Tensor(allocation, dtype, shape, dense_steps(shape), lease=lease)
+    if region is MemoryRegion.shared_hbm:
+        core.allocated += 1
+        if core.number:
+            first = core.shared[core.allocated - 1 : core.allocated]
+            if [(x.shape, x.dtype) for x in first] != [(shape, dtype)]:
+                raise Violation("both cores must allocate the same tensors in shared_hbm")
+            return first[0]
+        core.shared.append(tensor)
+    else:
+        core.record(lambda: allocation.poison(dtype))
+    return tensor
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -129,6 +149,16 @@ class Tensor:
     steps: Shape
     offset: int = 0
     indirection: Indirection | None = None
+    lease: Lease | None = None
+
+    def recorded(self) -> Tensor:
+        block = self.allocation.block
+        if not block.is_open:
+            raise Violation("a tensor from a loop's body or a branch is used outside it")
+        if self.buffer is MemoryRegion.psum and block is not current().block:
+            raise Violation("a tile in psum cannot carry values into a loop's body or a branch")
+        indirection = self.indirection and self.indirection.recorded()
+        return replace(self, indirection=indirection, lease=None)
 
     def __repr__(self) -> str:
         return f"a {self.dtype} tensor of shape {self.shape} in {self.buffer.name}"
@@ -150,7 +180,7 @@ class Tensor:
 
     @property
     def on_chip(self) -> bool:
-        return self.allocation.pool is not None
+        return self.allocation.region in CHIP
 
     @property
     def extent(self) -> tuple[int, int]:
@@ -164,14 +194,15 @@ class Tensor:
 
     @property
     def data(self) -> np.ndarray:
-        return self._over(self.allocation.memory, self.dtype.storage)
+        return self.over(self.allocation.memory, self.dtype.storage)
 
     @property
     def writers(self) -> np.ndarray:
         """For each PSUM element: 0 if unwritten, -1 if a matmul wrote it last, otherwise 1."""
-        return self._over(self.allocation.writers, np.dtype(f"i{self.dtype.itemsize}"))
+        return self.over(self.allocation.writers, np.dtype(f"i{self.dtype.itemsize}"))
 
-    def _over(self, memory: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    def over(self, memory: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        """The same view of other bytes."""
         width = dtype.itemsize
         strides = [step * width for step in self.steps]
         return np.ndarray(self.shape, dtype, memory.data, self.offset * width, strides)
@@ -204,7 +235,7 @@ class Tensor:
                 "a view on chip must keep the partition axis first, one partition at a time: its "
                 f"first step is {steps[0]}, not {self.allocation.row_bytes // dtype.itemsize}"
             )
-        return Tensor(self.allocation, dtype, tuple(shape), tuple(steps), offset)
+        return Tensor(self.allocation, dtype, tuple(shape), tuple(steps), offset, None, self.lease)
 
     def __getitem__(self, key: Any) -> Tensor:
         keys = list(key) if type(key) is tuple else [key]
