@@ -19,11 +19,10 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 from lorawave import ops
 from lorawave.dsl.errors import ArgumentError
 from lorawave.integrations.hooks import remove_hooks
-from lorawave.integrations.report import APART, SITE, Candidate
+from lorawave.integrations.report import APART, QUANTISER, SITE, Candidate
 from lorawave.integrations.verdicts import reason_of
 from lorawave.runtime.private import without_function_modes
 
-_KIND = "NNCF quantiser"
 _FUSED = (
     layers.AsymmetricLoraQuantizer,
     layers.AsymmetricLoraNLSQuantizer,
@@ -44,10 +43,10 @@ class _Settings(NamedTuple):
 def candidates(model: nn.Module) -> Iterator[Candidate]:
     for name, module in model.named_modules():
         if type(module) in _FUSED:
-            yield Candidate(name, module, _KIND, _obstacle(module), partial(_install, module))
+            yield Candidate(name, module, QUANTISER, _obstacle(module), partial(_install, module))
         elif isinstance(module, layers.BaseQuantizer):
             reason = f"{type(module).__name__} is not one of NNCF's LoRA quantisers"
-            yield Candidate(name, module, _KIND, reason)
+            yield Candidate(name, module, QUANTISER, reason)
 
 
 def guarded(model: nn.Module, found: list[Candidate]) -> list[Candidate]:

@@ -19,6 +19,8 @@ SITE = "_lorawave"  # The attribute under which a patched module keeps its `Site
 LAYER = "layer"  # The kind of a whole layer, whose modules have sites too.
 LOSS = "loss"  # The kind of a model's head.
 NORM = "norm"  # The kind of the norm after a stack of layers.
+QUANTISER = "NNCF quantiser"
+LIGHT = NORM, QUANTISER  # The kinds without large products.
 # Each has a report of its own, and is never strict.
 APART = {LAYER: "layers whole", NORM: "final norms", LOSS: "heads with their loss"}
 
@@ -73,14 +75,20 @@ class Site:
         From `x`, a LoRA layer's input or a layer and its `Call`, the other calls are guessed.
         `first` stands in for `call` while the case is new.
         """
-        compiling, verdicts = torch.compiler.is_compiling(), self.verdicts
+        compiling, verdicts, light = (
+            torch.compiler.is_compiling(),
+            self.verdicts,
+            self.kind in LIGHT,
+        )
         try:
             if compiling:
-                result = verdicts.on(case[1]) or while_tracing(case) or call()
+                result = verdicts.on(case[1], light) or while_tracing(case) or call()
             else:
                 key = case, emulation.target, torch.is_grad_enabled()
                 if (known := verdicts.get(key, "")) == "":
-                    result = verdicts.first(key, case[1], first or call, x)
+                    result = verdicts.on(case[1], light) or verdicts.first(
+                        key, case[1], first or call, x
+                    )
                 else:
                     result = known or call()
         except (ArgumentError, TargetError) as error:  # About this call's own sizes or tensors.

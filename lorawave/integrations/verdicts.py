@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from lorawave.codegen.targets import GPUS
 from lorawave.compiled import emulation
 from lorawave.dsl.errors import ArgumentError, KernelError, TargetError
 from lorawave.runtime import launch, private
@@ -28,19 +29,16 @@ class Verdicts(dict[Any, str | None]):
     def __reduce__(self) -> tuple[Any, ...]:
         return Verdicts, ()  # A saved model may wake on another machine.
 
-    def on(self, device: torch.device) -> str | None:
-        """Why no kernel runs on `device`, or None."""
+    def on(self, device: torch.device, light: bool = False) -> str | None:
+        """Why a module keeps its code on `device`, or None. A `light` one has no large product."""
         if torch.compiler.is_compiling():
-            return _without_target(device)
-        if device not in self:
-            self[device] = _without_target(device)
-        return self[device]
+            return _against(device, light)
+        if (device, light) not in self:
+            self[device, light] = _against(device, light)
+        return self[device, light]
 
     def first(self, key: Any, device: torch.device, call: Callable[[], Any], x: Any) -> Any:
         """What the first call of a case gives, or the reason against the case."""
-        if reason := self.on(device):
-            self[key] = reason
-            return reason
         if x is not None and self.look_ahead is not None:
             self.look_ahead(x)
         rewind = _rewinder(device)
@@ -68,11 +66,13 @@ def reason_of(error: KernelError) -> str:
 
 
 @torch.compiler.assume_constant_result
-def _without_target(device: torch.device) -> str | None:
+def _against(device: torch.device, light: bool) -> str | None:
     try:
-        launch.target_of(device)
+        gpu = GPUS.get(launch.target_of(device))
     except KernelError as error:
         return reason_of(error)
+    if gpu and gpu.slow_products and not light:
+        return f"on {gpu.name} the model's own products use faster instructions than lorawave's"
     return None
 
 

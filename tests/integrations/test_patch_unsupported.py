@@ -62,6 +62,18 @@ def test_a_device_without_a_target(kind, monkeypatch, launched):
 
 
 @pytest.mark.parametrize("kind", [pytest.param("t5", marks=full), "llama"])
+def test_large_products_stay_with_the_model_where_its_own_are_faster(kind, monkeypatch, launched):
+    monkeypatch.setattr(verdicts.launch, "target_of", lambda _: "sm_100")
+    plain, patched, report = pair(adapted(kind), strict=False)
+    inputs = batch(plain)
+    torch.testing.assert_close(step(patched, inputs), step(plain, inputs))
+    assert not any(" mma(" in kernel.stages["graph"] for kernel in launched)
+    for part in (report, report.layers, report.loss):
+        assert not part.fused and "on sm_100 the model's own products" in str(part)
+    assert not report.norms.unfused
+
+
+@pytest.mark.parametrize("kind", [pytest.param("t5", marks=full), "llama"])
 def test_moving_to_the_meta_device_and_back(kind):
     plain, patched, report = pair(adapted(kind), strict=False)
     inputs = batch(plain, None)
