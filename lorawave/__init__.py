@@ -104,6 +104,8 @@ def __getattr__(name: str) -> Any:
     """The library is imported on first use: the language alone does not need it."""
     if name in ("distributed", "ops", "reference"):
         return importlib.import_module(f"{__name__}.{name}")
+    if name == "function":
+        return importlib.import_module(f"{__name__}.dispatch.function").function
     if name == "export":
         return importlib.import_module(f"{__name__}.integrations.turbine").export
     if name in ("patch", "unpatch"):

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import sympy
+import torch
 from torch import Tensor
 
 from lorawave.codegen import targets
@@ -30,6 +31,7 @@ from lorawave.dsl.types import Const, MemoryType
 from lorawave.passes.split import SplitDefinition
 from lorawave.runtime import overlap
 from lorawave.runtime.binding import Call, Interface, check_tensor, specialize
+from lorawave.runtime.handles import handle_for
 from lorawave.runtime.launch import Launch, target_of
 from lorawave.runtime.private import increment_versions
 from lorawave.runtime.signatures import (
@@ -91,7 +93,7 @@ class Kernel:
 
     def __init__(self, definition: Definition) -> None:
         functools.update_wrapper(self, definition.function)
-        self._definition = definition
+        self._definition, self._handle = definition, handle_for(self)
         self._tunings: tuple[Tuning, ...] = ()
         self._origin: tuple[Kernel, tuple[Any, ...]] | None = None  # What `split` was called with.
         self._fingerprints: dict[Hashable, Fingerprint] = {}
@@ -116,6 +118,11 @@ class Kernel:
         return function.__qualname__
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
+        compiler = torch.compiler
+        if compiler.is_compiling() and (compiler.is_dynamo_compiling() or not interceptor.get()):
+            from lorawave.compiling import launch
+
+            return launch(self, self._definition.flatten(args, kwargs))
         self._run(args, kwargs, None)
 
     def tuned(
@@ -225,18 +232,32 @@ class Kernel:
 
     def _bind(self, values: Sequence[Any]) -> tuple[Program, dict[str, Any], Call]:
         """Checks a call's arguments, and traces the kernel for them."""
-        self._follow_captures()
         definition, dtypes, constants = self._definition, {}, {}
         named = dict(zip(definition.kinds, values))
         for name, kind in definition.kinds.items():
             value = named[name]
             if value is None or kind in (bool, Const):
-                constants[name] = _constant(definition.name, name, value, kind)
+                constants[name] = value
             elif isinstance(kind, MemoryType):
                 if not (isinstance(value, Tensor) and value.dtype in kind.dtypes):
                     check_tensor(definition.name, name, value, kind)
                 dtypes[name] = value.dtype
-        key = tuple(dtypes.items()), tuple((k, v, repr(v)) for k, v in constants.items())
+        program, interface = self._traced(dtypes, constants)
+        return program, constants, interface.bind(named, {})
+
+    def _traced(
+        self, dtypes: Mapping[str, torch.dtype], constants: Mapping[str, Any]
+    ) -> tuple[Program, Interface]:
+        self._follow_captures()
+        definition = self._definition
+        for name, value in constants.items():
+            _check_constant(definition.name, name, value, definition.kinds[name])
+        for name, dtype in dtypes.items():
+            kind: Any = definition.kinds[name]
+            if dtype not in kind.dtypes:
+                example = torch.empty([0] * len(kind.axes), dtype=dtype, device="meta")
+                check_tensor(definition.name, name, example, kind)
+        key = frozenset(dtypes.items()), frozenset((k, v, repr(v)) for k, v in constants.items())
 
         def trace() -> tuple[Program, Interface]:
             program = definition.trace(dtypes, constants)
@@ -244,8 +265,7 @@ class Kernel:
             self._captures = Captures([definition.function, *given]) or None
             return program, Interface.of(program)
 
-        program, interface = remember(self._programs, key, trace)
-        return program, constants, interface.bind(named, {})
+        return remember(self._programs, key, trace)
 
     def _variant(
         self, program: Program, constants: dict[str, Any], call: Call, target: str
@@ -278,7 +298,7 @@ class Kernel:
         return applied(program, self._fitting(program, target, sizes))
 
 
-def _constant(kernel: str, name: str, value: Any, kind: Any) -> Any:
+def _check_constant(kernel: str, name: str, value: Any, kind: Any) -> None:
     problem = f"The compile-time argument '{name}' of '{kernel}'"
     if kind is bool and not isinstance(value, bool | None):
         raise ArgumentError(f"{problem} must be a bool, not {type(value).__name__}.")
@@ -289,7 +309,6 @@ def _constant(kernel: str, name: str, value: Any, kind: Any) -> Any:
             f"{problem} must be immutable, such as a number, a tuple or a function, "
             f"not {type(value).__name__}."
         ) from None
-    return value
 
 
 def kernel(

@@ -2,12 +2,14 @@
 
 import pytest
 from fuzz.case import WrongResult
+from fuzz.gradients import check_gradients
 from fuzz.kernels import generate
 from fuzz.lowered import lowered
 from fuzz.split import split
 
 import lorawave as lw
 from lorawave import passes
+from lorawave.autodiff.reverse import Reverse
 from lorawave.codegen.targets import GPUS
 from lorawave.dsl.errors import ResourceError, TargetError
 
@@ -41,6 +43,24 @@ def test_compiled_code_agrees(place, seed):
 def test_an_emulated_gpu_agrees(seed):
     with lw.emulate(list(GPUS)[seed % len(GPUS)]):
         skip_if_too_large(generate(seed).check())
+
+
+@seeds(30, 400)
+def test_derived_kernels_give_the_interpreters_gradients(seed):
+    with lw.emulate("interpreter"):
+        assert check_gradients(generate(seed)) is None
+
+
+@seeds(2, 40)
+def test_compiled_gradients_agree(place, seed):
+    skip_if_too_large(check_gradients(generate(seed), place.device))
+
+
+def test_dropped_guards_are_caught(monkeypatch):
+    monkeypatch.setattr(Reverse, "_guarded", lambda self, term, *guards: term)
+    with pytest.raises(WrongResult), lw.emulate("interpreter"):
+        for seed in range(20):
+            check_gradients(generate(seed))
 
 
 def test_only_a_kernel_that_does_not_fit_is_excused():

@@ -4,6 +4,8 @@ operator   the definition: its inputs, results, autocast and backward pass
 routes     how a call reaches it: directly, or through autograd, torch.func or torch's dispatcher
 schema     its arguments as the dispatcher takes them
 plan       its allocations and launches for one signature, which every route ends in
+function   `lw.function`, which makes such an operator of a user's kernel
+variant    what that allocates and launches
 """
 
 from lorawave.dispatch.operator import Operator, operator

@@ -42,10 +42,12 @@ class Operator(Generic[In, Out]):
 
     `outputs`   the results that are differentiable. The others serve the backward pass. One with
                 an input's name is saved instead of that input, unless it is None.
-    `unsaved`   the inputs and results that the backward pass does without.
+    `unsaved`   the inputs and results that the backward pass does without, or a function that
+                gives them from the inputs and the names of those that want a gradient.
     `adds`      for an input that is only added to an output, that output. They share a gradient.
     `autocast`  the inputs that torch's autocast would cast for a product.
     `check`     raises for wrong inputs, once for each signature.
+    `replayed`  sees the inputs of each call from a traced graph, and raises if that is out of date.
     `refusal`   says in the caller's terms why a kernel does not fit, given the inputs and a test of
                 whether others would.
     """
@@ -55,11 +57,12 @@ class Operator(Generic[In, Out]):
         name: str,
         forward: Body[In, Out],
         outputs: Sequence[str] = (),
-        unsaved: Sequence[str] = (),
+        unsaved: Sequence[str] | Callable[[In, frozenset[str]], Sequence[str]] = (),
         adds: Mapping[str, str] | None = None,
         autocast: Sequence[str] = (),
         check: Callable[[In], None] = lambda _: None,
         refusal: Callable[[In, Fits], str] | None = None,
+        replayed: Callable[[In], None] | None = None,
     ) -> None:
         inputs, *wanted, results = typing.get_type_hints(forward).values()
         self.inputs = typing.cast(Structure, Structure.of(inputs, {}))
@@ -67,7 +70,8 @@ class Operator(Generic[In, Out]):
         self.fields = list(self.results.leaves)
         self.forward: Any = forward
         self.takes_wanted, self.check, self.refusal = bool(wanted), check, refusal
-        self.outputs, self.unsaved, self.adds = outputs, unsaved, dict(adds or {})
+        self.outputs, self.adds, self.replayed = outputs, dict(adds or {}), replayed
+        self.unsaved = unsaved if callable(unsaved) else lambda *_: unsaved
         self.names = list(self.inputs.leaves)
         self.tensors = [key for key, kind in self.inputs.leaves.items() if kind in TENSORS]
         assert len(self.tensors) < 64, "Each has a bit in one integer."
@@ -153,6 +157,10 @@ class _Forward(Routine):
 
     def check(self, values: Sequence[Any]) -> None:
         self.operator.check(self.operator.inputs.build(values[:-1]))
+
+    def replayed(self, values: Sequence[Any]) -> None:
+        if self.operator.replayed:
+            self.operator.replayed(self.operator.inputs.build(values[:-1]))
 
     def plan(self, values: Sequence[Any]) -> Plan:
         try:
@@ -249,7 +257,7 @@ class _Handover:
         self.wanted = values[-1] & ~sum(1 << operator.tensors.index(key) for key in operator.adds)
         self.sources_of = picker([n for n, key in enumerate(operator.names) if key in wanted])
         given = [*values[:-1], *results]
-        left = {*operator.unsaved, *operator.adds}
+        left = {*operator.unsaved(operator.inputs.build(values[:-1]), wanted), *operator.adds}
         replaced = {key for key, x in zip(fields, results) if x is not None}
         self._places = [
             n

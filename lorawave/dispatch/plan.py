@@ -181,6 +181,12 @@ class _Recorder(TorchFunctionMode):
         elif args and isinstance(args[0], Tensor) and _shares_memory(parts[0], args[0]):
             for view in parts:
                 setattr(view, _MARK, _base(args[0]))
+        elif not isinstance(result, Tensor):
+            self._torch_step(func, args, kwargs, whole := self._new_slot())
+            for n, part in enumerate(parts):
+                self._marked(part, slot := self._new_slot())
+                self._used.add(whole)
+                self._assign(slot, lambda slots, n=n: slots[whole][n])  # type: ignore[misc]
         else:
             self._marked(result, slot := self._new_slot())
             if func in _EMPTY or func in _ZEROS:

@@ -7,6 +7,7 @@ it. A mode, a tracer or a tensor subclass gets a custom operator, which ends in 
 from __future__ import annotations
 
 import abc
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ from lorawave.runtime.signatures import BySignature, addresses, picker
 
 _PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
 _ABSENT = torch.float64  # No kernel has it, so an empty result of this dtype can stand for None.
+_taken = Counter[str]()  # Users' kernels may share a name with each other, or with the library.
 
 
 class Routine(abc.ABC):
@@ -34,8 +36,9 @@ class Routine(abc.ABC):
         self._tensors_of = picker([n for n, x in enumerate(self._schema.kinds) if x == "tensor"])
         self._others_of = picker([n for n, x in enumerate(self._schema.kinds) if x != "tensor"])
         self._plans: BySignature[Plan] = BySignature()
+        _taken[name] += 1
         self._op = torch.library.custom_op(
-            f"lorawave::{name}",
+            f"lorawave::{name}" + f"_{_taken[name]}" * (_taken[name] > 1),
             self._implementation,
             mutates_args=(),
             schema=f"({ARGUMENTS}) -> ({', '.join(['Tensor'] * results)})",
@@ -51,6 +54,9 @@ class Routine(abc.ABC):
 
     def check(self, values: Sequence[Any]) -> None:  # noqa: B027
         """Sees each new signature first, whatever its arguments are."""
+
+    def replayed(self, values: Sequence[Any]) -> None:  # noqa: B027
+        """Sees each call that comes through torch's dispatcher."""
 
     def plan(self, values: Sequence[Any]) -> Plan:
         return Plan(self.body, values)
@@ -115,7 +121,7 @@ class Routine(abc.ABC):
         return (results,) if isinstance(results, Tensor) else results
 
     def _implementation(self, *given: Any) -> Any:
-        values = self._schema.unpacked(given)
+        self.replayed(values := self._schema.unpacked(given))
         plan = None if jit.interceptor.get() else self.planned(values)
         return _padded(plan.run(values) if plan else self.body(values), values)
 

@@ -21,7 +21,7 @@ from lorawave.dsl.tracing import current
 from lorawave.dsl.types import f32
 from lorawave.dsl.values import Value, convert
 
-_LANGUAGE = SimpleNamespace(select=select, **FUNCTIONS)
+LANGUAGE = SimpleNamespace(select=select, **FUNCTIONS)
 
 
 def _is_float(node: fx.Node) -> bool:
@@ -50,7 +50,7 @@ def derivative(result: Value, variable: Value) -> Value:
             )
         if not isinstance(op := node.target, ops.Elementwise) or op.slopes is None:
             return None
-        partials = op.slopes(_LANGUAGE, Value(node), *map(Value, operands))
+        partials = op.slopes(LANGUAGE, Value(node), *map(Value, operands))
         pairs = zip(partials, map(slopes.get, operands))
         terms = [outer * inner for outer, inner in pairs if inner is not None]
         return sum(terms[1:], terms[0]) if terms else None

@@ -32,7 +32,9 @@ def is_authored(file: str) -> bool:
         return file.startswith(_LIBRARY)
     if file.startswith((*_TOOLS, "<frozen")):
         return False
-    return not file.endswith(("/contextlib.py", "/functools.py"))
+    return not file.endswith(
+        ("/contextlib.py", "/functools.py", "/threading.py", "/futures/thread.py")
+    )
 
 
 def _generated(frame: FrameType) -> bool:

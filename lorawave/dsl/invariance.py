@@ -235,6 +235,12 @@ def _picks_slab(index: fx.Node, memory: fx.Node, dim: int) -> bool:
     return size.target is ops.size and size.args == (ops.axes(memory)[dim],)
 
 
+def unproven(program: g.Program, axis: str) -> set[fx.Node]:
+    """The values and the stores that may depend on the axis's tile size."""
+    walk = _Walk(program, axis)
+    return {*filter(walk.kinds.get, walk.kinds), *walk.wrong, *walk.suspects}
+
+
 def dependent_store(program: g.Program, axis: str) -> tuple[str, Location | None] | None:
     """The memory and the line of a store that depends on the axis's tile size."""
     known = _verdicts.setdefault(program.graph, {})

@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from lorawave.dsl.errors import KernelError, author_location
+
 T = TypeVar("T")
 
 
@@ -169,7 +171,11 @@ def versions(tensors: Iterable[Tensor | None]) -> list[int]:
 def unobserved(function: Callable[[], T]) -> T:
     """Calls it on real tensors, even while the caller is traced. Modes belong to their thread."""
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function).result()
+        try:
+            return pool.submit(function).result()
+        except KernelError as error:
+            error.location = error.location or author_location()
+            raise
 
 
 def custom_op_body(op: Any) -> Callable[..., Any] | None:

@@ -1,6 +1,7 @@
 """Runs generated kernels, each in a worker process that may crash or hang.
 
 python -m tests.fuzz --seeds 0:500 --places cpu,rotate --jobs 2
+python -m tests.fuzz --seeds 0:2000 --places interpreter --gradients
 python -m tests.fuzz --show 17
 """
 
@@ -17,12 +18,13 @@ from lorawave import KernelError
 from lorawave.codegen.targets import GPUS
 
 from ..conftest import Place
-from .case import WrongResult
+from .case import Case, WrongResult
+from .gradients import check_gradients
 from .kernels import generate
 from .lowered import lowered
 
 
-def attempt(seed, name, verbose):
+def attempt(seed, name, verbose, gradients):
     """Gives an outcome (right, skipped, wrong or error) and what to say about it."""
     try:
         case = generate(seed)
@@ -30,7 +32,7 @@ def attempt(seed, name, verbose):
             refusal = case.check(wrap=lambda kernel: lowered(kernel, seed))
         else:
             with Place(name).active() as place:
-                refusal = case.check(place.device)
+                refusal = (check_gradients if gradients else Case.check)(case, place.device)
     except WrongResult as error:
         return "wrong", str(error)
     except Exception as error:
@@ -110,6 +112,7 @@ def main():
         help="cpu, cuda, cuda:sm_80, a target to emulate such as trn2, "
         "rotate (one GPU target for each seed), or lowered (the interpreter after the passes)",
     )
+    parser.add_argument("--gradients", action="store_true", help="check the derived kernels")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--timeout", type=float, default=180, help="seconds for one kernel")
     parser.add_argument("--verbose", action="store_true", help="print tracebacks")
@@ -118,13 +121,14 @@ def main():
     if options.show is not None:
         print(generate(options.show))
         return 0
+    flags = options.verbose, options.gradients
     tasks = [
-        (seed, list(GPUS)[seed % len(GPUS)] if name == "rotate" else name, options.verbose)
+        (seed, list(GPUS)[seed % len(GPUS)] if name == "rotate" else name, *flags)
         for seed in options.seeds
         for name in options.places.split(",")
     ]
     counts = collections.Counter()
-    for (seed, name, _), (outcome, detail) in outcomes(tasks, options.jobs, options.timeout):
+    for (seed, name, *_), (outcome, detail) in outcomes(tasks, options.jobs, options.timeout):
         counts[outcome] += 1
         if outcome != "right":
             print(f"seed {seed} on {name}: {outcome}: {detail}", flush=True)
