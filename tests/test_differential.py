@@ -39,9 +39,13 @@ def test_compiled_code_agrees(place, seed):
     skip_if_too_large(generate(seed).check(place.device))
 
 
-@seeds(len(GPUS), 60)
+DISTINCT = [name for name, target in GPUS.items() if target.tma or not target.tuned_as]
+
+
+@seeds(len(DISTINCT), 60)
 def test_an_emulated_gpu_agrees(seed):
-    with lw.emulate(list(GPUS)[seed % len(GPUS)]):
+    """The other targets differ from one of these only in numbers."""
+    with lw.emulate(DISTINCT[seed % len(DISTINCT)]):
         skip_if_too_large(generate(seed).check())
 
 
