@@ -14,6 +14,7 @@ transformers = pytest.importorskip("transformers")
 
 VOCABULARY = 50
 T5_FAMILY = ("t5", "mt5", "umt5", "longt5", "switch_transformers")
+ENCODERS = ("bert", "roberta", "modernbert", "mpnet")
 _T5 = dict(d_model=16, d_kv=8, d_ff=24, num_layers=2, num_decoder_layers=2, num_heads=2)
 _T5 |= dict(relative_attention_num_buckets=8, relative_attention_max_distance=10, dropout_rate=0.0)
 _DECODER = dict(hidden_size=16, intermediate_size=24, num_hidden_layers=2, num_attention_heads=2)
@@ -25,6 +26,8 @@ _SPECIAL = {
     "mixtral": _EXPERTS,
     "qwen3_moe": _EXPERTS,
     "bart": dict(decoder_layers=2, decoder_attention_heads=2, encoder_ffn_dim=8, decoder_ffn_dim=8),
+    "gpt_oss": _EXPERTS | dict(sliding_window=4),
+    "modernbert": dict(local_attention=4, cls_token_id=1, sep_token_id=1),
     "opt": dict(ffn_dim=8, word_embed_proj_dim=16),
 }
 
@@ -60,11 +63,13 @@ def base_model(kind, implementation=None, **settings):
         implementation = "eager"
     tokens = dict(vocab_size=VOCABULARY, pad_token_id=0, bos_token_id=1, eos_token_id=1)
     settings = sizes | tokens | dict(decoder_start_token_id=0) | _SPECIAL.get(kind, {}) | settings
+    if kind == "falcon":  # It works this out.
+        del settings["head_dim"]
     config = transformers.AutoConfig.for_model(kind, **settings)
     auto = transformers.AutoModelForCausalLM
     if config.is_encoder_decoder:
         auto = transformers.AutoModelForSeq2SeqLM
-    elif kind in ("bert", "roberta"):
+    elif kind in ENCODERS:
         auto = transformers.AutoModelForMaskedLM
     return auto.from_config(config, attn_implementation=implementation).eval()
 

@@ -49,14 +49,14 @@ def code_of(own: Any, reading: Reading) -> tuple[Any, ...]:
 
 def obstacle(layer: Any, own: Any, reading: Reading) -> str | None:
     for cls in _classes(own, reading):
-        if owner := _foreign(cls.forward):
+        if owner := foreign(cls.forward):
             return f"the forward of {cls.__name__} is from {owner}"
     holders = layer, reading.parts[0].module.config, *reading.modules
     sizes = [x.shape for module in reading.modules for x in module.parameters(False)]
     key = code_of(own, reading), *map(_settings, holders), *sizes
     if key not in outcomes:
         outcomes[key] = private.unobserved(
-            partial(_outcome, own, lambda: _StandIn(layer, own, reading.family).agrees())
+            partial(outcome, own, lambda: _StandIn(layer, own, reading.family).agrees())
         )
     return outcomes[key]
 
@@ -64,7 +64,7 @@ def obstacle(layer: Any, own: Any, reading: Reading) -> str | None:
 def norm_obstacle(norm: Any, family: Family) -> str | None:
     """The same check for a norm on its own."""
     own = getattr(norm, OWN_CLASS, type(norm))
-    if owner := _foreign(own.forward):
+    if owner := foreign(own.forward):
         return f"the forward of {own.__name__} is from {owner}"
 
     def agrees() -> bool:
@@ -72,16 +72,16 @@ def norm_obstacle(norm: Any, family: Family) -> str | None:
         _shrink(copy, family, random(_WIDTH))
         x, eps = random(2, _TOKENS, _WIDTH), getattr(copy, family.eps)
         found = twins.normalize(x, Norm(copy.weight, None, eps, family.offset))
-        return _close(found, copy.forward(x))
+        return close(found, copy.forward(x))
 
-    return private.unobserved(partial(_outcome, own, agrees))
+    return private.unobserved(partial(outcome, own, agrees))
 
 
 def _classes(own: Any, reading: Reading) -> list[Any]:
     return [own, nn.Linear, *map(type, reading.modules)]
 
 
-def _foreign(function: Any) -> str | None:
+def foreign(function: Any) -> str | None:
     """By its globals, since `functools.wraps` copies `__module__`."""
     while function is not None:
         owner = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
@@ -99,7 +99,7 @@ def _settings(holder: Any) -> tuple[Any, ...]:
     return tuple(x for x in held if type(x[1]) in _SIMPLE and not x[0].startswith(_INCIDENTAL))
 
 
-def _outcome(own: Any, agrees: Callable[[], bool]) -> str | None:
+def outcome(own: Any, agrees: Callable[[], bool]) -> str | None:
     differs = f"{own.__name__} does not compute what lorawave expects of its family"
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
@@ -179,7 +179,7 @@ class _StandIn:
                 if [x is None for x in found] != [x is None for x in expected]:
                     return False
                 found, expected = found[0], expected[0]
-            if not _close(found, expected):
+            if not close(found, expected):
                 return False
             self.seen.clear()
         return True
@@ -202,7 +202,7 @@ def _generator() -> Callable[..., Tensor]:
     return partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
 
 
-def _close(found: Tensor, expected: Tensor) -> bool:
+def close(found: Tensor, expected: Tensor) -> bool:
     return bool((found - expected).norm() <= 1e-5 * expected.norm())
 
 

@@ -100,7 +100,8 @@ def _linears(modules: list[Any], x: Tensor) -> Guesses:
 
 def _attentions(modules: list[Any], x: Tensor, learns: bool) -> Guesses:
     """A decoder that has yet to start is taken to get as many tokens, but only in training."""
-    if not (modules := [m for m in modules if vars(m)[SITE].kind.startswith("attention")]):
+    modules = [m for m in modules if vars(m)[SITE].kind.startswith("attention")]
+    if not (modules := [m for m in modules if hasattr(m, "config")]):
         return
     from lorawave.integrations import transformers_t5 as t5
     from lorawave.integrations.transformers_attention import _soft_cap
@@ -127,6 +128,7 @@ def _attentions(modules: list[Any], x: Tensor, learns: bool) -> Guesses:
             score_mod=None if cap is None else _soft_cap(cap),
             dropout_p=p,
             seed=_seed(x),
+            sinks=getattr(module, "sinks", None),
         )
 
     masks = getattr(running, "masks", ())

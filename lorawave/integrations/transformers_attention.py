@@ -35,7 +35,7 @@ STAND_IN = "_lorawave_stand_in"  # The attribute of a probed module that replace
 
 _OPERANDS = "query", "key", "value", "attention_mask"
 _MARK = "_lorawave_attention"
-_WEIGHTS = "output_attentions needs the attention weights"
+WEIGHTS = "output_attentions needs the attention weights"
 
 # Keywords that reach attention but that SDPA ignores. Windows and packing are in the mask.
 _BYSTANDERS = frozenset(
@@ -49,7 +49,9 @@ _BYSTANDERS = frozenset(
         *("indices", "block_indices"),  # Of sparse attention, which SDPA gets as a mask too.
     )
 )
-_OPTIONS = _BYSTANDERS | {"dropout", "scaling", "is_causal", "position_bias", "softcap", SEED}
+_OPTIONS = _BYSTANDERS.union(
+    ("dropout", "scaling", "is_causal", "position_bias", "softcap", "s_aux", SEED)
+)
 
 
 class _Mark:
@@ -81,7 +83,7 @@ def setting_obstacle(module: Any, in_stack: bool) -> str | None:
         return f"{config.model_type} is fused only in place of SDPA, and this model is eager"
     if not in_stack:
         return "eager attention shares masks with the rest of its model, so patch the whole model"
-    return _WEIGHTS if config.output_attentions else None
+    return WEIGHTS if config.output_attentions else None
 
 
 def _dispatch(own: Function, module: Any, *args: Any, **options: Any) -> Any:
@@ -136,24 +138,29 @@ def by_rule(
         mask = _unmasked(module, (batch, 1, queries, 0), sdpa, options.get("is_causal"))
     if not isinstance(mask, Visibility) or mask.shape[0] != batch:
         return None
-    found = _settings(mask, x.device, options)
+    found = settings_of(mask, x.device, options)
     found["bias"] = None if bias is None else t5.bias_of(module, bias)
     return found
 
 
 def _eager_obstacle(own: Function, module: Any) -> str | None:
-    stack = module.__dict__.get(STACK)
-    if reason := setting_obstacle(module, stack is not None):
+    if reason := setting_obstacle(module, STACK in module.__dict__):
         return reason
     stock = (getattr(own, "__module__", None) or "").startswith("transformers.models.")
     if not stock or module.config._attn_implementation == "sdpa":
         return "transformers' attention function was replaced"
-    if stack.shows_weights or any_foreign(module._forward_hooks.values()) or all_are_watched():
+    return weights_obstacle(module)
+
+
+def weights_obstacle(module: Any) -> str | None:
+    """Eager attention returns its weights."""
+    hooked = any_foreign(module._forward_hooks.values()) or all_are_watched()
+    if module.__dict__[STACK].shows_weights or hooked:
         return "output_attentions or a forward hook may read the attention weights"
     if torch.compiler.is_compiling():
         return None
     collected = output_capturing._active_collector.get() or ()  # By a stack that is not patched.
-    return _WEIGHTS if any("attentions" in name for name in collected) else None
+    return WEIGHTS if any("attentions" in name for name in collected) else None
 
 
 def _obstacle(
@@ -173,9 +180,11 @@ def _options_obstacle(module: Any, options: dict[str, Any]) -> str | None:
         if name not in _OPTIONS and options[name] is not None:
             return f"the unknown attention option '{name}'"
     if options.get("output_attentions"):
-        return _WEIGHTS
+        return WEIGHTS
     if options.get("softcap") is not None and module.config.model_type not in OPAQUE_STACKS:
         return "a soft cap, which SDPA does not apply"
+    if options.get("s_aux") is not None and module.config.model_type != "gpt_oss":
+        return "sinks, which this model's attention function may not apply"
     return None
 
 
@@ -193,7 +202,7 @@ def _split(
 ) -> tuple[Visibility, Tensor | None]:
     """The mask as what the kernels know by rule, and what they must read in full."""
     if isinstance(mask, Visibility):
-        return mask, None
+        return mask, mask.bias
     queries, keys = query.shape[2], key.shape[2]
     rules = Visibility((query.shape[0], 1, queries, keys))
     if mask is None:
@@ -214,7 +223,7 @@ def _unmasked(module: Any, shape: Any, sdpa: bool, causal: bool | None) -> Visib
     return Visibility(shape, right=0 if sdpa and causal and shape[2] > 1 else None)
 
 
-def _settings(rules: Visibility, device: torch.device, options: dict[str, Any]) -> dict[str, Any]:
+def settings_of(rules: Visibility, device: torch.device, options: dict[str, Any]) -> dict[str, Any]:
     cap = options.get("softcap")
     return {
         "window": (rules.left, rules.right),
@@ -225,6 +234,7 @@ def _settings(rules: Visibility, device: torch.device, options: dict[str, Any]) 
         "score_mod": None if cap is None else _soft_cap(cap),
         "dropout_p": options.get("dropout", 0.0),
         "seed": options.get(SEED),
+        "sinks": options.get("s_aux"),
     }
 
 
@@ -240,25 +250,30 @@ def _call(
 ) -> tuple[Case, Callable[[], Tensor]]:
     device, batch = query.device, max(query.shape[0], key.shape[0])
     bias: Any = options.get("position_bias")
-    cap, p = options.get("softcap"), options.get("dropout", 0.0)
-
-    settings = _settings(rules, device, options)
-    key_mask = settings.pop("key_mask")
+    settings = settings_of(rules, device, options)
+    key_mask = settings["key_mask"]
     if query.shape[0] != key.shape[0] or (key_mask is not None and key_mask.shape[0] != batch):
-        query, key, value, key_mask = (_spread(x, batch) for x in (query, key, value, key_mask))
+        spread = (_spread(x, batch) for x in (query, key, value, key_mask))
+        query, key, value, settings["key_mask"] = spread
 
     def call() -> Tensor:
         added: Any = t5.bias_of(module, bias) if table else bias
         if dense is not None:
-            hidden = _additive(dense, query.dtype, -torch.inf)
+            hidden = _additive(dense, query.dtype)
             added = hidden if added is None else added + hidden
-        return ops.attention(query, key, value, added, key_mask=key_mask, **settings)
+        return ops.attention(query, key, value, added, **settings)
 
     kind = "table" if table and bias.dim() == 2 else None
     kind = "dense" if dense is not None or (bias is not None and not table) else kind
-    hides = rules.left is not None, rules.right is not None, key_mask is not None
-    flags = *hides, rules.segments is not None, cap is not None, p > 0
-    return (_trial, device, value.dtype, query.shape[3], value.shape[3], kind, *flags), call
+    return case_of(query, value, kind, settings), call
+
+
+def case_of(query: Tensor, value: Tensor, bias: str | None, settings: dict[str, Any]) -> Case:
+    """`bias` is "table", "dense" or None, and `settings` are keywords of `ops.attention`."""
+    given = [settings.get(name) for name in ("key_mask", "segment_ids", "score_mod", "sinks")]
+    flags = [x is not None for x in (*settings.get("window", (None, None)), *given)]
+    sizes = query.shape[3], value.shape[3]
+    return _trial, query.device, value.dtype, *sizes, bias, *flags, settings["dropout_p"] > 0
 
 
 def _spread(x: Any, batch: int) -> Any:
@@ -272,7 +287,7 @@ def _trial(
     def zeros(*shape: int) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=device, requires_grad=True)
 
-    left, right, padded, packed, capped, drops = flags
+    left, right, padded, packed, capped, sinks, drops = flags
     query, ones = zeros(2, 2, 16, size), torch.ones(2, 16, dtype=torch.int64, device=device)
     table, dense = ops.T5Bias(zeros(32, 2).float()), zeros(2, 2, 16, 16)
     ops.attention(
@@ -286,6 +301,7 @@ def _trial(
         score_mod=_soft_cap(50.0) if capped else None,
         dropout_p=0.5 * drops,
         seed=0,
+        sinks=zeros(2) if sinks else None,
     )
 
 
@@ -293,9 +309,8 @@ def _stock_mask(
     module: Any, mask: Visibility, query: Tensor, key: Tensor, options: dict[str, Any]
 ) -> Tensor | None:
     queries, keys = query.shape[2], key.shape[2]
-    if module.config._attn_implementation != "sdpa":
-        seen = mask.dense(queries, keys, query.device)
-        return _additive(seen, query.dtype, torch.finfo(query.dtype).min)
+    if module.config._attn_implementation != "sdpa" or mask.bias is not None:
+        return mask.additive(queries, keys, query)
     plain = mask.key_mask is None and mask.segments is None and mask.left is None
     if plain and (mask.right is None or (mask.right == 0 and queries == keys)):
         options["is_causal"] = mask.right == 0  # Without a mask, SDPA has its quickest kernels.
@@ -303,10 +318,10 @@ def _stock_mask(
     return mask.dense(queries, keys, query.device)
 
 
-def _additive(mask: Tensor, dtype: torch.dtype, hidden: float) -> Tensor:
+def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     if mask.dtype != torch.bool:
         return mask
-    return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, hidden)
+    return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -torch.inf)
 
 
 @functools.lru_cache(maxsize=16)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -18,19 +18,17 @@ OPAQUE_MASKS = (
     *("t5", "mt5", "umt5", "longt5", "switch_transformers"),
     *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "smollm3", "granite"),
     *("gemma", "gemma2", "gemma3_text", "phi", "phi3", "olmo2", "starcoder2", "cohere"),
-    *("gpt2", "gpt_neox", "opt", "bart", "bert", "roberta"),
+    *("gpt2", "gpt_neox", "opt", "bart", "bert", "roberta", "modernbert", "gpt_oss"),
+    *("bloom", "mpt", "falcon", "mpnet"),
 )
 # So do these language models, which exist only inside a vision-language model.
 OPAQUE_STACKS = *OPAQUE_MASKS, "qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"
 
-# A mask function is a closure. Its code says which rule it is.
-_AND = masks.and_masks().__code__
-_PAST_WINDOW = masks.sliding_window_overlay(1).__code__
-_TWO_SIDED_WINDOW = masks.sliding_window_bidirectional_overlay(1).__code__
-_PACKED = masks.packed_sequence_mask_function(torch.empty(0)).__code__
-_remap = getattr(masks, "remap_positions_for_packed_sequence", None)
-_REMAPPED = _remap and _remap(None, None).__code__
-
+# transformers composes a mask function by calling these.
+_MAKERS = (
+    *("and_masks", "sliding_window_overlay", "sliding_window_bidirectional_overlay"),
+    *("packed_sequence_mask_function", "remap_positions_for_packed_sequence"),
+)
 _STOCK = masks.sdpa_mask, masks.eager_mask
 
 running = threading.local()
@@ -54,6 +52,7 @@ class Visibility:
     offset: int | Tensor = 0
     key_mask: Tensor | None = None
     segments: Tensor | None = None
+    bias: Tensor | None = None  # Added where a key is seen.
     ndim: int = 4
 
     def dense(self, queries: int, keys: int, device: torch.device) -> Tensor:
@@ -71,6 +70,45 @@ class Visibility:
             seen = seen & (ids[:, None, :, None] == ids[:, None, None, :])
         return seen
 
+    def additive(self, queries: int, keys: int, like: Tensor) -> Tensor:
+        """As eager attention gets it."""
+        bias = like.new_zeros(()) if self.bias is None else self.bias
+        seen = self.dense(queries, keys, like.device)
+        return torch.where(seen, bias, torch.finfo(bias.dtype).min)
+
+
+class _Handled(Visibility):
+    """Takes what two stacks do to their mask: MPT converts it, and Falcon folds ALiBi into it."""
+
+    dtype = None
+
+    def to(self, *_: Any, **__: Any) -> Visibility:
+        return self
+
+    def __lt__(self, _: float) -> Visibility:
+        return self
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return replace(args[1], bias=args[0]) if function is torch.masked_fill else NotImplemented
+
+
+@dataclass(eq=False)
+class _Made:
+    """A mask function that says how it was made. `torch.compile` cannot look into a closure."""
+
+    function: Callable[..., Any]
+    maker: str
+    arguments: tuple[Any, ...]
+
+    def __call__(self, *places: Any) -> Any:
+        return self.function(*places)
+
+
+def _make(own: Callable[..., Any], maker: str, *args: Any, **kwargs: Any) -> Any:
+    made = own(*args, **kwargs)
+    return made if kwargs or getattr(running, "config", None) is None else _Made(made, maker, args)
+
 
 def build(own: Callable[..., Any], *args: Any, **request: Any) -> Any:
     """Stands before a mask function of transformers, which serves every model but a patched one."""
@@ -81,7 +119,8 @@ def build(own: Callable[..., Any], *args: Any, **request: Any) -> Any:
     if args or not ours or own not in _STOCK:
         return own(*args, **request)
     batch, keys, first_key = request["batch_size"], request["kv_length"], request["kv_offset"]
-    mask = Visibility((batch, 1, request["q_length"], keys))
+    kind = _Handled if request["config"].model_type in ("mpt", "falcon") else Visibility
+    mask = kind((batch, 1, request["q_length"], keys))
     if not _absorb(mask, request["mask_function"]):
         return own(**request)
     mask.offset = request["q_offset"] - first_key  # A copy: static caches count in place.
@@ -120,6 +159,9 @@ def _segments(own: Callable[[Tensor], Tensor | None], position_ids: Tensor) -> T
 def intercept() -> None:
     find = masks.find_packed_sequence_indices
     masks.find_packed_sequence_indices = update_wrapper(partial(_segments, find), find)
+    for name in _MAKERS:
+        if own := getattr(masks, name, None):
+            setattr(masks, name, update_wrapper(partial(_make, own, name), own))
     for name in ("sdpa", "eager"):
         own = masks.AttentionMaskInterface()[name]
         masks.AttentionMaskInterface.register(name, update_wrapper(partial(build, own), own))
@@ -132,26 +174,22 @@ def _absorb(mask: Visibility, rule: Any) -> bool:
     if rule is masks.causal_mask_function:
         mask.right = 0
         return True
-    if torch.compiler.is_compiling():  # It cannot look into a closure.
+    if not isinstance(rule, _Made):
         return False
-    code = getattr(rule, "__code__", None)
-    if code is _AND:
-        return all(_absorb(mask, part) for part in _captured(rule, "mask_functions"))
-    if code is _PAST_WINDOW or code is _TWO_SIDED_WINDOW:
-        width = _captured(rule, "sliding_window")
-        if mask.left is not None or width < 1:
+    if rule.maker == "and_masks":
+        return all(_absorb(mask, part) for part in rule.arguments)
+    first = rule.arguments[0]
+    if rule.maker == "remap_positions_for_packed_sequence":  # Distances in a segment stay.
+        return _absorb(mask, first)
+    if rule.maker == "packed_sequence_mask_function":
+        if mask.segments is not None:
             return False
-        mask.left = width - 1 if code is _PAST_WINDOW else width
-        if code is _TWO_SIDED_WINDOW and mask.right is None:
-            mask.right = width
+        mask.segments = first
         return True
-    if code is _PACKED and mask.segments is None:
-        mask.segments = _captured(rule, "packed_sequence_mask")
-        return True
-    if code is not None and code is _REMAPPED:  # Within a segment, distances stay the same.
-        return _absorb(mask, _captured(rule, "mask_function"))
-    return False
-
-
-def _captured(function: Any, name: str) -> Any:
-    return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents
+    if mask.left is not None or first < 1:
+        return False
+    two_sided = rule.maker == "sliding_window_bidirectional_overlay"
+    mask.left = first if two_sided else first - 1
+    if two_sided and mask.right is None:
+        mask.right = first
+    return True

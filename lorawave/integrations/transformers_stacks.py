@@ -31,13 +31,14 @@ _PATH = frozenset(
     (
         *("encoder", "layers", "layer", "block", "h", "self_attn", "encoder_attn", "attn"),
         *("attention", "crossattention", "self", "SelfAttention", "EncDecAttention"),
-        _TABLE,
+        *("blocks", "self_attention", "LocalSelfAttention", "TransientGlobalSelfAttention"),
+        *(_TABLE, f"global_{_TABLE}"),
     )
 )
-# These pass masks by position, so that even a hook without `with_kwargs` sees them.
+# These pass masks by position or return weights, so even a hook without `with_kwargs` sees them.
 _POSITIONAL = (
     *("t5", "mt5", "umt5", "longt5", "switch_transformers"),
-    *("gpt2", "bart", "bert", "roberta"),
+    *("gpt2", "bart", "bert", "roberta", "bloom", "mpt", "mpnet"),
 )
 _WRAPPERS = ("gemma3",)  # Multimodal models that make their text model's masks.
 
@@ -126,7 +127,8 @@ def _enter(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     shows_weights = False
     if name == "eager":
         hooked = [m for m in carriers if any_foreign(m._forward_hooks.values())]
-        shows_weights = bool(kwargs.get("output_attentions")) or any(map(_returns_weights, hooked))
+        asked = kwargs.get("output_attentions") or config.output_attentions
+        shows_weights = bool(asked) or any(map(_returns_weights, hooked))
         if getattr(config, "reorder_and_upcast_attn", False):
             by_rule = False
             for site in [module.__dict__[SITE] for module in carriers if SITE in module.__dict__]:
@@ -175,12 +177,13 @@ def _any_looks(modules: list[Any], positional: bool) -> bool:
 
 
 def _is_wrapper(module: Any) -> bool:
-    inner = [name for name in module._modules if name in _PATH and name != _TABLE]
+    inner = [name for name in module._modules if name in _PATH and not name.endswith(_TABLE)]
     return type(module).__name__.endswith("Attention") and len(inner) > 0
 
 
 def _returns_weights(module: Any) -> bool:
-    return _is_wrapper(module) or type(module).__name__.endswith("LongT5Block")
+    layers = "LongT5Block", "FalconDecoderLayer"
+    return _is_wrapper(module) or type(module).__name__.endswith(layers)
 
 
 def _is_custom(module: Any) -> bool:
@@ -199,6 +202,8 @@ def _serve_generate(model: Any, path: list[Any]) -> None:
     `path` leads up from its decoder. Only the hooks are kept, as the model would be a cycle.
     """
     create = getattr(model, "create_masks_for_generate", create_masks_for_generate)
+    if getattr(create, "__self__", None) is model:  # BLOOM's, which makes no mask.
+        return
     hooks = [x for module in path for x in (module._forward_pre_hooks, module._forward_hooks)]
     vars(model)["create_masks_for_generate"] = partial(_for_generate, create, path[0], hooks)
 

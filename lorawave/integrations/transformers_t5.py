@@ -46,13 +46,17 @@ def bias_of(module: Any, table: Tensor) -> ops.T5Bias | None:
 
 def dense(module: Any, table: Tensor, query: Tensor, key: Tensor, mask: Any) -> Tensor | None:
     """The bias as transformers builds it, for a call that cannot be fused."""
-    if table.dim() < 2:
+    if (bias := bias_of(module, table)) is None:
         return None
-    rows, columns = (torch.arange(x.shape[2], device=x.device) for x in (query, key))
-    ahead = columns - rows[:, None] - (mask.offset if isinstance(mask, Visibility) else 0)
-    settings = not module.is_decoder, table.shape[0], module.relative_attention_max_distance
-    buckets = T5Attention._relative_position_bucket(ahead, *settings)
-    return table[buckets].permute(2, 0, 1)[None].to(query.dtype)
+    offset = mask.offset if isinstance(mask, Visibility) else 0
+    return expanded(bias, query.shape[2], key.shape[2], offset).to(query.dtype)
+
+
+def expanded(bias: ops.T5Bias, queries: int, keys: int, offset: int | Tensor = 0) -> Tensor:
+    rows, columns = (torch.arange(n, device=bias.table.device) for n in (queries, keys))
+    settings = bias.bidirectional, bias.table.shape[0], bias.max_distance
+    buckets = T5Attention._relative_position_bucket(columns - rows[:, None] - offset, *settings)
+    return bias.table[buckets].permute(2, 0, 1)[None]
 
 
 def install(module: Any) -> None:
@@ -110,14 +114,15 @@ def takes_table(module: Any, mask: Any, cache: Any) -> bool:
 
 
 def table(module: Any, hidden: Tensor) -> Tensor:
-    """[buckets, H], or an empty stand-in for cross-attention's zeros.
-
-    The embedding is called and not read, since it may be wrapped, hooked or sharded.
-    """
+    """[buckets, H], or an empty stand-in for cross-attention's zeros."""
     if not module.has_relative_attention_bias:
         return hidden.new_empty(0, dtype=torch.bool)
-    buckets = torch.arange(module.relative_attention_num_buckets, device=hidden.device)
-    found = module.relative_attention_bias(buckets)
+    return entries(module.relative_attention_bias, module.relative_attention_num_buckets, hidden)
+
+
+def entries(embedding: Any, count: int, hidden: Tensor) -> Tensor:
+    """The embedding is called and not read, since it may be wrapped, hooked or sharded."""
+    found = embedding(torch.arange(count, device=hidden.device))
     return found.to(torch.promote_types(found.dtype, torch.float32))
 
 

@@ -119,6 +119,8 @@ def test_it_starts_the_kernels_of_a_step_with_a_cache_and_later_adapters(kernels
 def test_it_knows_each_familys_attention(kernels, kind):
     if kind in ("longt5", "switch_transformers"):
         pytest.skip("its encoder makes its own masks")
+    if kind in ("bloom", "mpt", "mpnet"):
+        pytest.skip("its attention compiles at its first call")
     with torch.no_grad():
         run(patched(kind)[0], "right")
     used = [kernel for kernel in kernels.launched if kernel.name == "attention"]

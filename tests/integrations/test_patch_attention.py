@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from patch_models import (
+    ENCODERS,
     Shapes,
     assert_same,
     assert_same_generation,
@@ -39,13 +40,12 @@ def _interpreted():
     ],
 )
 def test_architecture(kind):
-    plain, patched, report = pair(base_model(kind), strict=kind != "longt5")
+    plain, patched, report = pair(base_model(kind))
     assert_same_step(plain, patched, batch(plain))
-    if kind not in ("bert", "roberta"):
+    if kind not in ENCODERS:
         assert_same_generation(plain, patched, batch(plain, "left"), tokens=3)
     assert report.fused
     assert all(report.calls[name] for name in report.fused)
-    assert all("LocalAttention does not use" in why for why in report.unfused.values())
 
 
 @pytest.mark.parametrize("kind", ["llama", "stablelm"])
@@ -89,6 +89,26 @@ def test_window_soft_cap_and_packing(kind):
         found = step(patched, packed)
     assert_same(found, step(plain, packed))
     assert not shapes.ending_in((13, 13))
+
+
+def test_sinks_are_trained():
+    plain, patched, _ = pair(base_model("gpt_oss"))
+    found = step(patched, inputs := batch(plain))
+    assert_same(found, step(plain, inputs))
+    assert found["model.layers.0.self_attn.sinks"].all()
+
+
+def test_sinks_that_a_model_would_ignore_are_reported():
+    plain, patched, report = pair(base_model("llama"), strict=False)
+    with pytest.warns(UserWarning, match="sinks"):
+        assert_same_step(plain, patched, batch(plain) | {"s_aux": torch.ones(2)})
+    assert not report.fused
+
+
+@full
+def test_modernberts_deterministic_option():
+    plain, patched, _ = pair(base_model("modernbert", deterministic_flash_attn=True))
+    assert_same_step(plain, patched, batch(plain))
 
 
 @pytest.mark.parametrize("implementation", [None, pytest.param("eager", marks=full)])
@@ -163,9 +183,9 @@ def test_output_attentions(kind):
 @pytest.mark.parametrize(
     ("kind", "implementation", "reason"),
     [
-        ("bloom", None, "does not use transformers' AttentionInterface"),
+        ("xglm", None, "does not use transformers' AttentionInterface"),
         ("llama", "flex_attention", "attn_implementation='flex_attention'"),
-        pytest.param("gpt_oss", None, "only in place of SDPA", marks=full),
+        pytest.param("stablelm", "eager", "only in place of SDPA", marks=full),
     ],
 )
 def test_attention_that_is_left_alone(kind, implementation, reason):

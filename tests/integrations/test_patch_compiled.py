@@ -96,6 +96,28 @@ def test_torch_compile(place, kind):
 
 
 @full
+@pytest.mark.parametrize("kind", ["mistral", "mixtral", "gpt_oss", "modernbert"])
+def test_windows_and_packing_stay_compact_under_torch_compile(kind):
+    settings = {} if kind == "modernbert" else {"sliding_window": 4}
+    plain, patched, _ = pair(base_model(kind, **settings))
+    torch.compiler.reset()
+    shapes = set()
+
+    def backend(graph, _):
+        values = [node.meta.get("example_value") for node in graph.graph.nodes]
+        shapes.update(tuple(x.shape[-2:]) for x in values if isinstance(x, torch.Tensor))
+        return graph
+
+    patched.compile(backend=backend, fullgraph=True, dynamic=False)
+    inputs = batch(plain) | {"use_cache": False}
+    positions = torch.tensor([[*range(6), *range(7)], [*range(2), *range(11)]])
+    with lw.emulate("interpreter"):
+        assert_same_step(plain, patched, inputs)
+        assert_same_step(plain, patched, inputs | dict(attention_mask=None, position_ids=positions))
+    assert (13, 16) in shapes and (13, 13) not in shapes
+
+
+@full
 @pytest.mark.parametrize("kind", ["umt5", "llama"])
 def test_compiled_layers_under_checkpointing(place, kind):
     model = with_lora(base_model(kind), target_modules=["q", "q_proj"], r=5)

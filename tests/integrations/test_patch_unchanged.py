@@ -83,7 +83,8 @@ def test_a_hook_anywhere_sees_what_it_sees_unpatched(kind, implementation):
     if implementation == "sdpa" and not base_model(kind)._supports_sdpa:
         pytest.skip("It has no SDPA.")
     plain, patched, report = pair(base_model(kind, implementation), strict=False)
-    inputs, parts = batch(plain), report.fused[-1].split(".")
+    blind_pads = kind in ("longt5", "modernbert")  # They see no key, so their own results differ.
+    inputs, parts = batch(plain, None if blind_pads else "right"), report.fused[-1].split(".")
     names = [".".join(parts[:n]) for n in range(1, len(parts) + 1)]
     names += [name for name, _ in plain.named_modules() if "relative_attention_bias" in name]
     for name in [n for n in names if sights(plain, n, lambda model: model(**inputs))]:
