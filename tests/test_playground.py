@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import lorawave as lw
 
@@ -52,3 +53,22 @@ def test_t5_layer(play):
     except OSError as error:
         pytest.skip(f"t5-small is not available: {error}")
     assert "match transformers" in play("t5_layer")
+
+
+@pytest.mark.full
+def test_block_sparse_attention_reads_only_its_list_and_by_tma():
+    script = runpy.run_path(str(FOLDER / "block_sparse_attention.py"))
+    q, k, v = torch.randn(3, 1, 512, 64, dtype=torch.bfloat16)
+    visible = torch.tensor([[1, 0, 0, 0], [1, 0, 1, 1], [0, 0, 0, 1], [0, 0, 1, 1]]).bool()
+    mask = visible.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    plain = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
+    exact = torch.nn.functional.scaled_dot_product_attention(
+        q.double(), k.double(), v.double(), mask
+    )
+    k[:, 128:256] = v[:, 128:256] = torch.nan
+    with lw.emulate("sm_90a") as launched:
+        found = script["sparse_attention"](q, k, v, visible)
+    assert (found - exact).abs().max() <= 2 * (plain - exact).abs().max()
+    (remark,) = launched[0].remarks  # Each optimisation that is given up would add one.
+    assert "TMA fills" in remark and "claim their tiles" in remark
+    assert "ping_pong_wait" in launched[0].stages["synchronize"]
