@@ -47,7 +47,9 @@ class _Device:
         # Pinned workers are quicker, but processes that share a machine would pin the same cores.
         unpinned = 0 if workers == _cores() else min(workers, _MAX_WORKERS)
         rt.flags.parse_flags(
-            f"--task_worker_local_memory={WORKER_BYTES}", f"--task_topology_group_count={unpinned}"
+            f"--task_worker_local_memory={WORKER_BYTES}",
+            f"--task_topology_group_count={unpinned}",
+            "--task_topology_nodes=all",  # As one pool. By default it takes one NUMA node's cores.
         )
         driver = rt._binding.create_hal_driver("local-task" if workers > 1 else "local-sync")
         self.device = driver.create_default_device()

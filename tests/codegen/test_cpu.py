@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import platform
 import subprocess
 import sys
@@ -281,6 +282,39 @@ def test_any_number_of_torch_threads(threads):
         check_gemm(300)
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.full
+@pytest.mark.skipif(sys.platform != "linux", reason="it describes a machine as Linux does")
+def test_workers_take_the_cores_of_every_numa_node(tmp_path):
+    if not os.sched_getaffinity(0) >= {0, 1}:
+        pytest.skip("it needs the first two cores")
+    machine = dict.fromkeys(("cpu/present", "cpu/online", "node/online"), "0-1")
+    for n in (0, 1):
+        machine |= {f"node/node{n}/cpulist": n, f"cpu/cpu{n}/topology/core_id": 0}
+        machine |= {
+            f"cpu/cpu{n}/topology/{x}": n for x in ("physical_package_id", "core_cpus_list")
+        }
+    for name, text in machine.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    script = """
+        import os, sys, iree.runtime, torch, lorawave as lw
+        from lorawave.runtime import cpu
+        N = lw.symbols("N")
+
+        @lw.kernel([lw.WorkgroupConstraint(N, 16)])
+        def double(x: lw.Memory[N]):
+            lw.write(lw.read(x) * 2, x)
+
+        iree.runtime.flags.parse_flags(f"--task_topology_snapshot={sys.argv[1]}")
+        cpu._cores = lambda: 2
+        torch.set_num_threads(2)
+        double(x := torch.ones(10000))
+        cores = [os.sched_getaffinity(int(thread)) for thread in os.listdir("/proc/self/task")]
+        assert {0} in cores and {1} in cores and (x == 2).all(), cores
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(script), tmp_path], check=True)
 
 
 def test_a_forked_child_runs_kernels_and_exits():
