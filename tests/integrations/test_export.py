@@ -13,6 +13,9 @@ from lorawave import ops, reference
 
 pytest.importorskip("iree.turbine")
 
+from lorawave.codegen import targets
+from lorawave.integrations.turbine import tracing
+
 
 class Adapted(nn.Linear):
     def __init__(self, features, outputs):
@@ -138,6 +141,68 @@ def test_options_and_several_results(tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("shape", [(9, 9), (3, 1, 9), (2, 1, 9, 1), ()])
+def test_a_dense_bias_stays_broadcast(shape, tmp_path):
+    def attend(library, q, bias):
+        return library.attention(q, q * 2, q * 3, bias, causal=True)
+
+    module, inputs = Function(attend), [torch.randn(2, 3, 9, 8), torch.randn(shape)]
+    assert_matches(module, lw.export(module, *inputs), [inputs], tmp_path)
+    program, _ = tracing.trace(module, tuple(inputs), None, targets.named("cpu"))
+    launches = [x for x in program.graph.nodes if tracing.NAMESPACE in str(x.target)]
+    passed = [x.meta["val"] for launch in launches for x in launch.all_input_nodes]
+    assert passed and max(x.numel() for x in passed) == inputs[0].numel()
+
+
+@pytest.mark.full
+def test_a_broadcast_bias_with_dynamic_sizes(tmp_path):
+    def attend(library, q, bias):
+        return library.attention(q, q * 2, q * 3, bias[:, None])
+
+    calls = [[torch.randn(batch, 3, n, 8), torch.randn(3, n)] for batch, n in ((2, 9), (1, 70))]
+    batch, length = torch.export.Dim.DYNAMIC, torch.export.Dim.DYNAMIC
+    shapes, module = {"inputs": ({0: batch, 2: length}, {1: length})}, Function(attend)
+    assert_matches(module, lw.export(module, *calls[0], dynamic_shapes=shapes), calls, tmp_path)
+
+
+class Logits(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids, mask):
+        more = {"decoder_input_ids": ids[:, 2:]} if self.model.config.is_encoder_decoder else {}
+        return wide(self.model(input_ids=ids, attention_mask=mask, use_cache=False, **more).logits)
+
+
+def whole_model(kind, dtype=F32):
+    """Unpatched and patched, with a function that makes their arguments."""
+    models = pytest.importorskip("patch_models")
+    plain, patched, _ = models.pair(models.with_lora(models.base_model(kind).to(dtype)))
+
+    def arguments(length):
+        inputs = models.batch(plain, length=length)
+        return inputs["input_ids"], inputs["attention_mask"]
+
+    return Logits(plain).eval(), Logits(patched).eval(), arguments
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("target", ["cpu", "sm_80", "sm_90a"])
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_a_whole_patched_model(kind, target, tmp_path):
+    plain, patched, arguments = whole_model(kind, F32 if target == "cpu" else BF16)
+    calls, free = [arguments(13), arguments(40)], {1: torch.export.Dim.DYNAMIC}
+    exported = lw.export(patched, *calls[0], target=target, dynamic_shapes=(free, free))
+    assert {"attention", "lora_down", "lora_up"} <= set(exported.kernels)
+    assert target == "cpu" or f".target {target}".encode() in exported.vmfb
+    driver, doubled = stock_runtime.driver_of(target), copy.deepcopy(plain).double()
+    for inputs, (found,) in zip(calls, run(exported, calls, tmp_path, driver)):
+        exact = doubled(*inputs)
+        assert (found - exact).norm() <= 2 * (plain(*inputs) - exact).norm()
+
+
+@pytest.mark.full
 def test_fused_projections_and_alibi(tmp_path):
     def block(library, x, weight, a, b):
         lora = ops.Lora(a, b, 0.5)
@@ -150,7 +215,6 @@ def test_fused_projections_and_alibi(tmp_path):
     assert_matches(module, lw.export(module, *inputs), [inputs], tmp_path)
 
 
-@pytest.mark.full
 @pytest.mark.full
 def test_the_loss(tmp_path):
     def call(library, x, weight, target):
@@ -202,6 +266,22 @@ def mirror(x: lw.Memory[M], once: lw.Memory[M], twice: lw.Memory[M]):
     value = lw.read(x, {M: M - 1 - lw.self_index(M)})
     lw.atomic_add(value, once)
     lw.atomic_add(2 * value, twice)
+
+
+@lw.kernel([lw.WorkgroupConstraint(M, 2)])
+def shifted(x: lw.Memory[M, N], out: lw.Memory[M, N]):
+    lw.write(lw.read(x, {M: lw.self_index(M) - 1}), out)
+
+
+@pytest.mark.full
+def test_a_broadcast_input_gives_zeros_outside_its_shape(tmp_path):
+    def function(_, row):
+        shifted(row.expand(3, 2), out := torch.empty(3, 2))
+        return out
+
+    row = torch.tensor([1.0, 2.0])
+    ((found,),) = run(lw.export(Function(function), row), [[row]], tmp_path)
+    assert found.tolist() == [[0, 0], [1, 2], [1, 2]]
 
 
 def test_equal_tensors_keep_their_own_memory(tmp_path):

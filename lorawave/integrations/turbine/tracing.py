@@ -23,6 +23,7 @@ from lorawave.codegen.targets import GpuTarget, Target
 from lorawave.dsl.graph import Program
 from lorawave.dsl.sized import sources
 from lorawave.kernels.identity import set_apart
+from lorawave.passes.broadcasts import drop_broadcasts
 from lorawave.runtime import private
 from lorawave.runtime.binding import specialize
 
@@ -104,11 +105,26 @@ def _may_equal(a: Tensor, b: Tensor) -> bool:
     return a.dtype == b.dtype and not sizes_differ and _example(a.numel()) > 0
 
 
+def _broadcasts(program: Program, given: dict[str, Any]) -> frozenset[tuple[str, str]]:
+    """The inputs' axes that have a stride of 0, if another tensor gives their size."""
+    steps = {
+        (name, axis): step
+        for name, memory in program.memories.items()
+        for axis, step in zip(memory.axes, given[name].stride())
+    }
+    found = {
+        x for x, n in steps.items() if x[0] not in program.written and statically_known_true(n == 0)
+    }
+    sized = {axis for _, axis in steps.keys() - found}
+    return frozenset(x for x in found if x[1] in sized and _example(given[x[0]].numel()) > 0)
+
+
 class _Recorder(TorchFunctionMode):
     def __init__(self, target: Target) -> None:
         self.target = target
         self.callees: dict[Any, Callee] = {}
         self._allocated: dict[int, Tensor] = {}  # By identity.
+        self._narrowed: dict[Any, Program] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (body := private.custom_op_body(func)) is not None:
@@ -136,6 +152,15 @@ class _Recorder(TorchFunctionMode):
         written = [name for name in call.tensors if name in program.written]
         if not any(call.tensors[name].numel() for name in written):
             return {}
+        if dropped := _broadcasts(program, given):
+            for name in {name for name, _ in dropped}:
+                axes = program.memories[name].axes
+                first = tuple(0 if (name, axis) in dropped else slice(None) for axis in axes)
+                given = given | {name: given[name][first]}
+                call.tensors[name] = private.unobserved(functools.partial(_example, given[name]))
+            if (key := (program.graph, dropped)) not in self._narrowed:
+                self._narrowed[key] = private.unobserved(lambda: drop_broadcasts(program, dropped))
+            program = self._narrowed[key]
         values = {name: x for name, x in given.items() if name in call.tensors | call.scalars}
         values |= {k: x for k, x in call.scalars.items() if not isinstance(given[k], torch.SymInt)}
         dynamic = any(isinstance(x, torch.SymInt) for x in values.values())
