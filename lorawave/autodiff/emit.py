@@ -165,7 +165,7 @@ class Emitter:
             bounds = b.constant(0, i64), b.emit(ops.size, axis)
             with b.region() as body:
                 values = [b.parameter("carried", x.meta["type"]) for x in carried]
-                for hint in (x for x in hints if self.lifted.outer(x) - self.held <= inner):
+                for hint in (x for x in hints if self._foresees(x, inner, axes[0])):
                     self._compute(self._cone([hint]))
                     b.emit(ops.matters, self.done[hint])
                 b.finish(nest(inner, axes[1:], values))
@@ -177,6 +177,13 @@ class Emitter:
         self._compute(self._ready(level, hints))
         totals = nest(level, axes, [self._start(x) for x in sums])
         self.done.update(zip(sums, totals))
+
+    def _foresees(self, hint: fx.Node, level: frozenset[str], axis: str) -> bool:
+        """Bounds cannot follow what only the loop's own steps read."""
+        reads = (x for x in t.cone(hint) if x.target is ops.read)
+        return self.lifted.outer(hint) - self.held <= level and axis not in self.lifted.outer(
+            *reads
+        )
 
     # Values
 

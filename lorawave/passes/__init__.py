@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from lorawave.dsl.graph import Program
 from lorawave.dsl.verify import verify
+from lorawave.passes.carry import carry_sums
 from lorawave.passes.contract import contract
 from lorawave.passes.diagonals import sum_diagonals
 from lorawave.passes.hoist import hoist
@@ -40,6 +41,7 @@ def lower(
         *schedule,
         split_loops,
         hoist,
+        carry_sums,
         sum_diagonals,
         narrow_indices,
         contract,
