@@ -56,6 +56,7 @@ class Result:
     kernels: dict[str, float] = field(default_factory=dict)
     errors: dict[str, float] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
 
 
 def _describe(error: Exception) -> str:
@@ -88,7 +89,8 @@ def _fill(result: Result, row: Row, device: str, timed: bool) -> None:
         try:
             calls[name]()
         except Exception as error:
-            result.failures.append(f"{name}: {_describe(error)}")
+            spared = workload.fastest and name != "lorawave"
+            (result.left_out if spared else result.failures).append(f"{name}: {_describe(error)}")
             del calls[name]
     if not timed or "lorawave" not in calls:
         return
@@ -97,7 +99,8 @@ def _fill(result: Result, row: Row, device: str, timed: bool) -> None:
     result.kernels = timings["lorawave"].kernels
     if device == "cuda" and row.meter.unit == "ms":
         result.peak_mib = {name: timing.peak(call) for name, call in calls.items()}
-    for yardstick in list(workload.calls)[1:2]:
+    by_speed = sorted(list(calls)[1:], key=result.figures.get)
+    for yardstick in by_speed[:1] if workload.fastest else list(workload.calls)[1:2]:
         if yardstick in calls:
             result.ratio = result.figures["lorawave"] / result.figures[yardstick]
 

@@ -1,13 +1,14 @@
 """Measures lorawave beside its peers in one process, and prints a table of ratios.
 
 python benchmarks/run.py [--device cpu|cuda] [--kernels] [--jobs N] [--json FILE]
-                         [--sweep] [--charts DIR] [--no-table] [WORD ...]
+                         [--sweep] [--seed N] [--charts DIR] [--no-table] [--dry-run] [WORD ...]
 
-Words select the rows of the table and the sweep whose names contain one of them. Each result and
+Words select the rows of the table and the sweeps whose names contain one of them. Each result and
 gradient is checked before it is timed. The exit status is 1 if a check, a row or a peer failed.
 """
 
 import argparse
+import contextlib
 import dataclasses
 import importlib.util
 import json
@@ -20,12 +21,16 @@ from functools import partial
 from pathlib import Path
 
 import charts
+import contention
+import shapes
 import sweep
 import torch
 from layers import int4, output, qkv
 from measure import BRIEF_TIME, COMPILE, HOST, MEMORY, Result, Row, measure
 from overheads import attention_launch, cold_compile
 from workloads import attention, decoding, dense_attention, float8_gemm, gemm, lora, loss
+
+import lorawave as lw
 
 LONG, SHORT, LARGE = (4, 16, 4096, 128), (16, 12, 1024, 64), (8192, 4096, 4096)
 SMALL, CPU_HEADS, CPU_LINEAR = (16384, 1024, 1024), (1, 8, 2048, 64), (1024, 1024, 1024)
@@ -134,6 +139,8 @@ ROWS = [
         1 / 0.7,
         partial(decoding, shape=CACHE, heads=32),
     ),
+    *shapes.ROWS,
+    *contention.ROWS,
     memory_row(attention_row("cuda", LONG, True, 1.1)),
     memory_row(lora_row("cuda", LARGE, True, 1.1)),
     memory_row(loss_row("cuda", HEAD)),
@@ -154,10 +161,12 @@ ROWS = [
 
 def selected(options: argparse.Namespace) -> list[Row]:
     """Host times come first, before the profiler has hooked the launches."""
+    table = [*shapes.ROWS, *contention.ROWS] if options.dry_run else ROWS
+    drawn = [] if options.seed is None else list(shapes.random_rows(options.seed))
     rows = [
         row
-        for row in ROWS * options.table + sweep.ROWS * options.sweep
-        if row.device in (options.device, "any")
+        for row in table * options.table + sweep.ROWS * options.sweep + drawn
+        if (options.dry_run or row.device in (options.device, "any"))
         and any(word in row.name for word in options.words or [""])
     ]
     rows += [chart_row(512 << n) for n in range(6) if options.charts]
@@ -180,7 +189,7 @@ def compile_ahead(options: argparse.Namespace) -> None:
 
 
 def show(result: Result, kernels: bool) -> None:
-    digits = {"ms": 3, "MiB": 0}.get(result.unit, 1)
+    digits = {"ms": 3, "MiB": 0, "x": 2}.get(result.unit, 1)
     figures = {name: f"{x:.{digits}f} {result.unit}" for name, x in result.figures.items()}
     ours = figures.pop("lorawave", "failed")
     peers = "; ".join(f"{name} {figure}" for name, figure in figures.items()) or "-"
@@ -194,6 +203,8 @@ def show(result: Result, kernels: bool) -> None:
     print(f"| {result.name} | {ours} | {peers} | {ratio} | {goal} |", flush=True)
     if kernels and result.kernels:
         print("   ", "; ".join(f"{name[:28]} {x:.3f}" for name, x in result.kernels.items()))
+    for peer in result.left_out:
+        print(f"    Left out: {peer}", flush=True)
     for failure in result.failures:
         print(f"    FAILED: {failure}", flush=True)
 
@@ -204,12 +215,20 @@ def parse() -> argparse.Namespace:
     add("words", nargs="*")
     add("--device", choices=["cpu", "cuda"], default=found)
     add("--kernels", action="store_true", help="show each kernel's time")
-    add("--jobs", type=int, default=0, metavar="N", help="first compile in N processes")
+    add("--jobs", type=int, metavar="N", help="first compile in N processes; 8 with --seed")
     add("--json", type=Path, metavar="FILE", help="write every figure there")
     add("--sweep", action="store_true", help="add ratios over lengths and widths, and flag cliffs")
+    add("--seed", type=int, metavar="N", help="add 100 random shapes of attention")
+    add("--dry-run", action="store_true", help="run attention's shapes tiny, in the interpreter")
     add("--charts", type=Path, metavar="DIR", help="measure and draw time and memory by length")
     add("--no-table", dest="table", action="store_false", help="leave the table's rows out")
     options = parser.parse_args()
+    if options.dry_run:
+        options.device, options.jobs = "cpu", 0
+    if options.jobs is None:
+        options.jobs = 0 if options.seed is None else 8
+    if options.device == "cpu" and options.seed is not None and not options.dry_run:
+        parser.error("--seed needs a GPU, or --dry-run")
     if options.device == "cuda" and found != "cuda":
         parser.error("torch finds no GPU")
     if options.device == "cpu" and (options.sweep or options.charts):
@@ -225,6 +244,8 @@ def main() -> None:
         compile_ahead(options)
     on_gpu = options.device == "cuda"
     machine = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
+    if options.dry_run:
+        machine = "A dry run, with tiny shapes and stand-ins for peers. Its figures mean nothing"
     report = {"machine": f"{machine}, torch {torch.__version__}", "rows": []}
     files = [
         path for path in (options.json, options.charts and options.charts / "data.json") if path
@@ -233,12 +254,15 @@ def main() -> None:
     print("| Work | lorawave | Peers | Ratio to the first | At most |\n|---|---|---|---|---|")
     results = []
     for row in selected(options):
-        results.append(measure(row, options.device))
+        with lw.emulate("interpreter") if options.dry_run else contextlib.nullcontext():
+            results.append(measure(row, options.device))
         show(results[-1], options.kernels)
         report["rows"].append(dataclasses.asdict(results[-1]))
         for path in files:  # After each row, so that an interrupted run keeps what it has.
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(report, indent=1) + "\n")
+    if options.seed is not None:
+        print(f"\n{shapes.summary(results)}")
     if options.sweep:
         flagged = "\n".join(f"CLIFF {cliff}" for cliff in sweep.cliffs(results))
         print(f"\n{flagged or 'No point is more than 25% worse than its neighbours.'}")

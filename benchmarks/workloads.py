@@ -21,11 +21,15 @@ DENSE_ENTRIES = 1 << 31  # A bias with more entries than this is left out. It is
 
 
 class Workload(NamedTuple):
-    """`calls` starts with lorawave's and then the yardstick. `check` gives (found, expected)."""
+    """`calls` starts with lorawave's and then the yardstick. `check` gives (found, expected).
+
+    With `fastest`, the yardstick is the fastest peer, and one that cannot run is no failure.
+    """
 
     calls: dict[str, Callable[[], object]]
     check: Callable[[], tuple[Tensor, Tensor]] | None
     gradients: Callable[[], checks.Pairs] | None = None
+    fastest: bool = False
 
 
 def _dtype(device: str) -> torch.dtype:
