@@ -15,6 +15,8 @@ from lorawave import jit
 from lorawave.runtime import progress
 
 os.environ["NNCF_CI"] = "1"  # Turns NNCF's telemetry off.
+# Keeps bitsandbytes, which PEFT imports, from asking a hub for native code.
+os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={os.devnull}"
 
 
 class Place(NamedTuple):

@@ -89,6 +89,15 @@ def with_lora(base, **settings):
     return model
 
 
+def with_variant(model):
+    """Its DoRA layers get a variant of LoRA that lorawave does not know."""
+    variant = type("Novel", (peft.tuners.lora.variants.DoraLinearVariant,), {})()
+    for module in model.modules():
+        if isinstance(module, peft.tuners.lora.Linear):
+            module.lora_variant["default"] = variant
+    return model
+
+
 def trainable(model):
     for parameter in model.parameters():
         parameter.requires_grad_()

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as everywhere
 
+from lorawave.integrations.placement import is_replaced
 from lorawave.runtime import private
 
 # Their hooks and layers hand masks on unread.
@@ -33,10 +34,12 @@ def all_are_watched() -> bool:
 
 
 def any_hooked(modules: Iterable[nn.Module]) -> bool:
-    """Whether calling one of these does more than run its class's `forward`."""
+    """Whether calling one of these does more than run its class's `forward` on its device."""
     for module in modules:
         held = module.__dict__  # An attribute of a module takes longer to find.
-        if held["_forward_hooks"] or held["_forward_pre_hooks"] or "forward" in held:
+        if held["_forward_hooks"] or held["_forward_pre_hooks"]:
+            return True
+        if "forward" in held and is_replaced(module):
             return True
         if held["_backward_hooks"] or held["_backward_pre_hooks"]:
             return True
@@ -52,7 +55,7 @@ def any_passed_over(modules: Iterable[nn.Module], spared: tuple[str, ...]) -> bo
     """`any_hooked`, but for the forward hooks that the files in `spared` define."""
     for module in modules:
         held = module.__dict__
-        if "forward" in held or held["_backward_hooks"] or held["_backward_pre_hooks"]:
+        if is_replaced(module) or held["_backward_hooks"] or held["_backward_pre_hooks"]:
             return True
         for hook in (*held["_forward_hooks"].values(), *held["_forward_pre_hooks"].values()):
             if getattr(hook, "__module__", None) not in spared:

@@ -10,11 +10,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from lorawave.integrations.families import ACTIVATIONS, Family, Half
 from lorawave.integrations.report import SITE, Site
-from lorawave.integrations.weights import linear_parameters, weight_obstacle
+from lorawave.integrations.weights import packed_linear, plain_linear, weight_obstacle
 from lorawave.ops.layer import Dropout, Heads, Hidden, Linear, Norm, Output
 
 _NO_DROPOUT, _NO_LINEAR, _NO_NORM = Dropout(), Linear(), Norm()
@@ -51,6 +52,8 @@ def inputs_of(half: Half, module: Any) -> tuple[str, ...]:
 class Reading:
     """A layer as it is now. `at_rest` is between calls, when weights may be sharded.
 
+    `dtype` is that in which its input arrives, which the products of packed weights follow.
+
     `parts`    its halves
     `modules`  those whose `forward` a whole layer does without, apart from the linears
     `linears`  those
@@ -58,8 +61,10 @@ class Reading:
     `streams`  how many dropouts are on. Stream 0 is attention's, and 1 cross-attention's.
     """
 
-    def __init__(self, layer: Any, family: Family, at_rest: bool = False) -> None:
-        self.family, self.at_rest = family, at_rest
+    def __init__(
+        self, layer: Any, family: Family, at_rest: bool = False, dtype: torch.dtype | None = None
+    ) -> None:
+        self.family, self.at_rest, self.dtype = family, at_rest, dtype
         self.modules: list[Any] = []
         self.linears: list[Any] = []
         self.sites: list[Site] = []
@@ -82,7 +87,7 @@ class Reading:
         start: Heads | Hidden
         if half.kind == "mlp":
             if len(linears) == 1 and half.plain is None:
-                linears = self._split(linears[0], [len(linears[0].weight) // 2] * 2)
+                linears = self._split(linears[0], [linears[0].shape[0] // 2] * 2)
             gate, up = linears if len(linears) == 2 else (_NO_LINEAR, linears[0])
             activation = self._activation(inner[half.activation])
             start = Hidden(activation, norm, gate, up, self._dropout(inner, half.inner_dropout))
@@ -90,7 +95,7 @@ class Reading:
             size = getattr(module, family.size)
             if len(linears) == 1:
                 keys = module.num_key_value_heads * size
-                linears = self._split(linears[0], [len(linears[0].weight) - 2 * keys, keys, keys])
+                linears = self._split(linears[0], [linears[0].shape[0] - 2 * keys, keys, keys])
             norms = [self._norm(inner, name) for name in half.head_norms or ()]
             start = Heads(size, norm, *linears, *norms)  # type: ignore[arg-type]
         output = Output(
@@ -103,32 +108,33 @@ class Reading:
 
     def _linear(self, held: dict[str, Any], name: str) -> Linear:
         self.linears.append(module := held[name])
+        found: Linear | str | None
         if type(module) is nn.Linear:
-            weight, bias = linear_parameters(module)
-            found = weight_obstacle([weight], self.at_rest) or (weight, None, None, bias, 1.0, 0.0)
+            found = plain_linear(module, self.at_rest)
         elif (operands := getattr(type(module), "lorawave_operands", None)) is not None:
-            found = operands(module, self.at_rest)
-        else:
+            found = operands(module, self.at_rest, self.dtype)
+        elif (found := packed_linear(module, self.at_rest, self.dtype)) is None:
             kind = f"{type(module).__module__}.{type(module).__name__}"
             found = f"{kind} is neither nn.Linear nor a patched LoRA layer"
         if isinstance(found, str):
             raise Unfusable(found)
-        weight, a, b, bias, scaling, p = found
-        if a is None:
-            return Linear(weight, bias)
+        if found.a is None:
+            return found
         self.sites.append(module.__dict__[SITE])
-        return Linear(weight, bias, a, b, scaling, self._stream(p) if p else _NO_DROPOUT)
+        return found._replace(dropout=self._stream(p)) if (p := found.dropout.p) else found
 
     def _split(self, linear: Linear, sizes: list[int]) -> list[Linear]:
         """The pieces share A and its dropout."""
         if self.at_rest:
             return [linear] * len(sizes)
-        weights, biases, bs = (
-            [None] * len(sizes) if x is None else x.split(sizes)
-            for x in (linear.weight, linear.bias, linear.b)
-        )
-        rest = linear.scaling, linear.dropout
-        return [Linear(w, bias, linear.a, b, *rest) for w, bias, b in zip(weights, biases, bs)]
+        packing, cut = linear.packing, dict[str, Any]()
+        for name in ("bias", "b", "magnitude", *["weight"] * (packing is None)):
+            if (x := getattr(linear, name)) is not None:
+                cut[name] = x.split(sizes)
+        if packing is not None:
+            rows = [((size, packing.shape[1]), sum(sizes[:n])) for n, size in enumerate(sizes)]
+            cut["packing"] = [packing._replace(shape=shape, first=first) for shape, first in rows]
+        return [linear._replace(**dict(zip(cut, piece))) for piece in zip(*cut.values())]
 
     def _norm(self, held: dict[str, Any], name: str | None) -> Norm:
         if name is None:
@@ -173,8 +179,7 @@ def seeded(part: Part, seed: Tensor) -> Part:
 
 
 def _seeded(linear: Linear, seed: Tensor) -> Linear:
-    weight, bias, a, b, scaling, how = linear
-    return Linear(weight, bias, a, b, scaling, _dropout(how, seed)) if how.p else linear
+    return linear._replace(dropout=_dropout(linear.dropout, seed)) if linear.dropout.p else linear
 
 
 def _dropout(how: Dropout, seed: Tensor) -> Dropout:

@@ -21,6 +21,7 @@ from lorawave.integrations import transformers_t5 as t5
 from lorawave.integrations.families import Family
 from lorawave.integrations.layer_parts import Reading, inputs_of, located
 from lorawave.integrations.layer_run import Call, Run, source_of
+from lorawave.integrations.placement import is_replaced
 from lorawave.integrations.report import SITE
 from lorawave.integrations.subclasses import OWN_CLASS
 from lorawave.integrations.transformers_attention import SEED, STAND_IN
@@ -218,6 +219,8 @@ def _hollow(module: Any, cls: Any) -> Any:
     copy = object.__new__(cls)
     held = {key: x for key, x in vars(module).items() if not key.startswith(SITE)}
     held.pop("compute_bias", None)
+    if not is_replaced(module):  # Then it is accelerate's, and bound to the original.
+        held.pop("forward", None)
     vars(copy).update(held | vars(nn.Module()))
     copy._parameters.update(module._parameters)
     copy._buffers.update(module._buffers)

@@ -21,6 +21,7 @@ from lorawave.integrations.families import family_of, rotates
 from lorawave.integrations.layer_parts import Reading
 from lorawave.integrations.layer_run import Call, Run
 from lorawave.integrations.transformers_masks import Visibility, running
+from lorawave.integrations.weights import arriving
 from lorawave.ops import layer as operators
 
 
@@ -32,12 +33,13 @@ def rehearsal(reading: Reading, call: Call) -> Any:
 def guesses(layers: list[Any], first: Any, call: Call, learns: bool) -> Iterator[Any]:
     """Rehearsals of `first`, which is about to get `call`, and of the layers like it, with keys."""
     family: Any = family_of(first)
-    leading, x = Reading(first, family), call.x.detach().requires_grad_(learns)
+    dtype, x = arriving(call.x), call.x.detach().requires_grad_(learns)
+    leading = Reading(first, family, dtype=dtype)
     yield None, partial(rehearsal, leading, call)
     for layer in layers:
         if layer is first or type(layer) is not type(first):
             continue
-        reading = Reading(layer, family)
+        reading = Reading(layer, family, dtype=dtype)
         module, guess = reading.parts[0].module, call._replace(x=x)
         if len(reading.parts) != len(leading.parts):
             # A decoder that has yet to start is taken to get as many tokens, but only in training.
@@ -61,7 +63,7 @@ def guesses(layers: list[Any], first: Any, call: Call, learns: bool) -> Iterator
 
 def small_call(reading: Reading, device: torch.device, dtype: torch.dtype) -> Call:
     heads, family, tokens = reading.parts[0].start, reading.family, 16
-    shape = 2, tokens, heads.q.weight.shape[1]
+    shape = 2, tokens, heads.q.shape[1]
     x = torch.empty(shape, dtype=dtype, device=device, requires_grad=True)
     turns = (x.new_empty((1, tokens, heads.size // 2 * 2)),) * 2 if family.rotary else None
     mask = Visibility((2, 1, tokens, tokens), right=0)

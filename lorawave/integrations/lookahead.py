@@ -21,6 +21,8 @@ from lorawave import ops
 from lorawave.codegen import jobs
 from lorawave.dispatch import rehearse
 from lorawave.integrations.report import LAYER, LOSS, NORM, SITE
+from lorawave.integrations.weights import arriving
+from lorawave.ops.layer import Linear
 from lorawave.runtime import builds, private
 
 Guesses = Iterator[tuple[Hashable, Callable[[], Any]]]
@@ -82,20 +84,18 @@ def _seed(x: Tensor) -> Tensor:
 def _linears(modules: list[Any], x: Tensor) -> Guesses:
     from lorawave.integrations import peft_lora
 
-    def call(weight: Tensor, a: Tensor, b: Tensor, bias: Any, scaling: float, p: float) -> None:
-        given = x.new_empty((*x.shape[:-1], weight.shape[1]), dtype=weight.dtype).requires_grad_()
-        ops.lora_linear(given, weight, a, b, bias, scaling=scaling, dropout_p=p, seed=_seed(x))
+    def call(linear: Linear) -> None:
+        given = x.new_empty((*x.shape[:-1], linear.shape[1]), dtype=linear.dtype)
+        peft_lora.run(linear, given.requires_grad_(), _seed(x))
 
     for layer in modules:
-        if not isinstance(layer, peft_lora.FusedLinear) or layer.merged_adapters:
+        if not isinstance(layer, peft_lora.Fused):
             continue
-        if not (names := peft_lora._adapters(layer)):
+        if isinstance(found := peft_lora.at_work(layer, arriving(x)), str) or found.a is None:
             continue
-        if isinstance(found := peft_lora._operands(layer, names), str):
-            continue
-        if found[0].device == x.device and max(found[0].shape) <= _WIDEST * x.shape[-1]:
-            key = [(t.shape, t.dtype, t.requires_grad) for t in found[:4] if t is not None]
-            yield (*key, found[-1]), partial(call, *found)
+        if found.weight.device == x.device and max(found.shape) <= _WIDEST * x.shape[-1]:
+            key = [(t.shape, t.dtype, t.requires_grad) for t in found if isinstance(t, Tensor)]
+            yield (*key, found.shape, found.dropout.p), partial(call, found)
 
 
 def _attentions(modules: list[Any], x: Tensor, learns: bool) -> Guesses:

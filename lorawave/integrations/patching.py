@@ -12,7 +12,8 @@ from torch import nn
 
 from lorawave.integrations import late
 from lorawave.integrations.lookahead import look_ahead
-from lorawave.integrations.report import APART, SITE, Candidate, PatchError, Report, Site
+from lorawave.integrations.placement import device_of
+from lorawave.integrations.report import APART, LIGHT, SITE, Candidate, PatchError, Report, Site
 from lorawave.integrations.verdicts import Verdicts
 from lorawave.ops.arguments import invalid
 
@@ -70,8 +71,8 @@ def unpatch(model: nn.Module) -> None:
 
 def _site(candidate: Candidate, strict: bool, verdicts: Verdicts) -> Site:
     name, module, kind, obstacle, _ = candidate
-    if obstacle is None and (parameter := next(module.parameters(), None)) is not None:
-        obstacle = verdicts.on(parameter.device)
+    if obstacle is None and (device := device_of(module)) is not None:
+        obstacle = verdicts.on(device, kind in LIGHT)
     verdicts.modules.append(weakref.ref(module))
     strict = strict and kind not in APART
     return Site(name or type(module).__name__, kind, strict, verdicts, obstacle)

@@ -18,39 +18,39 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from lorawave import ops
+from lorawave.integrations import placement
 from lorawave.integrations.hooks import any_hooked, nncf_obstacle
 from lorawave.integrations.loss_head import FusedHead, lazy_logits
-from lorawave.integrations.report import SITE, Candidate
-from lorawave.integrations.weights import linear_parameters, weight_obstacle
+from lorawave.integrations.report import SITE, Candidate, Site
+from lorawave.integrations.weights import (
+    arriving,
+    linear_parameters,
+    packed_linear,
+    plain_linear,
+    weight_obstacle,
+)
+from lorawave.ops.layer import Dropout, Linear
+
+_FOUR_BIT = "peft.tuners.lora.bnb.Linear4bit"
+_NO_DROPOUT = Dropout()
 
 
-class FusedLinear(lora.Linear):
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        site, names = self.__dict__.get(SITE), _adapters(self)
+class Fused:
+    """Comes before one of PEFT's classes, among the bases of its fused twin."""
+
+    def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        site, names, result = self.__dict__.get(SITE), _adapters(self), None
         if site is None or not names or self.disable_adapters:
-            return super().forward(x, *args, **kwargs)
-        if self.merged_adapters:
+            pass
+        elif self.merged_adapters:
             _warn_of_ignored(self, names)
-            return super().forward(x, *args, **kwargs)
-        reason = _call_obstacle(args, kwargs) if args or kwargs else None
-        operands = reason or nncf_obstacle() or _operands(self, names)
-        if isinstance(operands, str):
-            site.decline(operands)
-            return super().forward(x, *args, **kwargs)
-        weight, a, b, bias, scaling, p = operands
-        if isinstance(base := self._modules["base_layer"], FusedHead):
-            logits = lazy_logits(base, x, weight, bias, (self, a, b, scaling, p))
-            if logits is not None:
-                site.count()
-                return logits
-        result = site.attempt(
-            (_trial, x.device, weight.dtype, a.dtype, a.shape[0], p > 0),
-            lambda: ops.lora_linear(x, weight, a, b, bias, scaling=scaling, dropout_p=p),
-            x,
-        )
-        return super().forward(x, *args, **kwargs) if result is None else result
+        elif reason := _call_obstacle(args, kwargs) or nncf_obstacle():
+            site.decline(reason)
+        else:
+            result = _fused(self, site, names, x)
+        return super().forward(x, *args, **kwargs) if result is None else result  # type: ignore[misc]
 
-    def lorawave_operands(self, at_rest: bool) -> tuple[Any, ...] | str:
+    def lorawave_operands(self: Any, at_rest: bool, dtype: torch.dtype | None) -> Linear | str:
         """`_operands`, for a whole layer. Without an adapter at work, `a` and `b` are None."""
         if SITE not in self.__dict__:
             return "a LoRA layer in it is not patched"
@@ -61,7 +61,45 @@ class FusedLinear(lora.Linear):
             else:
                 _warn_of_ignored(self, names)
         idle = self.merged_adapters or self.disable_adapters
-        return _operands(self, [] if idle else names, at_rest)
+        return _operands(self, [] if idle else names, at_rest, dtype)
+
+
+class FusedLinear(Fused, lora.Linear):
+    pass
+
+
+def _fused(layer: Any, site: Site, names: list[str], x: Tensor, fetches: bool = True) -> Any:
+    """The layer's result, or None if it must run its own code."""
+    base = layer._modules["base_layer"]
+    away = fetches and placement.HOOK in base.__dict__ and placement.offloaded(layer)
+    if isinstance(linear := _operands(layer, names, bool(away), arriving(x)), str):
+        return site.decline(linear)
+    if away:
+        with placement.fetched(away):
+            return _fused(layer, site, names, x, False)
+    a, p, doras = linear.a, linear.dropout.p, linear.magnitude is not None
+    if isinstance(base, FusedHead) and not doras:
+        adapter = layer, a, linear.b, linear.scaling, p
+        if (logits := lazy_logits(base, x, linear.weight, linear.bias, adapter)) is not None:
+            site.count()
+            return logits
+    case = _trial, x.device, linear.dtype, a.dtype, a.shape[0], p > 0, doras
+    return site.attempt(case, lambda: run(linear, x), x)
+
+
+def run(linear: Linear, x: Tensor, seed: Tensor | None = None) -> Tensor:
+    """As in bitsandbytes, a packed weight's result has the input's dtype."""
+    weight, bias, a, b, scaling, how, magnitude, packing = linear
+    options: Any = dict(scaling=scaling, dropout_p=how.p, seed=seed, magnitude=magnitude)
+    if packing is None:
+        return ops.lora_linear(x, weight, a, b, bias, **options)
+    packed = ops.PackedWeight(weight, packing)
+    return ops.lora_linear(x.to(linear.dtype), packed, a, b, bias, **options).to(x.dtype)
+
+
+def at_work(layer: Any, dtype: torch.dtype | None) -> Linear | str:
+    """What a call would run, unless adapters are disabled."""
+    return _operands(layer, [] if layer.merged_adapters else _adapters(layer), False, dtype)
 
 
 def candidates(model: nn.Module) -> Iterator[Candidate]:
@@ -71,11 +109,11 @@ def candidates(model: nn.Module) -> Iterator[Candidate]:
 def candidate(name: str, layer: Any) -> Candidate | None:
     if not isinstance(layer, nn.Module) or not isinstance(layer, BaseTunerLayer):
         return None
-    if type(layer) is not lora.Linear and not isinstance(layer, FusedLinear):
-        kind = f"{type(layer).__module__}.{type(layer).__name__}"
-        return Candidate(name, layer, "LoRA", f"{kind} is not PEFT's plain LoRA linear")
-    if "forward" in vars(layer):
-        return Candidate(name, layer, "LoRA", "its forward was replaced, as device_map does")
+    kind = f"{type(layer).__module__}.{type(layer).__name__}"
+    if type(layer) is not lora.Linear and kind != _FOUR_BIT and not isinstance(layer, Fused):
+        return Candidate(name, layer, "LoRA", f"{kind} is not PEFT's plain or 4-bit LoRA linear")
+    if placement.is_replaced(layer):
+        return Candidate(name, layer, "LoRA", "its forward was replaced")
     found = _operands(layer, _adapters(layer), at_rest=True)
     reason = found if isinstance(found, str) else None
     return Candidate(name, layer, "LoRA", reason, partial(_install, layer))
@@ -83,13 +121,17 @@ def candidate(name: str, layer: Any) -> Candidate | None:
 
 def _install(layer: nn.Module) -> None:
     if type(layer) is lora.Linear:
-        layer.__class__ = FusedLinear
+        placement.set_class(layer, FusedLinear)
+    elif not isinstance(layer, Fused):
+        from lorawave.integrations.peft_bnb import FusedLinear4bit
+
+        placement.set_class(layer, FusedLinear4bit)
 
 
 def restore(module: Any) -> None:
     """A class that FSDP derived from ours stays, and without its site runs PEFT's code."""
-    if type(module) is FusedLinear:
-        module.__class__ = lora.Linear  # type: ignore[assignment]
+    if (bases := type(module).__bases__)[0] is Fused:
+        placement.set_class(module, bases[1])
 
 
 # These run on every call, and read `_modules` and `_parameters` because `nn.Module.__getattr__`
@@ -121,21 +163,35 @@ def _call_obstacle(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
     return None
 
 
-def _operands(layer: Any, names: list[str], at_rest: bool = False) -> tuple[Any, ...] | str:
-    """`weight, a, b, bias, scaling, dropout_p` for the operator, or the reason against it.
+def _frozen(base: Any, at_rest: bool, dtype: torch.dtype | None) -> Linear | str:
+    if type(base) in (nn.Linear, Conv1D, FusedHead):
+        return plain_linear(base, at_rest)
+    unknown = f"its base is a {type(base).__name__}, which may be quantised"
+    return packed_linear(base, at_rest, dtype) or unknown
 
-    At rest, between calls, weights may be sharded, and it leaves the adapters out.
+
+def _operands(
+    layer: Any, names: list[str], at_rest: bool = False, dtype: torch.dtype | None = None
+) -> Linear | str:
+    """The layer for the operator, without a seed, or the reason against it.
+
+    At rest, between calls, weights may be sharded, and it leaves the adapters out. `dtype` is from
+    `arriving`.
     """
     held = layer._modules
     base = held["base_layer"]
-    if type(base) not in (nn.Linear, Conv1D, FusedHead):
-        return f"its base is a {type(base).__name__}, which may be quantised"
-    weight, bias = linear_parameters(base)
-    weights, modules, scalings, p = [weight], [base], [], 0.0
+    if isinstance(frozen := _frozen(base, at_rest, dtype), str):
+        return frozen
+    weight, bias, magnitude = frozen.weight, frozen.bias, None
+    weights, modules, scalings, p = list[Any](), [base], [], 0.0
     for name in names:
         if name in layer.lora_variant:
-            variant = type(layer.lora_variant[name]).__name__
-            return "DoRA" if variant.startswith("Dora") else f"the LoRA variant {variant}"
+            if (variant := type(layer.lora_variant[name]).__name__) != "DoraLinearVariant":
+                return f"the LoRA variant {variant}"
+            if len(names) > 1:
+                return "DoRA beside another active adapter"
+            modules.append(vector := held["lora_magnitude_vector"]._modules[name])
+            magnitude = vector.weight
         a, b = held["lora_A"]._modules[name], held["lora_B"]._modules[name]
         dropout, scaling = held["lora_dropout"]._modules[name], layer.scaling[name]
         if type(a) is not nn.Linear or type(b) is not nn.Linear:
@@ -152,27 +208,32 @@ def _operands(layer: Any, names: list[str], at_rest: bool = False) -> tuple[Any,
         weights += linear_parameters(a)[0], up
         modules += a, b, dropout
         scalings.append(scaling)
-    if reason := weight_obstacle(weights, at_rest):
+    if magnitude is not None and not layer.training:  # As in PEFT, whatever its dropout's mode.
+        p = 0.0
+    if reason := weight_obstacle(weights if magnitude is None else [*weights, magnitude], at_rest):
         return reason
     if any_hooked(modules):
         return "a fused call would skip the hooks on its submodules"
     if len(names) > 1 and p:
         return "several active adapters, each with its own dropout mask"
     if at_rest or not names:
-        down, up, scaling = None, None, 1.0
+        down, up, scaling, magnitude = None, None, 1.0, None
     elif len(names) > 1:  # Side by side, adapters are one of the summed rank.
-        down, scaling = torch.cat(weights[1::2]), 1.0
-        up = torch.cat([each * factor for each, factor in zip(weights[2::2], scalings)], dim=1)
+        down, scaling = torch.cat(weights[::2]), 1.0
+        up = torch.cat([each * factor for each, factor in zip(weights[1::2], scalings)], dim=1)
     else:
-        down = weights[1]
+        down = weights[0]
         if type(scaling) is not float and isinstance(scaling, Tensor):  # A hot swap refills it.
             up, scaling = up * scaling, 1.0
-    return weight.T if type(base) is Conv1D else weight, down, up, bias, scaling, p
+    weight = weight.T if type(base) is Conv1D else weight
+    how = Dropout(None, 0, p) if p else _NO_DROPOUT
+    return Linear(weight, bias, down, up, scaling, how, magnitude, frozen.packing)
 
 
 def _trial(
-    device: torch.device, dtype: torch.dtype, thin: torch.dtype, rank: int, drops: bool
+    device: torch.device, dtype: torch.dtype, thin: torch.dtype, rank: int, drops: bool, doras: bool
 ) -> None:
     x = torch.zeros(64, 64, dtype=dtype, device=device, requires_grad=True)
     down, up = (x.new_zeros(n, dtype=thin, requires_grad=True) for n in ((rank, 64), (64, rank)))
-    ops.lora_linear(x, x.detach(), down, up, dropout_p=0.5 * drops, seed=0)
+    magnitude = down.new_ones(64, requires_grad=True) if doras else None
+    ops.lora_linear(x, x.detach(), down, up, dropout_p=0.5 * drops, seed=0, magnitude=magnitude)

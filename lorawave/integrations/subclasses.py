@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from lorawave.integrations.placement import set_class
+
 OWN_CLASS = "_lorawave_own_class"  # Where the subclass keeps the class that it replaced.
 living: weakref.WeakSet[Any] = weakref.WeakSet()  # The modules that were given one, and copies.
 
@@ -14,7 +16,7 @@ living: weakref.WeakSet[Any] = weakref.WeakSet()  # The modules that were given 
 def install(module: Any, forward_of: Callable[[Any], Any]) -> Any:
     """`forward_of` makes the new `forward` from the module's own class, which this gives too."""
     if not hasattr(module, OWN_CLASS):
-        module.__class__ = _subclass(module.__class__, forward_of)
+        set_class(module, _subclass(module.__class__, forward_of))
     living.add(module)
     return getattr(module, OWN_CLASS)
 
@@ -22,7 +24,7 @@ def install(module: Any, forward_of: Callable[[Any], Any]) -> Any:
 def restore(module: Any) -> None:
     """A class that FSDP derived from ours stays, and without its site runs its own code."""
     if own := vars(type(module)).get(OWN_CLASS):
-        module.__class__ = own
+        set_class(module, own)
 
 
 @functools.cache

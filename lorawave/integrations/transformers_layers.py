@@ -21,7 +21,7 @@ from transformers.utils import output_capturing
 
 from lorawave.dispatch import rehearse
 from lorawave.dsl.errors import ArgumentError, TargetError
-from lorawave.integrations import layer_probe, seeds, subclasses
+from lorawave.integrations import layer_probe, placement, seeds, subclasses
 from lorawave.integrations import transformers_t5 as t5
 from lorawave.integrations.families import Family, family_of
 from lorawave.integrations.hooks import any_hooked, any_passed_over, nncf_obstacle
@@ -31,6 +31,7 @@ from lorawave.integrations.layer_run import Call, Run
 from lorawave.integrations.report import LAYER, SITE, Candidate, Site
 from lorawave.integrations.subclasses import OWN_CLASS
 from lorawave.integrations.verdicts import reason_of, under_torch_compile
+from lorawave.integrations.weights import arriving
 from lorawave.ops import layer as operators
 from lorawave.ops.arguments import FLOATS
 from lorawave.ops.dropout import seed_tensor
@@ -51,8 +52,8 @@ def candidates(model: nn.Module) -> Iterator[Candidate]:
         if family_of(layer) is None:
             reason = f"{type(layer).__name__} is not of a family that lorawave knows"
             yield Candidate(name, layer, LAYER, reason)
-        elif "forward" in vars(layer):
-            yield Candidate(name, layer, LAYER, "its forward was replaced, as device_map does")
+        elif placement.is_replaced(layer):
+            yield Candidate(name, layer, LAYER, "its forward was replaced")
         else:
             yield Candidate(name, layer, LAYER, None, partial(_install, layer))
 
@@ -88,10 +89,11 @@ def _forward_of(own: Any) -> Any:
     return forward
 
 
-def _whole(layer: Any, family: Any, site: Site, call: Call, step: Any) -> Any:
+def _whole(layer: Any, family: Any, site: Site, call: Call, step: Any, fetches: bool = True) -> Any:
     """The layer's result, or None if it must run its own code."""
+    away = fetches and placement.HOOK in layer.__dict__ and placement.offloaded(layer)
     try:
-        reading = _read(layer, family)
+        reading = _read(layer, family, arriving(call.x), at_rest=bool(away))
         reason = _hooks_as_before(layer, reading, call.x) or _code_obstacle(layer, site, reading)
         reason = reason or _call_obstacle(reading, call)
     except Unfusable as obstacle:
@@ -99,6 +101,9 @@ def _whole(layer: Any, family: Any, site: Site, call: Call, step: Any) -> Any:
     if reason:
         site.decline(reason)
         return None
+    if away:
+        with placement.fetched(away):
+            return _whole(layer, family, site, call, step, False)
     x, drops = call.x, reading.drops
     run = Run(operators, family, call, None)
 
@@ -131,8 +136,10 @@ def _traced(layer: Any, family: Any, site: Site, call: Call, _: Any) -> Any:
         return None
     x = call.x
     try:
-        reading = _read(layer, family)
+        reading = _read(layer, family, arriving(x))
         reason = _hooks_obstacle(reading) or _call_obstacle(reading, call)
+        if placement.HOOK in layer.__dict__ and placement.offloaded(layer):
+            reason = "a compiled graph cannot fetch its offloaded weights"
         reason = reason or site.verdicts.on(x.device)
     except Unfusable as obstacle:
         reason = obstacle.args[0]
@@ -152,15 +159,8 @@ def _traced(layer: Any, family: Any, site: Site, call: Call, _: Any) -> Any:
 
 
 def _likeness(layer: Any, reading: Reading) -> tuple[Any, ...]:
-    size, weight = reading.parts[0].start.size, reading.parts[0].start.q.weight
-    return (
-        type(layer),
-        *map(type, reading.modules),
-        size,
-        *weight.shape,
-        weight.dtype,
-        weight.device,
-    )
+    size, q = reading.parts[0].start.size, reading.parts[0].start.q
+    return type(layer), *map(type, reading.modules), size, *q.shape, q.dtype, q.weight.device
 
 
 @torch.compiler.assume_constant_result
@@ -174,7 +174,7 @@ def _tried(like: Any, device: torch.device, dtype: torch.dtype, casts: Any, lear
         alike = {}
         for layer in [x for x in subclasses.living if type(x) is like[0]]:
             with contextlib.suppress(Unfusable):
-                reading = _read(layer, family_of(layer))  # type: ignore[arg-type]
+                reading = _read(layer, family_of(layer), casts or dtype)  # type: ignore[arg-type]
                 if _likeness(layer, reading) != like:
                     continue
                 if reason := layer_probe.obstacle(layer, getattr(layer, OWN_CLASS), reading):
@@ -197,8 +197,8 @@ def _tried(like: Any, device: torch.device, dtype: torch.dtype, casts: Any, lear
     return private.unobserved(refusal)
 
 
-def _read(layer: Any, family: Family, at_rest: bool = False) -> Reading:
-    reading = Reading(layer, family, at_rest)
+def _read(layer: Any, family: Family, dtype: Any = None, at_rest: bool = False) -> Reading:
+    reading = Reading(layer, family, at_rest, dtype)
     for part in reading.parts:
         if part.kind != "mlp" and SITE not in part.module.__dict__:
             raise Unfusable("its attention is not patched")

@@ -13,6 +13,7 @@ import transformers
 from torch import Tensor, nn
 
 from lorawave.integrations.loss_head import FusedHead
+from lorawave.integrations.placement import is_replaced, set_class
 from lorawave.integrations.report import LOSS, SITE, Candidate
 from lorawave.integrations.weights import weight_obstacle
 from lorawave.ops.loss import Logits, head_loss
@@ -31,7 +32,7 @@ def candidates(model: nn.Module) -> Iterator[Candidate]:
         for inner, module in _unwrapped(name, head) if head in configs else ():
             if type(module) is not nn.Linear and not isinstance(module, FusedHead):
                 yield Candidate(inner, module, LOSS, f"the head is a {type(module).__name__}")
-            elif "forward" in vars(module):
+            elif is_replaced(module):
                 yield Candidate(inner, module, LOSS, "the head's forward was replaced")
             else:
                 obstacle = weight_obstacle([module.weight], at_rest=True)
@@ -56,7 +57,7 @@ def _unwrapped(name: str, head: nn.Module) -> Iterator[tuple[str, Any]]:
 
 def _install(head: nn.Module, config: Any) -> None:
     if type(head) is nn.Linear:
-        head.__class__ = FusedHead
+        set_class(head, FusedHead)
     config = getattr(config, "text_config", config)
     scales = (getattr(config, name, None) for name in ("logits_scaling", "logit_scale"))
     scaled, cap = (
@@ -70,7 +71,7 @@ def restore(module: nn.Module) -> None:
     """A class that FSDP derived from ours stays, and without its site runs torch's code."""
     vars(module).pop(_FORM, None)
     if type(module) is FusedHead:
-        module.__class__ = nn.Linear  # type: ignore[assignment]
+        set_class(module, nn.Linear)
 
 
 def guesses(heads: list[Any], x: Tensor) -> Iterator[tuple[Any, Callable[[], Any]]]:

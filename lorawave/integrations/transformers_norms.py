@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from lorawave.integrations import layer_probe, subclasses
 from lorawave.integrations.families import Family, family_of
 from lorawave.integrations.hooks import nncf_obstacle
+from lorawave.integrations.placement import is_replaced
 from lorawave.integrations.report import NORM, SITE, Candidate, Site
 from lorawave.integrations.weights import weight_obstacle
 from lorawave.ops import layer as operators
@@ -29,8 +30,8 @@ def candidates(model: nn.Module) -> Iterator[Candidate]:
             if (family := next(map(family_of, held[layers]), None)) is None:
                 continue
             norm, name = held[name], f"{prefix}.{name}".removeprefix(".")
-            if "forward" in vars(norm):
-                yield Candidate(name, norm, NORM, "its forward was replaced, as device_map does")
+            if is_replaced(norm):
+                yield Candidate(name, norm, NORM, "its forward was replaced")
             elif reason := layer_probe.norm_obstacle(norm, family):
                 yield Candidate(name, norm, NORM, reason)
             else:

@@ -5,12 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from lorawave.dsl.errors import ArgumentError
+from lorawave.integrations.verdicts import reason_of
+from lorawave.ops import PackedWeight
 from lorawave.ops.arguments import FLOATS
+from lorawave.ops.layer import Linear
+from lorawave.runtime import private
 
 _PLAIN = ("Parameter", "Tensor", "FakeTensor", "FunctionalTensor")
 _PLAIN_AT_REST = (*_PLAIN, "DTensor")  # FSDP gathers a weight before its layer runs.
+_NAMES: dict[Any, str] = {
+    torch.float32: "float32",
+    torch.float16: "float16",
+    torch.bfloat16: "bfloat16",
+}
+_FOUR_BIT = tuple(f"bitsandbytes.nn.modules.Linear{x}" for x in ("4bit", "NF4", "FP4"))
+_FLOAT8 = "transformers.integrations.finegrained_fp8.FP8Linear"
 
 
 def linear_parameters(linear: Any) -> tuple[Any, Any]:
@@ -28,3 +41,50 @@ def weight_obstacle(weights: Iterable[Tensor], at_rest: bool) -> str | None:
         if tensor.dtype not in FLOATS:
             return f"a weight has dtype {tensor.dtype}"
     return None
+
+
+def plain_linear(module: Any, at_rest: bool) -> Linear | str:
+    weight, bias = linear_parameters(module)
+    return weight_obstacle([weight], at_rest) or Linear(weight, bias)
+
+
+def arriving(x: Any) -> torch.dtype | None:
+    """The dtype in which a product gets `x`."""
+    if not isinstance(x, Tensor):
+        return None
+    if torch.compiler.is_compiling() or private.any_autocast():
+        kind = x.device.type
+        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+            return torch.get_autocast_dtype(kind)
+    return x.dtype
+
+
+def packed_linear(module: Any, at_rest: bool, dtype: torch.dtype | None) -> Linear | str | None:
+    """None unless it is a quantised layer that is known here. `dtype` is from `arriving`.
+
+    A product of 16-bit inputs sums in float32 anyway, so only others follow `compute_dtype`.
+    """
+    kind, state = f"{type(module).__module__}.{type(module).__name__}", None
+    if kind != _FLOAT8 and kind not in _FOUR_BIT:
+        return None
+    weight, bias = linear_parameters(module)
+    if kind != _FLOAT8:  # FSDP drops the weight's own state.
+        if (state := getattr(weight, "quant_state", None) or module.quant_state) is None:
+            return "its 4-bit weight is not quantised yet"
+        if getattr(state, "packing_format_for_cpu", False):
+            return "bitsandbytes has repacked its weight for inference on the CPU"
+        dtype = module.compute_dtype or dtype if dtype == torch.float32 else dtype
+    elif weight.itemsize > 1:
+        return plain_linear(module, at_rest)
+    if type(weight).__name__ not in ("Params4bit", *(_PLAIN_AT_REST if at_rest else _PLAIN)):
+        return f"a weight is a {type(weight).__name__}, which may be sharded"
+    try:
+        if state is None:
+            codes, packing = PackedWeight.float8(weight, module.weight_scale_inv, module.block_size)
+        else:
+            codes, packing = PackedWeight.four_bit(weight, state)
+    except ArgumentError as error:
+        return reason_of(error)
+    if state is not None and packing.shape[-1] % 2:
+        return "the rows of its 4-bit weight are not whole bytes"
+    return Linear(codes, bias, packing=packing._replace(dtype=_NAMES.get(dtype, "float32")))

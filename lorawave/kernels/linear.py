@@ -44,15 +44,32 @@ class Term(NamedTuple):
     weight: lw.Memory[N, L]
 
 
+class Gain(NamedTuple):
+    """DoRA's gain of `total`. That is the product, which is kept, or if `apart` is added to it."""
+
+    gain: lw.Memory[N]
+    total: lw.Memory[T, N]
+    apart: bool
+
+    def __call__(self, product: Value) -> Value:
+        if self.apart:
+            return product + lw.read(self.gain) * lw.read(self.total)
+        lw.write(product, self.total)
+        return product * lw.read(self.gain)
+
+
 class Epilogue(NamedTuple):
-    """From a product to residual + scale drop(product + bias)."""
+    """From a product to residual + scale drop(gain(product) + bias)."""
 
     bias: lw.Memory[N] | None = None
     mask: Mask | None = None
     scale: float | None = None
     residual: lw.Memory[T, N] | None = None
+    gain: Gain | None = None
 
     def __call__(self, total: Value) -> Value:
+        if self.gain is not None:
+            total = self.gain(total)
         if self.bias is not None:
             total = total + lw.read(self.bias)
         total = masked(total, T, N, self.mask)
@@ -121,7 +138,7 @@ def lora_down(
         lw.write(total * each.scaling, each.down)
 
 
-def _adapted(adapters: Sequence[Up], dtype: Any) -> Value:
+def adapted(adapters: Sequence[Up], dtype: Any) -> Value:
     """The sum of drop(down bᵀ). Each mask after the first needs a second accumulator."""
     total = zeros = lw.Register[T, N](0.0)
     for down, b, mask in adapters:
@@ -144,10 +161,10 @@ def product(
     def add(total: Value, axis: Any, x: lw.Memory, weight: lw.Memory) -> Value:
         return lw.iterate(axis, [total])(lambda acc: lw.mma(lw.read(x), lw.read(weight), acc))
 
-    total = add(_adapted([] if late else adapters, x.dtype), K, x, weight)
+    total = add(adapted([] if late else adapters, x.dtype), K, x, weight)
     for term in terms:
         total = add(total, L, *term)
-    return total + _adapted(adapters, x.dtype) if late else total
+    return total + adapted(adapters, x.dtype) if late else total
 
 
 _RESULTS = [lw.WorkgroupConstraint(N), lw.WorkgroupConstraint(T), lw.TilingConstraint(P)]
@@ -182,4 +199,4 @@ def lora_spread(
     third: Up | None = None,
 ) -> None:
     """The adapters of `lora_up` alone. Its tile has no room for a second accumulator."""
-    lw.write(epilogue(_adapted(present(first, second, third), dtype)), y)
+    lw.write(epilogue(adapted(present(first, second, third), dtype)), y)

@@ -33,6 +33,11 @@ def slab(tokens: Any) -> dict[str, Value]:
     return {"start": first, "stop": first + tokens}
 
 
+def slab_sum(partial: lw.Memory) -> Value:
+    zeros = lw.Register[partial.axes[1:]](0.0)
+    return lw.iterate(S, [zeros])(lambda acc: acc + lw.sum(lw.read(partial), S))
+
+
 @shipped
 @lw.kernel(
     [
@@ -75,6 +80,23 @@ def add_slabs(first: Sum, second: Sum | None = None, third: Sum | None = None) -
         lw.write(total, each.total)
 
 
+def thin_backward(
+    grad: lw.Memory, b: lw.Memory, down: lw.Memory, db: lw.Memory, axes: Any, **bounds: Value
+) -> Value:
+    """Gives grad b along `axes`, and adds gradᵀ down to db."""
+    saved, rank = lw.read(down), {R: lw.self_index(P)}
+
+    @lw.iterate(N, init_args=[lw.Register[axes](0.0)], **bounds)
+    def total(acc: Value) -> Value:
+        columns, tile = lw.cast(lw.read(b, rank), grad.dtype), lw.read(grad)
+        part = thin_product(tile, saved, lw.Register[N, P, lw.f32](0.0), grad.dtype)
+        acc = lw.mma(tile, columns, acc)
+        lw.atomic_add(part, db, rank)
+        return acc
+
+    return total
+
+
 @shipped
 @lw.kernel([lw.WorkgroupConstraint(P), lw.WorkgroupConstraint(T), lw.TilingConstraint(N)])
 def lora_thin_backward(
@@ -86,17 +108,7 @@ def lora_thin_backward(
     scaling: float,
 ) -> None:
     """ddown = scaling grad b, and db += gradᵀ down, in one pass over grad."""
-    saved, rank = lw.read(down), {R: lw.self_index(P)}
-
-    @lw.iterate(N, init_args=[lw.Register[T, P, lw.f32](0.0)])
-    def total(acc: Value) -> Value:
-        columns, tile = lw.cast(lw.read(b, rank), grad.dtype), lw.read(grad)
-        part = thin_product(tile, saved, lw.Register[N, P, lw.f32](0.0), grad.dtype)
-        acc = lw.mma(tile, columns, acc)
-        lw.atomic_add(part, db, rank)
-        return acc
-
-    lw.write(total * scaling, ddown)
+    lw.write(thin_backward(grad, b, down, db, (T, P)) * scaling, ddown)
 
 
 @shipped

@@ -12,6 +12,13 @@ THIN_RANK = 32  # up to this rank. Above it, a workgroup covers twice as many.
 SLAB_TOKENS = 256  # A slab is a multiple of this, and so of every target's tile.
 FEATURE_WAVES = 4
 
+# Up to so many tokens, on a GPU and elsewhere, each takes a pass over the weight.
+SINGLE_TOKENS = {True: 2, False: 4}
+FEW_TOKENS = 64  # Up to here a GPU decodes a packed weight in the product. It is the least tile.
+# The fewest features in a slab of a contraction: of a thin product, and of one with a weight.
+THIN_SLAB, WIDE_SLAB = 256, 512
+NORM_SLABS = 8  # The most that DoRA's norm has. Each of its workgroups adds them again.
+
 ATOMIC_RANK = 32  # Beyond it, atomic adds to B's gradient cost more than a pass over the tokens.
 
 # In deterministic mode, a table's gradient has a partial sum for this many queries. No target's
@@ -51,6 +58,26 @@ def slabs(tokens: int, features: int, rank: int) -> tuple[int, int]:
     wanted = max(1, SLAB_WORKGROUPS * covered // max(features, covered))
     size = max(1, -(-tokens // (wanted * SLAB_TOKENS))) * SLAB_TOKENS
     return max(1, -(-tokens // size)), size
+
+
+def slab_size(features: int, count: int) -> int:
+    return max(1, -(-features // (count * SLAB_TOKENS))) * SLAB_TOKENS
+
+
+def contraction_slabs(
+    tokens: int, features: int, outputs: int, least: int, processors: int
+) -> tuple[int, int]:
+    """As `slabs`, for a product. It is cut only if its least tiles leave half of a GPU idle."""
+    tiles = max(1, -(-tokens // FEW_TOKENS) * -(-outputs // FEW_TOKENS))
+    wanted = min(2 * processors // tiles, features // least) if 2 * tiles <= processors else 1
+    size = slab_size(features, max(wanted, 1))
+    return max(1, -(-features // size)), size
+
+
+def norm_slabs(outputs: int, features: int) -> tuple[int, int]:
+    count = contraction_slabs(outputs, features, 1, THIN_SLAB, 2 * SLAB_WORKGROUPS)[0]
+    size = slab_size(features, min(count, NORM_SLABS))
+    return max(1, -(-features // size)), size
 
 
 def key_parts(heads: int, queries: int, keys: int) -> int:

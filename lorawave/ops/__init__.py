@@ -7,12 +7,14 @@ from lorawave.ops.dropout import dropout_mask
 from lorawave.ops.lora import lora_linear
 from lorawave.ops.loss import linear_cross_entropy
 from lorawave.ops.output import fused_output_projection_residual
+from lorawave.ops.packed import PackedWeight
 from lorawave.ops.qkv import fused_qkv_projection
 from lorawave.ops.quantize import asymmetric_quantize_lora, symmetric_quantize_lora
 
 __all__ = [
     "Alibi",
     "Lora",
+    "PackedWeight",
     "RelativeBias",
     "T5Bias",
     "asymmetric_quantize_lora",

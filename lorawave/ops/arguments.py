@@ -33,9 +33,9 @@ def check_tensor(
         raise invalid(name, f"is on {value.device}, but the operator's first tensor is on {device}")
 
 
-def check_shape(name: str, value: Tensor, **axes: int | None) -> None:
+def check_shape(name: str, value: Any, **axes: int | None) -> None:
     """`axes` names each dimension in order, with its size, or None if any will do."""
-    fits = value.dim() == len(axes)
+    fits = len(value.shape) == len(axes)
     for found, size in zip(value.shape, axes.values()):
         fits = fits and (size is None or found == size)
     if not fits:

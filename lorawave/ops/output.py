@@ -17,7 +17,7 @@ from lorawave.ops.arguments import (
     rows,
     with_unit_stride,
 )
-from lorawave.ops.layer import Output, ending, linears
+from lorawave.ops.layer import Kept, Output, ending, linears
 from lorawave.ops.layer.gradients import Gradients
 
 
@@ -59,7 +59,7 @@ class Inputs(NamedTuple):
 
 class Results(NamedTuple):
     y: Tensor
-    down: Any  # The adapter's scaled thin activation.
+    kept: Kept
 
 
 @operator(
@@ -72,15 +72,15 @@ class Results(NamedTuple):
 )
 def _project(given: Inputs) -> Results:
     with heads.in_place():
-        (down,) = linears.thin(x := heads.matrix(given.x), [given.output.linear])
-        return Results(ending.forward(x, down, given.output, given.residual)[0], down)
+        (kept,) = linears.thin(x := heads.matrix(given.x), [given.output.linear])
+        return Results(ending.forward(x, kept, given.output, given.residual)[0], kept)
 
 
 @_project.backward
 def _(given: Inputs, results: Results, grads: Results, wanted: frozenset[str]) -> dict[str, Any]:
     x, output, _ = given
     book = Gradients(wanted, {ending.NAME: output.linear})
-    layer = ending.backward(book, output, results.down, None, with_unit_stride(rows(grads.y)))
+    layer = ending.backward(book, output, results.kept, None, with_unit_stride(rows(grads.y)))
     if "x" in wanted:  # Its heads lie side by side, so that a plain product can write it.
         dx = x.new_empty(x.transpose(1, 2).shape)
         layer.to_input(rows(dx.flatten(2)))

@@ -23,7 +23,7 @@ from lorawave.ops.arguments import (
     rows,
     with_unit_stride,
 )
-from lorawave.ops.layer import Linear, linears
+from lorawave.ops.layer import Kept, Linear, linears
 from lorawave.ops.layer.gradients import Gradients
 
 _PARTS = "q", "k", "v"
@@ -84,9 +84,9 @@ class Results(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    q_down: Any  # The adapters' scaled thin activations.
-    k_down: Any
-    v_down: Any
+    q_kept: Kept
+    k_kept: Kept
+    v_kept: Kept
 
 
 def _empty_heads(given: Inputs) -> list[Tensor]:
@@ -116,9 +116,10 @@ def _as_one(given: Inputs, downs: Sequence[Any]) -> Up | None:
 )
 def _project(given: Inputs) -> Results:
     x, parts, long = rows(given.x), _empty_heads(given), given.x.shape[1] % LONG_SEQUENCE == 0
-    downs = linears.thin(x, given[3:6])
-    split_heads(x, given.weight, _as_one(given, downs), given.bias, *parts, given.sizes[2], long)
-    return Results(*parts, *downs)
+    kept = linears.thin(x, given[3:6])
+    adapters = _as_one(given, [each.down for each in kept])
+    split_heads(x, given.weight, adapters, given.bias, *parts, given.sizes[2], long)
+    return Results(*parts, *kept)
 
 
 @_project.backward
@@ -140,7 +141,7 @@ def _(given: Inputs, results: Results, found: Results, wanted: frozenset[str]) -
         if "weight" in wanted:
             book.found["weight"] = dw = x.new_empty(given.weight.shape)
             for grad, part in zip(grads, dw.split(widths)):
-                linears.product(grad.T, Linear(x.T), None, part)
+                linears.product(grad.T, Linear(x.T), Kept(), part)
         if "bias" in wanted:
             each = map(sums.gradient_of_bias, given.bias.split(widths), grads)
             book.found["bias"] = torch.cat(list(each))

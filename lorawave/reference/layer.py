@@ -12,6 +12,8 @@ from torch.nn import functional
 from lorawave.ops.layer.records import Dropout, Heads, Hidden, Linear, Norm, Output
 from lorawave.reference.attend import attention
 from lorawave.reference.dropout import dropout
+from lorawave.reference.lora import lora_linear
+from lorawave.reference.packed import unpacked
 
 _ACTIVATIONS: dict[str, Any] = {
     "silu": functional.silu,
@@ -71,13 +73,15 @@ def _dropout(x: Tensor, how: Dropout) -> Tensor:
 
 
 def _linear(x: Tensor, linear: Linear) -> Tensor:
-    weight, bias, a, b, scaling, how = linear
-    x = x.to(weight.dtype)
-    y = functional.linear(x, weight, None if bias is None else bias.to(x.dtype))
-    if a is None:
-        return y
-    down = functional.linear(_dropout(x, how), a.to(x.dtype))
-    return y + scaling * functional.linear(down, b.to(x.dtype))
+    x, how = x.to(linear.dtype), linear.dropout
+    weight = unpacked(linear.weight, linear.packing, linear.dtype)
+    if linear.a is None:
+        return functional.linear(
+            x, weight, None if linear.bias is None else linear.bias.to(x.dtype)
+        )
+    drops: Any = {} if how.seed is None else {"dropout_p": how.p, "seed": how.seed + how.stream}
+    tensors = x, weight, linear.a, linear.b, linear.bias
+    return lora_linear(*tensors, scaling=linear.scaling, magnitude=linear.magnitude, **drops)
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:

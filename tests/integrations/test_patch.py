@@ -17,6 +17,7 @@ from patch_models import (
     peft,
     transformers,
     with_lora,
+    with_variant,
 )
 from torch import nn
 
@@ -233,11 +234,11 @@ def ia3():
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: one_layer(use_dora=True), "DoRA"),
+        (lambda: with_variant(one_layer(use_dora=True)), "variant Novel"),
         (lambda: one_layer(Rounded(8, 6)), "Rounded, which may be quantised"),
         (lambda: one_layer().double(), "float64"),
         (hooked, "hooks"),
-        (ia3, "not PEFT's plain LoRA linear"),
+        (ia3, "not PEFT's plain or 4-bit LoRA linear"),
     ],
 )
 def test_what_cannot_be_fused_keeps_its_code(make, reason, launched):
@@ -252,8 +253,8 @@ def test_what_cannot_be_fused_keeps_its_code(make, reason, launched):
 
 
 def test_a_refused_strict_patch_changes_nothing(launched):
-    model = with_lora(base_model("llama"), use_dora=True)
-    with pytest.raises(lw.KernelError, match="DoRA"):
+    model = with_variant(with_lora(base_model("llama"), use_dora=True))
+    with pytest.raises(lw.KernelError, match="variant Novel"):
         lw.patch(model, strict=True)
     model(**batch(model))
     assert not launched

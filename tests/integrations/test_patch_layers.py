@@ -198,8 +198,10 @@ def test_adapters_that_are_added_after_the_patch(kind, calls):
     models[1].merge_and_unload()
     assert len(report.fused) == modules
 
-    with_lora(patched, use_dora=True)
-    assert set(report.unfused.values()) == {"DoRA"}
+    peft.get_peft_model(
+        patched, peft.IA3Config(target_modules=["k_proj", "k"], feedforward_modules=[])
+    )
+    assert {"ia3" in reason for reason in report.unfused.values()} == {True}
     lw.unpatch(patched)
     assert "lorawave" not in str([(type(m), *vars(m)) for m in patched.modules()])
 

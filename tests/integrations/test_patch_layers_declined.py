@@ -15,6 +15,7 @@ from patch_models import (
     step,
     transformers,
     with_lora,
+    with_variant,
 )
 from torch import nn
 from transformers.models.gemma import modeling_gemma as gemma
@@ -129,8 +130,8 @@ def test_a_final_norm_that_keeps_its_code(reason):
 
 
 def test_equal_layers_are_probed_once(monkeypatch):
-    probed, outcome = [], layer_probe._outcome
-    monkeypatch.setattr(layer_probe, "_outcome", lambda *x: probed.append(x) or outcome(*x))
+    probed, outcome = [], layer_probe.outcome
+    monkeypatch.setattr(layer_probe, "outcome", lambda *x: probed.append(x) or outcome(*x))
     _, patched, report = pair(with_lora(base_model("llama", num_hidden_layers=3)))
     patched(**batch(patched))
     assert [x[0].__name__ for x in probed].count("LlamaDecoderLayer") == 1
@@ -141,7 +142,7 @@ def test_equal_layers_are_probed_once(monkeypatch):
     ("make", "reason"),
     [
         (lambda: base_model("gpt_neox"), "GPTNeoXLayer is not of a family"),
-        (lambda: with_lora(base_model("llama"), use_dora=True, target_modules=["v_proj"]), "DoRA"),
+        (lambda: with_variant(with_lora(base_model("llama"), use_dora=True)), "variant Novel"),
     ],
 )
 def test_what_is_not_described(make, reason):

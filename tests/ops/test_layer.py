@@ -61,6 +61,11 @@ class Parts:
             self.inputs |= {"cos": angles[0].cos(), "sin": angles[1].sin()}
         return self
 
+    def dora(self, *names):
+        for name in names:
+            self.inputs[f"{name}_magnitude"] = torch.rand(len(self.inputs[f"{name}_b"])) + 0.5
+        return self
+
     def normed(self, **sizes):
         for name, size in (sizes or {"pre": self.width}).items():
             self.norm(name, size)
@@ -69,14 +74,17 @@ class Parts:
     @property
     def base(self):
         """What LoRA leaves frozen."""
-        return tuple(k for k in self.inputs if k != "x" and not k.endswith(("_a", "_b")))
+        return tuple(
+            k for k in self.inputs if k != "x" and not k.endswith(("_a", "_b", "_magnitude"))
+        )
 
     def dropout(self, x, stream):
         return Dropout(x["seed"], stream, self.p) if self.p else Dropout()
 
     def linear_of(self, x, name, stream):
         tensors = (x.get(f"{name}_{key}") for key in ("weight", "bias", "a", "b"))
-        return Linear(*tensors, 0.5 + stream / 4, self.dropout(x, stream))
+        magnitude = x.get(f"{name}_magnitude")
+        return Linear(*tensors, 0.5 + stream / 4, self.dropout(x, stream), magnitude)
 
     def norm_of(self, x, name):
         return Norm(x.get(f"{name}_gain"), x.get(f"{name}_shift"), 1e-3, 1.0, self.centred)
@@ -134,6 +142,15 @@ def test_a_llama_mlp(place, p):
 def test_a_llama_attention(place, p):
     parts = Parts(p=p).attention().normed()
     assert_matches(parts.attention_call(causal=True), parts.inputs, place, parts.base)
+
+
+@broadly
+@pytest.mark.parametrize("p", [0.0, 0.1])
+def test_dora_in_both_halves(place, p):
+    parts = Parts(p=p).mlp(bias=True).normed().dora("gate", "up", "out")
+    assert_matches(parts.mlp_call(), parts.inputs, place, parts.base)
+    parts = Parts(F32, p=p).attention(ranks=(8, 4, 8, 8)).normed(post=96).dora("q", "k", "out")
+    assert_matches(parts.attention_call(causal=True), parts.inputs, place, TABLES)
 
 
 @pytest.mark.parametrize(

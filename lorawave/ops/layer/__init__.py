@@ -4,12 +4,13 @@ from lorawave.ops.layer.attention import attention_half, project_output
 from lorawave.ops.layer.heads import project_heads
 from lorawave.ops.layer.mlp import mlp_half
 from lorawave.ops.layer.norms import normalize
-from lorawave.ops.layer.records import Dropout, Heads, Hidden, Linear, Norm, Output
+from lorawave.ops.layer.records import Dropout, Heads, Hidden, Kept, Linear, Norm, Output
 
 __all__ = [
     "Dropout",
     "Heads",
     "Hidden",
+    "Kept",
     "Linear",
     "Norm",
     "Output",

@@ -12,7 +12,7 @@ from lorawave.ops.arguments import rows, with_unit_stride
 from lorawave.ops.layer import checks, ending, linears
 from lorawave.ops.layer import heads as projections
 from lorawave.ops.layer.gradients import Gradients
-from lorawave.ops.layer.records import Heads, Linear, Norm, Output
+from lorawave.ops.layer.records import Heads, Kept, Linear, Norm, Output
 
 _WEIGHT = f"{ending.NAME}.weight"
 
@@ -30,10 +30,8 @@ def attention_half(
     With a `source`, k and v come from that, and it takes no norm.
     """
     shape = checks.scores(x, heads, x if source is None else source)
-    found: Any = _half(
-        Inputs(x, heads, output, source, attend.prepared(shape, x.device, **options))
-    )
-    return found.y
+    how = attend.prepared(shape, x.device, **options)
+    return _half(Inputs(x, heads, output, source, how)).end.y
 
 
 class EndInputs(NamedTuple):
@@ -45,7 +43,7 @@ class EndInputs(NamedTuple):
 class End(NamedTuple):
     y: Tensor
     unnormed: Any
-    down: Any
+    kept: Kept
 
 
 def _merged(attended: Tensor) -> Tensor:
@@ -61,20 +59,20 @@ def _merged(attended: Tensor) -> Tensor:
     check=lambda given: checks.merged(*given),
 )
 def _end(given: EndInputs) -> End:
-    h = _merged(given.attended).to(given.output.linear.weight.dtype)
-    (down,) = linears.thin(h, [given.output.linear])
-    return End(*ending.forward(h, down, given.output, given.residual), down)
+    h = _merged(given.attended).to(given.output.linear.dtype)
+    (kept,) = linears.thin(h, [given.output.linear])
+    return End(*ending.forward(h, kept, given.output, given.residual), kept)
 
 
 def _end_backward(
     book: Gradients, attended: Tensor, output: Output, saved: End, grad: Tensor, for_heads: bool
 ) -> Any:
-    last, found = ending.backward(book, output, saved.down, saved.unnormed, grad), None
+    last, found = ending.backward(book, output, saved.kept, saved.unnormed, grad), None
     if for_heads:
         batch, heads, length, size = attended.shape
         dh = last.to_input(attended.new_empty((batch * length, heads * size)))
         found = dh.view(batch, length, heads, size).transpose(1, 2)
-    dtype = output.linear.weight.dtype
+    dtype = output.linear.dtype
     last.to_parameters(_merged(attended).to(dtype) if last.needs_input else None)
     return found
 
@@ -94,18 +92,10 @@ class Inputs(NamedTuple):
     attention: attention_op.Inputs
 
 
-_PARTS: dict[str, Any] = {
-    "": End,
-    "heads_": projections.Results,
-    "attention_": attention_op.Results,
-}
-Results: Any = NamedTuple(  # type: ignore[misc]
-    "Results", [(prefix + name, Any) for prefix, kind in _PARTS.items() for name in kind._fields]
-)
-
-
-def _parts(results: Any) -> list[Any]:
-    return [kind(*(getattr(results, k + x) for x in kind._fields)) for k, kind in _PARTS.items()]
+class Results(NamedTuple):
+    end: End
+    made: projections.Results
+    attended: attention_op.Results
 
 
 def _crossed(heads: Heads) -> tuple[Heads, Heads]:
@@ -118,13 +108,13 @@ def _check(given: Inputs) -> None:
     for pair in [(x, heads)] if source is None else zip((x, source), _crossed(heads)):
         checks.heads(*pair)
     checks.attends(heads)
-    checks.output(output, heads.q.weight.shape[0], x)
+    checks.output(output, heads.q.shape[0], x)
 
 
 @operator(
     "attention_half",
-    outputs=["y"],
-    unsaved=["y"],
+    outputs=["end.y"],
+    unsaved=["end.y"],
     autocast=[*projections.WEIGHTS, _WEIGHT],
     check=_check,
 )
@@ -133,22 +123,20 @@ def _half(given: Inputs) -> Results:
     if source is None:
         made = projections.forward(x, heads)
     else:
-        pairs = zip(*map(projections.forward, (x, source), _crossed(heads)))
-        made = projections.Results(*(other if own is None else own for own, other in pairs))
+        own, made = map(projections.forward, (x, source), _crossed(heads))
+        made = made._replace(q=own.q, q_kept=own.q_kept, unnormed_q=own.unnormed_q)
     attended = attention_op.attend.forward(how._replace(q=made.q, k=made.k, v=made.v))
     if attended.k is not None:  # These copies are saved instead.
         made = made._replace(k=None, v=None)
-    return Results._make([*_end.forward(EndInputs(attended.out, output, x)), *made, *attended])
+    return Results(_end.forward(EndInputs(attended.out, output, x)), made, attended)
 
 
 @_half.backward
 def _(given: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) -> dict[str, Any]:
-    (x, heads, output, source, how), (end, made, attended) = given, _parts(saved)
+    (x, heads, output, source, how), (end, made, attended) = given, saved
     book = Gradients(wanted, projections.named(heads) | {ending.NAME: output.linear})
-    grad, inner = (
-        with_unit_stride(rows(_parts(grads)[0].y)),
-        any(not k.startswith("output") for k in wanted),
-    )
+    grad = with_unit_stride(rows(grads.end.y))
+    inner = any(not k.startswith("output") for k in wanted)
     dout = _end_backward(book, attended.out, output, end, grad, inner)
     if not inner:
         return book.finished()

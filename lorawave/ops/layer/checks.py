@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lorawave.kernels.activation import ACTIVATIONS
-from lorawave.ops import dropout
+from lorawave.ops import dropout, packed
 from lorawave.ops.arguments import FLOATS, check_shape, check_tensor, invalid
 from lorawave.ops.layer.records import Dropout, Heads, Hidden, Linear, Norm, Output
 
@@ -25,17 +25,32 @@ def _dropout(name: str, how: Dropout, x: Tensor) -> None:
         check_shape(f"{name}.seed", seed)
 
 
-def _linear(name: str, linear: Linear, x: Tensor, features: int, like: Tensor | None) -> int:
+def weight(name: str, linear: Linear, x: Tensor, **axes: int | None) -> None:
+    if linear.packing is None:
+        check_tensor(name, linear.weight, FLOATS, x.device)
+    else:
+        packed.check(name, linear.weight, linear.packing, x.device)
+    check_shape(name, linear, **axes)
+
+
+def _alike(name: str, linear: Linear, like: Linear) -> None:
+    if linear.weight is None:
+        check_tensor(f"{name}.weight", None, FLOATS)
+    if linear.dtype != like.dtype:
+        raise invalid(f"{name}.weight", f"has dtype {linear.dtype}, but must be {like.dtype}")
+
+
+def _linear(name: str, linear: Linear, x: Tensor, features: int, like: Linear | None) -> int:
     """Gives the features out. The weight has the dtype and shape of any `like`."""
-    _tensor(
-        f"{name}.weight", linear.weight, x, N=None if like is None else like.shape[0], K=features
-    )
-    if like is not None:
-        check_tensor(f"{name}.weight", linear.weight, [like.dtype])
-    outputs = linear.weight.shape[0]
+    like = None if like is None or like.weight is None else like
+    weight(f"{name}.weight", linear, x, N=None if like is None else like.shape[0], K=features)
+    _alike(name, linear, like or linear)
+    outputs = linear.shape[0]
     if linear.bias is not None:
         _tensor(f"{name}.bias", linear.bias, x, N=outputs)
-    if linear.a is not None or linear.b is not None:
+    if linear.magnitude is not None:
+        _tensor(f"{name}.magnitude", linear.magnitude, x, N=outputs)
+    if linear.a is not None or linear.b is not None or linear.magnitude is not None:
         _tensor(f"{name}.a", linear.a, x, r=None, K=features)
         _tensor(f"{name}.b", linear.b, x, N=outputs, r=linear.a.shape[0])
         _dropout(f"{name}.dropout", linear.dropout, x)
@@ -73,13 +88,13 @@ def hidden(x: Tensor, given: Hidden) -> int:
     _dropout("hidden.dropout", given.dropout, x)
     features = _linear("hidden.up", given.up, x, x.shape[-1], None)
     if given.gate.weight is not None:
-        _linear("hidden.gate", given.gate, x, x.shape[-1], given.up.weight)
+        _linear("hidden.gate", given.gate, x, x.shape[-1], given.up)
     return features
 
 
 def output(given: Output, features: int, residual: Tensor) -> None:
     _linear("output.linear", given.linear, residual, features, None)
-    check_shape("output.linear.weight", given.linear.weight, E=residual.shape[-1], K=features)
+    check_shape("output.linear.weight", given.linear, E=residual.shape[-1], K=features)
     _dropout("output.dropout", given.dropout, residual)
     _norm("output.norm", given.norm, residual, residual.shape[-1])
 
@@ -98,10 +113,8 @@ def heads(x: Tensor, given: Heads) -> None:
     if not present:
         raise invalid("heads", "has no weight for q, k or v")
     for name, linear, norm in present:
-        features = _linear(
-            f"heads.{name}", linear, x, x.shape[2], given.k.weight if name == "v" else None
-        )
-        check_tensor(f"heads.{name}.weight", linear.weight, [present[0][1].weight.dtype])
+        features = _linear(f"heads.{name}", linear, x, x.shape[2], given.k if name == "v" else None)
+        _alike(f"heads.{name}", linear, present[0][1])
         if given.size <= 0 or features % given.size:
             raise invalid("heads.size", f"is {given.size}, which must divide {name}'s {features}")
         _norm(f"heads.{name}_norm", norm, x, features)
@@ -126,7 +139,7 @@ def scores(x: Tensor, given: Heads, source: Tensor) -> tuple[int, int, int, int]
     """The shape of attention's scores."""
     try:
         (batch, queries, _), (others, keys, _) = x.shape, source.shape
-        count = given.q.weight.shape[0] // given.size
+        count = given.q.shape[0] // given.size
     except (AttributeError, ValueError, ZeroDivisionError):
         raise invalid(
             "x", "and any source must be [B, S, E], with a weight and a size for q"
@@ -138,7 +151,7 @@ def scores(x: Tensor, given: Heads, source: Tensor) -> tuple[int, int, int, int]
 
 def attends(given: Heads) -> None:
     for name, linear in (("k", given.k), ("v", given.v)):
-        check_tensor(f"heads.{name}.weight", linear.weight, [given.q.weight.dtype])
-    count, groups = (x.weight.shape[0] // given.size for x in (given.q, given.k))
+        _alike(f"heads.{name}", linear, given.q)
+    count, groups = (x.shape[0] // given.size for x in (given.q, given.k))
     if groups == 0 or count % groups:
         raise invalid("heads.k", f"has {groups} heads, which must divide the {count} of 'heads.q'")

@@ -12,7 +12,7 @@ from lorawave.kernels.linear import Epilogue
 from lorawave.ops.arguments import rows
 from lorawave.ops.layer import linears, norms
 from lorawave.ops.layer.gradients import Gradients
-from lorawave.ops.layer.records import Output
+from lorawave.ops.layer.records import Kept, Output
 
 NAME = "output.linear"
 
@@ -22,25 +22,25 @@ def _scale(output: Output) -> float | None:
     return None if plain else linears.scaled(output.scale, output.dropout)
 
 
-def forward(h: Tensor, down: Any, output: Output, residual: Tensor) -> tuple[Tensor, Any]:
+def forward(h: Tensor, kept: Kept, output: Output, residual: Tensor) -> tuple[Tensor, Any]:
     """The result, shaped as `residual`, and the input of any norm."""
     y = residual.new_empty(residual.shape, dtype=torch.promote_types(residual.dtype, h.dtype))
     then = Epilogue(mask=linears.mask(output.dropout), scale=_scale(output))
     if output.norm.weight is None:
-        linears.product(h, output.linear, down, rows(y), then._replace(residual=rows(residual)))
+        linears.product(h, output.linear, kept, rows(y), then._replace(residual=rows(residual)))
         return y, None
     unnormed = h.new_empty(rows(y).shape)
-    linears.product(h, output.linear, down, unnormed, then)
+    linears.product(h, output.linear, kept, unnormed, then)
     return norms.into(y, unnormed, output.norm, residual), unnormed
 
 
 def backward(
-    book: Gradients, output: Output, down: Any, unnormed: Any, grad: Tensor
+    book: Gradients, output: Output, kept: Kept, unnormed: Any, grad: Tensor
 ) -> linears.Backward:
     """As far as the linear layer's result."""
     grad = norms.backward(book, "output.norm", output.norm, unnormed, grad)
-    dtype, scale = output.linear.weight.dtype, _scale(output)
+    dtype, scale = output.linear.dtype, _scale(output)
     if scale is not None or grad.dtype != dtype:
         before = Hidden(grad, mask=linears.mask(output.dropout), scale=scale)
         activate(before, grad := grad.new_empty(grad.shape, dtype=dtype))
-    return linears.Backward(book, {NAME: output.linear}, [down], [grad])
+    return linears.Backward(book, {NAME: output.linear}, [kept], [grad])

@@ -12,7 +12,7 @@ from lorawave.kernels import rotary
 from lorawave.ops.arguments import rows, with_unit_stride
 from lorawave.ops.layer import checks, linears, norms
 from lorawave.ops.layer.gradients import Gradients
-from lorawave.ops.layer.records import Heads, Linear, Norm
+from lorawave.ops.layer.records import Heads, Kept, Linear, Norm
 
 WEIGHTS = [f"heads.{name}.weight" for name in "qkv"]
 
@@ -31,9 +31,9 @@ class Results(NamedTuple):
     q: Any
     k: Any
     v: Any
-    q_down: Any
-    k_down: Any
-    v_down: Any
+    q_kept: Kept
+    k_kept: Kept
+    v_kept: Kept
     unnormed_q: Any
     unnormed_k: Any
 
@@ -61,8 +61,8 @@ def _rotated(x: Tensor, heads: Heads, backward: bool) -> Tensor:
 
 def forward(x: Tensor, heads: Heads) -> Results:
     layers = list(named(heads).values())
-    dtype = next(layer.weight.dtype for layer in layers if layer.weight is not None)
-    products, downs = linears.project(norms.forward(rows(x), heads.norm, dtype), layers)
+    dtype = next(layer.dtype for layer in layers if layer.weight is not None)
+    products, kept = linears.project(norms.forward(rows(x), heads.norm, dtype), layers)
     found, unnormed = list[Any]([None] * 3), list[Any]([None] * 3)
     for n, (y, norm) in enumerate(zip(products, (heads.q_norm, heads.k_norm, Norm()))):
         if y is not None:
@@ -71,7 +71,7 @@ def forward(x: Tensor, heads: Heads) -> Results:
                 *x.shape[:2], y.shape[1] // heads.size, heads.size
             )
             found[n] = (_rotated(y, heads, False) if n < 2 else y).transpose(1, 2)
-    return Results(*found, *downs, *unnormed[:2])
+    return Results(*found, *kept, *unnormed[:2])
 
 
 def backward(

@@ -15,13 +15,12 @@ from torch import Tensor
 from lorawave.kernels import linear as kernels
 from lorawave.kernels.dropout import Mask
 from lorawave.kernels.linear import Epilogue
-from lorawave.kernels.slabs import lora_thin_backward
 from lorawave.ops import dropout, sums
 from lorawave.ops.arguments import empty_thin
+from lorawave.ops.layer import dora, products
 from lorawave.ops.layer.gradients import Gradients
-from lorawave.ops.layer.records import Dropout, Linear
-
-_NO_EPILOGUE = Epilogue()
+from lorawave.ops.layer.products import NO_EPILOGUE
+from lorawave.ops.layer.records import Dropout, Kept, Linear
 
 
 def mask(how: Dropout) -> Mask | None:
@@ -40,40 +39,48 @@ def _by_rank(linears: Mapping[Any, Linear], keys: Iterable[Any]) -> list[list[An
     return list(found.values())
 
 
-def empty_down(x: Tensor, linear: Linear) -> Any:
-    return None if linear.a is None else empty_thin(x, x.shape[0], rank=linear.a.shape[0])
+def _dropping(linear: Linear) -> dora.Dropping:
+    found = mask(linear.dropout)
+    return None if found is None else (found, scaled(1.0, linear.dropout))
 
 
-def thin(x: Tensor, linears: Sequence[Linear]) -> list[Any]:
-    """Each layer's scaled thin activation, or None without an adapter."""
-    downs = [empty_down(x, linear) for linear in linears]
+def empty_kept(x: Tensor, linear: Linear) -> Kept:
+    if linear.a is None:
+        return Kept()
+    down, outputs = empty_thin(x, x.shape[0], rank=linear.a.shape[0]), linear.b.shape[0]
+    if linear.magnitude is None:
+        return Kept(down)
+    gains = (x.new_empty(outputs, dtype=torch.float32) for _ in range(2))
+    return Kept(down, x.new_empty((x.shape[0], outputs)), *gains)
+
+
+def thin(x: Tensor, linears: Sequence[Linear]) -> list[Kept]:
+    """What each layer keeps. It fills in the thin activations, and `product` the rest."""
+    kept = [empty_kept(x, linear) for linear in linears]
     for group in _by_rank(dict(enumerate(linears)), range(len(linears))):
-        parts = [(linears[n], downs[n]) for n in group]
-        kernels.lora_down(
+        parts = [(linears[n], kept[n].down) for n in group]
+        products.down(
             x,
-            *(
-                kernels.Down(y.a, u, scaled(y.scaling, y.dropout), mask(y.dropout))
-                for y, u in parts
-            ),
+            [kernels.Down(y.a, u, scaled(y.scaling, y.dropout), mask(y.dropout)) for y, u in parts],
         )
-    return downs
+    return kept
 
 
-def product(x: Tensor, linear: Linear, down: Any, y: Tensor, then: Epilogue = _NO_EPILOGUE) -> None:
-    adapter = None if down is None else kernels.Up(down, linear.b)
-    kernels.lora_up(x, linear.weight, y, then._replace(bias=linear.bias), adapter)
+def product(x: Tensor, linear: Linear, kept: Kept, y: Tensor, then: Epilogue = NO_EPILOGUE) -> None:
+    then = then._replace(bias=linear.bias)
+    if linear.magnitude is not None:
+        return dora.forward(x, linear, kept, y, then, _dropping(linear))
+    products.up(x, linear, y, then, [] if kept.down is None else [kernels.Up(kept.down, linear.b)])
 
 
-def project(x: Tensor, linears: Sequence[Linear]) -> tuple[list[Any], list[Any]]:
-    """The results and the thin activations. An absent layer has None."""
-    downs = thin(x, linears)
-    found = [
-        None if y.weight is None else x.new_empty((x.shape[0], y.weight.shape[0])) for y in linears
-    ]
-    for linear, down, y in zip(linears, downs, found):
+def project(x: Tensor, linears: Sequence[Linear]) -> tuple[list[Any], list[Kept]]:
+    """The results, with None for an absent layer, and what the layers keep."""
+    kept = thin(x, linears)
+    found = [None if y.weight is None else x.new_empty((x.shape[0], y.shape[0])) for y in linears]
+    for linear, own, y in zip(linears, kept, found):
         if y is not None:
-            product(x, linear, down, y)
-    return found, downs
+            product(x, linear, own, y)
+    return found, kept
 
 
 class Backward:
@@ -83,35 +90,47 @@ class Backward:
         self,
         book: Gradients,
         linears: Mapping[str, Linear],
-        downs: Sequence[Any],
+        kept: Sequence[Kept],
         grads: Sequence[Any],
     ) -> None:
-        self.book, self.linears, self.downs = book, linears, dict(zip(linears, downs))
+        self.book, self.linears, self.kept = book, linears, dict(zip(linears, kept))
         self.grads = {name: x for name, x in zip(linears, grads) if x is not None}
         self.ddowns: dict[str, Tensor] = {}
+        self._gained: dict[str, dora.Gained] = {}
 
     @property
     def needs_input(self) -> bool:
         return any(self.book.wants(name, "a", "weight") for name in self.grads)
 
+    def gained(self, name: str) -> dora.Gained:
+        """The gradients behind DoRA's gain. A layer without one has only its result's."""
+        linear, grad = self.linears[name], self.grads[name]
+        if linear.magnitude is None:
+            return dora.Gained(grad, None, None)
+        if name not in self._gained:
+            self._gained[name] = dora.backward(grad, linear, self.kept[name])
+        return self._gained[name]
+
+    def _frozen(self, name: str) -> Tensor:
+        """The gradient of the product of the weight and the whole input."""
+        total, added, _ = self.gained(name)
+        return total if added is None else self.grads[name]
+
     def ddown(self, name: str) -> Tensor:
         """The thin activation's gradient. Its pass also gives B's, if that is one of the sums."""
         if name not in self.ddowns:
-            linear, grad, down = self.linears[name], self.grads[name], self.downs[name]
+            linear, grad, down = self.linears[name], self.gained(name).total, self.kept[name].down
             found = self.ddowns[name] = torch.empty_like(down)
             factor = scaled(linear.scaling, linear.dropout)
             if (db := self.book.sums.get(f"{name}.b")) is not None:
-                lora_thin_backward(grad, linear.b, down, found, db, factor)
+                products.thin_backward(grad, linear.b, down, found, db, factor)
             else:
-                kernels.lora_down(grad, kernels.Down(linear.b.T, found, factor))
+                products.down(grad, [kernels.Down(linear.b.T, found, factor)])
         return self.ddowns[name]
 
     def to_input(self, dx: Tensor, passed: Tensor | None = None) -> Tensor:
         """Fills `dx` with the input's gradient, plus `passed`."""
-        linears, terms = (
-            self.linears,
-            [(x, self.linears[k].weight.T) for k, x in self.grads.items()],
-        )
+        linears, dtype = self.linears, next(iter(self.grads.values())).dtype
         groups = [
             [kernels.Up(self.ddown(k), linears[k].a.T, mask(linears[k].dropout)) for k in group]
             for group in _by_rank(linears, self.grads)
@@ -119,27 +138,39 @@ class Backward:
         seeding = next((x for x in groups if all(up.mask is None for up in x[1:])), [])
         for group in (x for x in groups if x is not seeding):
             spread = torch.empty_like(dx)
-            kernels.lora_spread(spread, Epilogue(residual=passed), terms[0][0].dtype, *group)
+            kernels.lora_spread(spread, Epilogue(residual=passed), dtype, *group)
             passed = spread
-        adapters, others = [*seeding, None, None, None][:3], [kernels.Term(*x) for x in terms[1:]]
-        kernels.lora_up(*terms[0], dx, Epilogue(residual=passed), *adapters, *others)
+        terms = []
+        for name in self.grads:
+            weight, added = products.dense(linears[name], dtype).T, self.gained(name).added
+            terms.append(kernels.Term(self._frozen(name), weight))
+            if added is not None and (dropping := _dropping(linears[name])):
+                then, passed = Epilogue(None, *dropping, passed), torch.empty_like(dx)
+                products.up(added, Linear(weight), passed, then)
+        (grad, weight), *others = terms
+        products.up(grad, Linear(weight), dx, Epilogue(residual=passed), seeding, others)
         return dx
 
     def to_parameters(self, x: Any) -> None:
         """`x` is the input, unless `needs_input` is false."""
         book = self.book
         for name, grad in self.grads.items():
-            linear = self.linears[name]
+            linear, down = self.linears[name], self.kept[name].down
             if f"{name}.b" in book.sums:
                 self.ddown(name)
             elif book.wants(name, "b"):
-                (db,) = sums.across(grad, [(self.downs[name], None)], [linear.b], False)
+                (db,) = sums.across(self.gained(name).total, [(down, None)], [linear.b], False)
                 book.found[f"{name}.b"] = db
+            if book.wants(name, "magnitude"):
+                book.found[f"{name}.magnitude"] = self.gained(name).magnitude
             if book.wants(name, "bias"):
                 book.found[f"{name}.bias"] = sums.gradient_of_bias(linear.bias, grad)
             if book.wants(name, "weight"):
                 found = book.found[f"{name}.weight"] = torch.empty_like(linear.weight)
-                kernels.lora_up(grad.T, x.T, found, _NO_EPILOGUE)
+                added, other = self.gained(name).added, None
+                if added is not None and (dropping := _dropping(linear)):
+                    other = kernels.Term(added.T, dora.parted(x, dropping).T)
+                kernels.lora_up(self._frozen(name).T, x.T, found, NO_EPILOGUE, other=other)
         open_ = [k for k in self.grads if book.wants(k, "a") and f"{k}.a" not in book.sums]
         for group in _by_rank(self.linears, open_):
             across = [(self.ddown(k), mask(self.linears[k].dropout)) for k in group]

@@ -12,9 +12,9 @@ from lorawave.kernels import activation as kernels
 from lorawave.kernels.tuning import feature_slabs
 from lorawave.ops import sums
 from lorawave.ops.arguments import rows, with_unit_stride
-from lorawave.ops.layer import checks, ending, linears, norms
+from lorawave.ops.layer import checks, ending, linears, norms, products
 from lorawave.ops.layer.gradients import Gradients
-from lorawave.ops.layer.records import Hidden, Output
+from lorawave.ops.layer.records import Hidden, Kept, Output
 
 _LAYERS = "hidden.up", "hidden.gate"
 
@@ -33,11 +33,11 @@ class Inputs(NamedTuple):
 class Results(NamedTuple):
     y: Tensor
     unnormed: Any
-    down: Any
+    kept: Kept
     up: Any
     gate: Any
-    up_down: Any
-    gate_down: Any
+    up_kept: Kept
+    gate_kept: Kept
 
 
 def _check(given: Inputs) -> None:
@@ -59,18 +59,20 @@ def _activation(hidden: Hidden, up: Tensor, gate: Any) -> kernels.Hidden:
 )
 def _mlp(given: Inputs) -> Results:
     x, hidden, output = given
-    z, last = norms.forward(rows(x), hidden.norm, hidden.up.weight.dtype), output.linear
-    (up, gate), downs = linears.project(z, [hidden.up, hidden.gate])
-    activation, h = _activation(hidden, up, gate), torch.empty_like(up, dtype=last.weight.dtype)
-    if (down := linears.empty_down(h, last)) is None:
+    z, last = norms.forward(rows(x), hidden.norm, hidden.up.dtype), output.linear
+    (up, gate), before = linears.project(z, [hidden.up, hidden.gate])
+    activation, h = _activation(hidden, up, gate), torch.empty_like(up, dtype=last.dtype)
+    if last.a is None or products.one_by_one(h):
         kernels.activate(activation, h)
+        (kept,) = linears.thin(h, [last])
     else:
-        count, size = feature_slabs(*h.shape)
+        kept, (count, size) = linears.empty_kept(h, last), feature_slabs(*h.shape)
+        down = kept.down
         partial = down.new_empty((count, *down.shape), dtype=torch.float32)
         factor, mask = linears.scaled(last.scaling, last.dropout), linears.mask(last.dropout)
         kernels.activate_down(activation, h, last.a, partial, factor, mask, size)
         sums.add([partial], [down])
-    return Results(*ending.forward(h, down, output, x), down, up, gate, *downs)
+    return Results(*ending.forward(h, kept, output, x), kept, up, gate, *before)
 
 
 def _takes_one_pass(given: Inputs, wanted: frozenset[str]) -> bool:
@@ -79,9 +81,11 @@ def _takes_one_pass(given: Inputs, wanted: frozenset[str]) -> bool:
     before = {k: x for k, x in zip(_LAYERS, (hidden.up, hidden.gate)) if x.weight is not None}
     if f"{ending.NAME}.weight" in wanted or not all(f"{k}.b" in wanted for k in before):
         return False
+    if any(x.magnitude is not None for x in (*before.values(), last)):
+        return False
     ranks = [x.a.shape[0] for x in (*before.values(), last) if x.a is not None]
     same = all(rank == ranks[0] for rank in ranks)
-    return same and hidden.up.weight.dtype == last.weight.dtype == torch.bfloat16
+    return same and hidden.up.dtype == last.dtype == torch.bfloat16
 
 
 @_mlp.backward
@@ -89,16 +93,16 @@ def _(given: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) -> 
     (x, hidden, output), grad = given, with_unit_stride(rows(grads.y))
     named, one_pass = dict(zip(_LAYERS, (hidden.up, hidden.gate))), _takes_one_pass(given, wanted)
     book = Gradients(wanted, named | {ending.NAME: output.linear}, ending.NAME * one_pass)
-    last = ending.backward(book, output, saved.down, saved.unnormed, grad)
+    last = ending.backward(book, output, saved.kept, saved.unnormed, grad)
     activation = _activation(hidden, saved.up, saved.gate)
-    h = torch.empty_like(saved.up, dtype=output.linear.weight.dtype)
+    h = torch.empty_like(saved.up, dtype=output.linear.dtype)
     if all(name.startswith("output") for name in wanted):
         kernels.activate(activation, h)
         last.to_parameters(h)
         return book.finished()
     dh = last.to_input(torch.empty_like(h))
     found = [None if y is None else torch.empty_like(y) for y in (saved.up, saved.gate)]
-    first = linears.Backward(book, named, [saved.up_down, saved.gate_down], found)
+    first = linears.Backward(book, named, [saved.up_kept, saved.gate_kept], found)
     if one_pass and book.sums:
         _in_one_pass(activation, dh, first, last)
     else:
@@ -113,7 +117,7 @@ def _in_one_pass(
 ) -> None:
     (count, size), totals, before = feature_slabs(*dh.shape), first.book.sums, {}
     for name in first.grads:
-        linear, down = first.linears[name], first.downs[name]
+        linear, down = first.linears[name], first.kept[name].down
         partial = down.new_empty((count, *down.shape), dtype=torch.float32)
         factor = linears.scaled(linear.scaling, linear.dropout)
         before[name] = kernels.Before(linear.b, down, partial, totals[f"{name}.b"], factor)

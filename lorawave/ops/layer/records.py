@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+
+from lorawave.ops.packed import Packing
 
 
 class Dropout(NamedTuple):
@@ -16,7 +19,10 @@ class Dropout(NamedTuple):
 
 
 class Linear(NamedTuple):
-    """x weightᵀ + bias + scaling dropout(x) aᵀ bᵀ. The adapter is optional."""
+    """x weightᵀ + bias + scaling dropout(x) aᵀ bᵀ. The adapter is optional.
+
+    A `magnitude` makes it DoRA. With a `packing`, `weight` holds that format's codes.
+    """
 
     weight: Any = None
     bias: Any = None
@@ -24,6 +30,27 @@ class Linear(NamedTuple):
     b: Any = None
     scaling: float = 1.0
     dropout: Dropout = Dropout()
+    magnitude: Any = None
+    packing: Packing | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The weight's."""
+        return self.weight.shape if self.packing is None else self.packing.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of its product."""
+        return self.weight.dtype if self.packing is None else getattr(torch, self.packing.dtype)
+
+
+class Kept(NamedTuple):
+    """What a linear layer saves for its backward pass: its scaled thin activation, and DoRA's."""
+
+    down: Any = None
+    total: Any = None  # The product before its gain.
+    gain: Any = None
+    inverse: Any = None  # Of the norm.
 
 
 class Norm(NamedTuple):

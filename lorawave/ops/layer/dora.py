@@ -1,0 +1,73 @@
+"""The launches that DoRA adds to a linear layer.
+
+With x̃ = dropout(x) and total = x̃ Wᵀ + U Bᵀ, the layer gives gain total + (x - x̃) Wᵀ + bias. So
+dropout costs a second product with W in each direction, as it does in PEFT.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lorawave.kernels import dora as kernels
+from lorawave.kernels import tuning
+from lorawave.kernels.dropout import Mask
+from lorawave.kernels.few import SlabDown, slab_down
+from lorawave.kernels.linear import Epilogue, Gain, Up
+from lorawave.ops import sums
+from lorawave.ops.layer import products
+from lorawave.ops.layer.records import Kept, Linear
+
+Dropping = tuple[Mask, float] | None
+"""The adapter's mask, and the factor of what it keeps."""
+
+
+def parted(x: Tensor, dropping: tuple[Mask, float], rest: Tensor | None = None) -> Tensor:
+    """Gives x̃, and fills `rest` with x - x̃."""
+    kernels.dora_dropout(x, *dropping, dropped := x.new_empty(x.shape), rest)
+    return dropped
+
+
+def forward(
+    x: Tensor, linear: Linear, kept: Kept, y: Tensor, then: Epilogue, dropping: Dropping
+) -> None:
+    """`then` has the bias."""
+    plain, adapters = Linear(products.dense(linear, x.dtype)), [Up(kept.down, linear.b)]
+    _gains(plain.weight, linear, kept)
+    if dropping is not None:
+        dropped = parted(x, dropping, x := x.new_empty(x.shape))
+        products.up(dropped, plain, kept.total, adapters=adapters)
+        adapters = []
+    gain = Gain(kept.gain, kept.total, dropping is not None)
+    products.up(x, plain, y, then._replace(gain=gain), adapters)
+
+
+def _gains(weight: Tensor, linear: Linear, kept: Kept) -> None:
+    (a, scaling), (outputs, features) = (linear.a, linear.scaling), weight.shape
+    count, size = tuning.norm_slabs(outputs, features)
+    squares, cross, gram = (
+        a.new_empty((count, *shape), dtype=torch.float32)
+        for shape in ((outputs,), (outputs, kept.down.shape[1]), (len(a), kept.down.shape[1]))
+    )
+    slab_down(weight, weight.dtype, size, squares, SlabDown(a, cross, 2 * scaling))
+    slab_down(a, weight.dtype, size, None, SlabDown(a, gram, scaling * scaling))
+    kernels.dora_gain(linear.magnitude, linear.b, squares, cross, gram, kept.gain, kept.inverse)
+
+
+class Gained(NamedTuple):
+    """The gradients of `total` and of the magnitude. `added` is what the gain adds to the first."""
+
+    total: Tensor
+    added: Any
+    magnitude: Any
+
+
+def backward(grad: Tensor, linear: Linear, kept: Kept) -> Gained:
+    gained, count = grad.new_empty(grad.shape), max(1, -(-grad.shape[0] // tuning.SLAB_TOKENS))
+    added = None if linear.dropout.seed is None else torch.empty_like(gained)
+    partial = kept.gain.new_empty((count, *kept.gain.shape))
+    kernels.dora_backward(grad, *kept[1:], gained, added, partial, tuning.SLAB_TOKENS)
+    sums.add([partial], [magnitude := linear.magnitude.new_empty(kept.gain.shape)])
+    return Gained(gained, added, magnitude)

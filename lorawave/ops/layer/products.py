@@ -1,0 +1,112 @@
+"""The launches of LoRA's products. Which kernels run one depends on its tokens and its weight."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lorawave import jit
+from lorawave.codegen.targets import GPUS, NEURON
+from lorawave.compiled import emulation
+from lorawave.kernels import few, formats, tuning
+from lorawave.kernels import linear as kernels
+from lorawave.kernels.linear import Down, Epilogue, Term, Up
+from lorawave.kernels.slabs import lora_thin_backward
+from lorawave.ops import packed, sums
+from lorawave.ops.layer.records import Linear
+from lorawave.runtime import private
+from lorawave.runtime.launch import target_of
+
+NO_EPILOGUE = Epilogue()
+
+
+class _Machine(NamedTuple):
+    """`processors` is 0 unless it is a GPU."""
+
+    single_tokens: int = 0
+    processors: int = 0
+
+
+def _machine(x: Any) -> _Machine:
+    """Nothing is few if `x` lies head by head, or its length is a symbol."""
+    if not isinstance(x, Tensor) or type(x.shape[0]) is not int:
+        return _Machine()
+    target = emulation.target if emulation.applies(x.device) else None
+    if target is None and x.is_cuda and private.holds_its_values(x):
+        target = target_of(x.device)
+    if target is None or target not in GPUS:
+        return _Machine(tuning.SINGLE_TOKENS[False] * (x.is_cpu and target not in NEURON))
+    processors = jit.processors(x.device, target) or GPUS[target].processors
+    return _Machine(tuning.SINGLE_TOKENS[True], processors)
+
+
+def one_by_one(x: Any) -> bool:
+    """Whether so few tokens each take a pass over a weight."""
+    return bool(most := _machine(x).single_tokens) and x.shape[0] <= most and x.stride(1) == 1
+
+
+def _slabs(x: Any, outputs: int, least: int) -> tuple[int, int]:
+    if not (processors := _machine(x).processors):
+        return 1, 0
+    return tuning.contraction_slabs(*map(int, (*x.shape, outputs)), least, processors)
+
+
+def _partial(like: Tensor, count: int) -> Tensor:
+    return like.new_empty((count, *like.shape), dtype=torch.float32)
+
+
+def dense(linear: Linear, dtype: torch.dtype) -> Tensor:
+    """The weight. A packed one is written to a temporary, which lives until its last use."""
+    if linear.packing is None:
+        return linear.weight
+    weight = linear.weight.new_empty(linear.shape, dtype=dtype)
+    formats.unpack(packed.for_kernels(linear.weight, linear.packing), weight)
+    return weight
+
+
+def down(x: Any, parts: Sequence[Down]) -> None:
+    """`lora_down`."""
+    if one_by_one(x):
+        return few.token_down(x, *parts)
+    count, size = _slabs(x, parts[0].down.shape[1], tuning.THIN_SLAB)
+    if count == 1:
+        return kernels.lora_down(x, *parts)
+    slabs = [few.SlabDown(a, _partial(u, count), *rest) for a, u, *rest in parts]
+    few.slab_down(x, x.dtype, size, None, *slabs)
+    sums.add([each.partial for each in slabs], [each.down for each in parts])
+
+
+def thin_backward(grad: Any, b: Tensor, u: Tensor, du: Tensor, db: Tensor, scaling: float) -> None:
+    """`lora_thin_backward`."""
+    count, size = _slabs(grad, u.shape[1], tuning.THIN_SLAB)
+    if count == 1:
+        return lora_thin_backward(grad, b, u, du, db, scaling)
+    few.slab_thin_backward(grad, b, u, partial := _partial(du, count), db, scaling, size)
+    sums.add([partial], [du])
+
+
+def up(
+    x: Any,
+    linear: Linear,
+    y: Tensor,
+    then: Epilogue = NO_EPILOGUE,
+    adapters: Sequence[Up] = (),
+    others: Sequence[Term] = (),
+) -> None:
+    """`lora_up` with this layer's weight."""
+    weight, codes = linear.weight, None
+    if linear.packing is not None:
+        weight, codes = None, packed.for_kernels(weight, linear.packing)
+    along_rows = weight is None or (isinstance(weight, Tensor) and weight.stride(1) == 1)
+    if one_by_one(x) and along_rows and len(adapters) < 2 and not others:
+        return few.token_up(x, weight, codes, y, then, *adapters)
+    (count, size), rest = _slabs(x, y.shape[1], tuning.WIDE_SLAB), [*adapters, None, None, None]
+    in_place = count > 1 if codes is None else size > 0 and x.shape[0] <= tuning.FEW_TOKENS
+    if not in_place:
+        return kernels.lora_up(x, dense(linear, x.dtype), y, then, *rest[:3], *others)
+    sizes = size, tuning.slab_size(others[0].x.shape[1] if others else 0, count)
+    few.slab_up(x, weight, codes, partial := _partial(y, count), *sizes, *rest[:3], *others)
+    few.finish_slabs(partial, y, then)
