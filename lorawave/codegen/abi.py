@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from lorawave.dsl.graph import Program
 
 ALIGNMENT = 16
+NEAR_BYTES = 1 << 31
 WORKER_BYTES = 4 << 20  # The scratch memory that the runtime gives each CPU worker.
 COUNTER_BYTES = 128  # What follows a counter in a GPU's scratch memory must be aligned to this.
 
@@ -23,11 +24,13 @@ class Storage(NamedTuple):
     """What is known of how one memory is laid out.
 
     `minor` is a dimension of stride 1. If `aligned`, the memory is not empty, and its address, its
-    other strides and its size along `minor` are all multiples of 16 bytes.
+    other strides and its size along `minor` are all multiples of 16 bytes. Unless it is `far`, it
+    spans at most `NEAR_BYTES`. Saved code, which takes every size, does not rely on that.
     """
 
     minor: int | None
     aligned: bool = False
+    far: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ def saved_variants(program: Program, spec: Specialization) -> list[Specializatio
     last = {name: len(m.axes) - 1 if m.axes else None for name, m in program.memories.items()}
     plain = {name: Storage(dim) for name, dim in last.items()}
     usual = {
-        name: known if known.minor == last[name] else plain[name]
+        name: known._replace(far=False) if known.minor == last[name] else plain[name]
         for name, known in spec.storage.items()
     }
     every = tuple(sorted({*_axes(program), *program.scalars}))

@@ -12,7 +12,7 @@ neighbouring columns of one row, as on NVIDIA, and a result can feed the next pr
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -43,6 +43,7 @@ class MatrixInstruction:
     b: OperandLayout | None
     c: OperandLayout
     dtypes: tuple[torch.dtype, ...] = (f16, bf16)
+    parts: int = 1  # It is issued as so many instructions, each for a part of a thread's elements.
 
     def depth_in(self, dtype: torch.dtype) -> int:
         """Float8 operands come from shared memory alone, and are twice as deep."""
@@ -92,6 +93,19 @@ def _runs(role: str, groups: int, run: int, *further: RoleDigit) -> OperandLayou
 # Any order of k gives the same product if both operands share it. These orders match the results'.
 MFMA_16X16X16 = _amd("amdgpu.mfma", 16, 64, _runs("k", 4, 4), _runs("column", 4, 4))
 MFMA_16X16X32 = _amd("amdgpu.mfma", 32, 64, _runs("k", 4, 4, ("k", 2, 16)), _runs("column", 4, 4))
+# The lanes take `b`'s columns in an order that leaves each thread runs of 8 results. So a result
+# feeds the next product as it is, and operands are loaded 16 bytes at a time.
+_K8 = _runs("k", 2, 8)
+_MIXED = ("column", 4, 1), ("column", 4, 8), ("column", 2, 4)
+MFMA_32X32X16 = MatrixInstruction(
+    "amdgpu.mfma", 32, 32, 16, 64,
+    a=OperandLayout((("row", 32, 1), *_K8.threads), _K8.elements),
+    b=OperandLayout((*_MIXED, *_K8.threads), _K8.elements),
+    c=OperandLayout(
+        (("row", 32, 1), ("column", 2, 8)), (("column", 4, 1), ("column", 2, 16), ("column", 2, 4))
+    ),
+)  # fmt: skip
+MFMA_32X32X8 = replace(MFMA_32X32X16, parts=2)
 WMMA_RDNA4 = _amd("amdgpu.wmma", 16, 32, _runs("k", 2, 8), _runs("column", 2, 8))
 WMMA_RDNA3 = _amd(
     "amdgpu.wmma",

@@ -43,6 +43,7 @@ class GpuTarget:
     processors: int  # of a typical card, for when there is no device to ask
     multiplies: int  # 16-bit multiply-adds of one processor in a clock
     memory_bytes: int  # one processor's share of what global memory moves in a clock
+    wide_matrix: matrix.MatrixInstruction | None = None  # For the kernels whose tiles fill it.
     code: str = ""  # The architecture that its code is compiled for, if not its name.
     ptx: tuple[int, int] = (0, 0)  # The oldest version that has its instructions.
     tuned_as: str = ""  # It also takes the tunings for this target.
@@ -52,6 +53,7 @@ class GpuTarget:
     starts_early: bool = False  # A kernel can set itself up while the one before it ends.
     async_copy: bool = False  # Threads can copy from global to shared memory without waiting.
     matrix_loads: bool = False  # Has `ldmatrix`.
+    buffer_flags: int = 0  # The last word of a raw buffer's descriptor, if it has those.
     converts_float8: bool = False
     votes: bool = False  # A wave can branch on whether any of its threads meets a condition.
 
@@ -112,10 +114,12 @@ _GFX942 = GpuTarget(
     shared_bytes=64 * KIB,
     accumulators=176,
     matrix=matrix.MFMA_16X16X16,
+    wide_matrix=matrix.MFMA_32X32X8,
     max_workgroups=(1 << 22) - 1,  # HIP counts a grid's threads in 32 bits.
     processors=304,
     multiplies=1024,
     memory_bytes=8,
+    buffer_flags=0x27000,
 )
 _GFX1201 = replace(
     _GFX942,
@@ -123,9 +127,11 @@ _GFX1201 = replace(
     wave=32,
     accumulators=112,
     matrix=matrix.WMMA_RDNA4,
+    wide_matrix=None,
     processors=64,
     multiplies=512,
     memory_bytes=4,
+    buffer_flags=0x31027000,
 )
 _GFX1100 = replace(
     _GFX1201, name="gfx1100", matrix=matrix.WMMA_RDNA3, processors=96, multiplies=256
@@ -157,7 +163,8 @@ _ROWS = (
     _GFX942,
     replace(
         _GFX942, name="gfx950", shared_bytes=160 * KIB, matrix=matrix.MFMA_16X16X32,
-        processors=256, multiplies=2048, memory_bytes=13,
+        wide_matrix=matrix.MFMA_32X32X16, async_copy=True, processors=256, multiplies=2048,
+        memory_bytes=13,
     ),
     _GFX1100,
     replace(_LIKE_GFX1100, name="gfx1101", processors=60),

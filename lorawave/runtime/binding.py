@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lorawave.codegen.abi import ALIGNMENT, Specialization, Storage
+from lorawave.codegen.abi import ALIGNMENT, NEAR_BYTES, Specialization, Storage
 from lorawave.dsl.errors import ArgumentError
 from lorawave.dsl.graph import MOST_NUMBERED, SMALL, Blocks, Program
 from lorawave.dsl.sized import Rule, size_of, sources, spelled
@@ -178,12 +178,13 @@ def storage(tensor: Tensor, alignment_matters: bool) -> Storage:
     shape, steps = tensor.shape, tensor.stride()
     dims = range(len(shape) - 1, -1, -1)
     unit = [d for d in dims if steps[d] == 1] or [d for d in dims if shape[d] <= 1]
+    far = alignment_matters and span(tensor) > NEAR_BYTES
     if not unit or not alignment_matters:
-        return Storage(unit[0] if unit else None)
+        return Storage(unit[0] if unit else None, False, far)
     amounts = strides(tensor)
     amounts[unit[0]] = shape[unit[0]]
     common = math.gcd(tensor.data_ptr(), math.gcd(*amounts) * tensor.itemsize)
-    return Storage(unit[0], 0 not in shape and common % ALIGNMENT == 0)
+    return Storage(unit[0], 0 not in shape and common % ALIGNMENT == 0, far)
 
 
 def specialize(call: Call, held: tuple[str, ...], alignment_matters: bool) -> Specialization:
@@ -202,6 +203,8 @@ def specialize(call: Call, held: tuple[str, ...], alignment_matters: bool) -> Sp
 def satisfies(found: Specialization, assumed: Specialization) -> bool:
     """Whether contiguous arguments that are as `found` may run code for `assumed`."""
     aligned = (
-        found.storage[name] == known for name, known in assumed.storage.items() if known.aligned
+        found.storage[name]._replace(far=False) == known
+        for name, known in assumed.storage.items()
+        if known.aligned
     )
     return set(found.wide) <= set(assumed.wide) and all(aligned)

@@ -66,7 +66,7 @@ def test_a_wrong_layout_gives_wrong_numbers(target, planted, monkeypatch):
     first, second, *rest = record.matrix.c.threads
     wrong = record.matrix.c._replace(threads=(second, first, *rest))
     matrix = dataclasses.replace(record.matrix, c=wrong)
-    monkeypatch.setitem(GPUS, target, dataclasses.replace(record, matrix=matrix))
+    monkeypatch.setitem(GPUS, target, dataclasses.replace(record, matrix=matrix, wide_matrix=None))
     found, expected = emulated(planted, target)
     assert (found != expected).float().mean() > 0.5
 
@@ -85,6 +85,38 @@ def test_a_dropped_mask_is_reported(target, planted, monkeypatch):
     monkeypatch.setattr(Access, "_in_range", lambda self, *_: self.group.ir.constant(1, "i1"))
     with pytest.raises(EmulationError, match=r"sample_kernels.py:\d+.*out-of-bounds global"):
         emulated(planted, target)
+
+
+@each(["sm_80", "gfx950"], brief=["gfx950"])
+def test_a_dropped_wait_for_copies_is_reported(target, planted, monkeypatch):
+    for vendor in Vendor.__subclasses__():
+        monkeypatch.setattr(vendor, "wait_copies", lambda _: None)
+    with pytest.raises(EmulationError, match="still in flight"):
+        emulated(planted, target)
+
+
+@each(["gfx942", "gfx950"], brief=["gfx950"])
+def test_cdna_reads_buffers_for_its_wide_products(target):
+    """b is transposed on its way into shared memory, and is read from there 16 bytes at a time."""
+    a, b, c, alpha = arguments = list(operands()[0])
+    arguments[1] = b.T.contiguous().T
+    with lw.emulate(target) as launched:
+        gemm(*arguments)
+    assert_equal(c, a.float() @ b.float().T * alpha)
+    assembly = launched[0].stages["asm"]
+    assert "v_mfma_f32_32x32x" in assembly and "global_load" not in assembly
+    assert set(re.findall(r"ds_read\w+", assembly)) == {"ds_read_b128"}
+    assert bool(re.search(r"buffer_load_dwordx4 .* lds", assembly)) == (target == "gfx950")
+
+
+@pytest.mark.parametrize("target", [full("gfx950")])
+def test_rows_beyond_a_buffers_reach_are_read_by_address(target):
+    (a, b, c, alpha), expected = operands()
+    apart = torch.empty(150, 1 << 23, dtype=BF16)[:, :200].copy_(a)  # Few of its pages are touched.
+    with lw.emulate(target) as launched:
+        gemm(apart, b, c, alpha)
+    assert_equal(c, expected)
+    assert "global_load" in launched[0].stages["asm"]
 
 
 class FakeHip:

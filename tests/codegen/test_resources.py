@@ -170,6 +170,13 @@ def test_a_layer_and_the_loss_compile_for_the_other_targets(target, forward, siz
     assert len(compiled_for(target, lambda: forward(size))) > 3
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("target", ["sm_75", "gfx942", "gfx1100"])
+def test_float32_heads_of_256_fit_64_kib(target):
+    kernels = compiled_for(target, lambda: attention(256, torch.float32, causal=True))
+    assert {"attention", "attention_dq", "attention_dkv"} <= {x.name for x in kernels}
+
+
 def narrow_lora(width):
     return lora(16, 8192, width)
 

@@ -135,7 +135,7 @@ def test_refusals_under_torch_compile(refuser, monkeypatch, by_modules):
 @full
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_head_whose_backward_kernel_does_not_fit(compiled):
-    plain, patched, report = pair(base_model("llama", head_dim=512), strict=False)
+    plain, patched, report = pair(base_model("llama", head_dim=1024), strict=False)
     if compiled:
         torch.compiler.reset()
         patched.compile(backend="aot_eager", fullgraph=True)

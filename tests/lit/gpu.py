@@ -41,25 +41,25 @@ show("sm_90a", lw.f16, 70)
 show("sm_80")
 
 # CHECK-LABEL: == gfx942 torch.bfloat16 200
+# CHECK: buffer_load_dwordx4
 # CHECK: ds_{{read|load}}
-# CHECK: global_load_dwordx4
-# CHECK: v_mfma_f32_16x16x16_bf16
+# CHECK: v_mfma_f32_32x32x8_bf16
 show("gfx942")
 
 # CHECK-LABEL: == gfx950 torch.bfloat16 200
+# CHECK: buffer_load_dwordx4
 # CHECK: ds_{{read|load}}
-# CHECK: global_load_dwordx4
-# CHECK: v_mfma_f32_16x16x32_bf16
+# CHECK: v_mfma_f32_32x32x16_bf16
 show("gfx950")
 
 # CHECK-LABEL: == gfx1100 torch.bfloat16 200
+# CHECK: buffer_load_b128
 # CHECK: ds_load
-# CHECK: global_load_b128
 # CHECK: v_wmma_f32_16x16x16_bf16
 show("gfx1100")
 
 # CHECK-LABEL: == gfx1201 torch.bfloat16 200
+# CHECK: buffer_load_b128
 # CHECK: ds_load
-# CHECK: global_load_b128
 # CHECK: v_wmma_f32_16x16x16_bf16
 show("gfx1201")

@@ -204,8 +204,8 @@ def test_float32_lora_has_at_most_twice_torchs_error(place, features):
 
 @pytest.mark.parametrize("place", [x for x in places() if x == "cpu"], indirect=True)
 def test_a_head_size_that_does_not_fit_is_refused_at_the_call(place):
-    inputs = leaves(heads(1, 1, 16, 16, 512), "cpu")
-    refusal = "head size 512 in torch.float32 does not fit sm_80.*fits is 256.*backward pass"
+    inputs = leaves(heads(1, 1, 16, 16, 1024), "cpu")
+    refusal = "head size 1024 in torch.float32 does not fit sm_80.*fits is 512.*backward pass"
     with lw.emulate("sm_80") as launched, pytest.raises(ResourceError, match=refusal) as caught:
         ops.attention(**inputs)
     assert not launched and caught.value.location.file == __file__

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 from lorawave.codegen import abi
 from lorawave.codegen.gpu import pipeline
 from lorawave.codegen.gpu.allocate import Allocation
@@ -37,15 +39,19 @@ def first_that_fits(
 ) -> tuple[Allocation, dict[str, object]]:
     """Prefers a configuration with room to copy one step ahead."""
     cramped, errors, ordered = [], [], ordered_memories(program)
+    uses = list(TmaUse) if target.tma else [TmaUse.OPERANDS]
+    # `ldmatrix` transposes for free. A transposed copy may take more shared memory.
+    transposing = [False] if target.matrix_loads else [True, False]
     for configuration in configurations(program, spec, target):
         graphs: dict[str, object] = {}
         schedule, finish = pipeline.passes(configuration, spec, target)
         finish = [fast_paths, *finish] if target.votes else finish
         lowered = lower(configuration.program, graphs, schedule, finish)
         configuration = configuration._replace(program=lowered)
-        for use in TmaUse if target.tma else [TmaUse.OPERANDS]:
+        for use, transposes in itertools.product(uses, transposing):
             try:
-                allocation = Allocation(Solution(configuration, spec, target, use, ordered))
+                solution = Solution(configuration, spec, target, use, ordered, transposes)
+                allocation = Allocation(solution)
             except ResourceError as too_large:
                 errors.append(too_large)
                 break

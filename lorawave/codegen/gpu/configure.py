@@ -77,7 +77,11 @@ def configurations(
         pipelined=False
     )
     yield least
-    yield least._replace(program=with_tiles(space.program, least.program.tiles, _even))
+    tiles = least.program.tiles
+    yield least._replace(program=with_tiles(space.program, tiles, _even))
+    if space.products and not space.matrices:  # The ordinary cores take steps of any length.
+        steps = {a: -(-tiles[a] // 2) for a in space.free if a in program.division.tiled}
+        yield least._replace(program=with_tiles(space.program, tiles | steps, _even))
 
 
 def proposals(

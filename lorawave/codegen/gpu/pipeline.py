@@ -28,7 +28,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from lorawave.codegen.abi import Specialization
+from lorawave.codegen.abi import ALIGNMENT, Specialization
 from lorawave.codegen.gpu import ops as gpu
 from lorawave.codegen.gpu.analysis.boxes import Boxes
 from lorawave.codegen.gpu.analysis.products import follows_product
@@ -123,8 +123,21 @@ class _Planner:
         moved = {*ahead, *behind, *(x for y in behind for x in g.args(y)[:2] if x not in passed)}
         nodes = [x for x in g.statements(body) if x not in moved]
         schedule = self.ordered(body, nodes, behind, passed) if behind else _Schedule(nodes)
-        copied = [x for x in ahead if ops.dtype(x).itemsize in (2, 4) and self.boxes.box(x)]
-        return schedule._replace(ahead=ahead, copied=copied if self.target.async_copy else ())
+        return schedule._replace(ahead=ahead, copied=list(filter(self.is_copied, ahead)))
+
+    def is_copied(self, read: fx.Node) -> bool:
+        """A wave's copy from a buffer takes whole kilobytes, and no load transposes them later."""
+        box = self.boxes.box(read) if self.target.async_copy else None
+        if box is None or box.tile.itemsize not in (2, 4):
+            return False
+        if not self.target.buffer_flags:
+            return True
+        tile, sums = (
+            box.tile,
+            (x.target is ops.mma and ops.contracted(*g.args(x)) for x in read.users),
+        )
+        whole = tile.rows * tile.width % (self.target.wave * ALIGNMENT) == 0
+        return whole and box.memory in self.boxes.near() and set(sums) == {tile.order[1:]}
 
     def within_step(self, body: fx.Graph) -> _Schedule:
         """In a crowded kernel, a step that masks its products has no registers for a cluster."""

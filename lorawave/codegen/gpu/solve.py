@@ -15,12 +15,13 @@ from torch import fx
 
 from lorawave.codegen.abi import ALIGNMENT, Specialization
 from lorawave.codegen.gpu.analysis.boxes import Boxes
-from lorawave.codegen.gpu.analysis.layout import Layout, Tile, blocked, deal, filled
+from lorawave.codegen.gpu.analysis.layout import Layout, Tile, blocked, deal, filled, in_blocks
 from lorawave.codegen.gpu.analysis.products import (
     Product,
+    Roles,
     follows_product,
     is_float8,
-    product,
+    products,
     sources,
 )
 from lorawave.codegen.gpu.analysis.tma_copies import TmaUse, tma_loads, tma_stores
@@ -46,6 +47,9 @@ class Solution:
     `at[node]` is the layout in which a store, a reduction or a copy takes its operands. `tma_loads`
     are the reads that TMA copies, and `tma_stores` the stores. The producer needs `foreseen` for
     those reads. It does the reductions among them for all, and they are `posted` to the consumers.
+
+    With `transposes`, an operand whose memory is not contiguous along the sum is transposed on its
+    way into shared memory. Otherwise that is left to the loads from there.
     """
 
     def __init__(
@@ -55,6 +59,7 @@ class Solution:
         target: GpuTarget,
         use: TmaUse,
         ordered: frozenset[str],
+        transposes: bool,
     ) -> None:
         program, threads, spare, _ = configuration
         self.crowded, self.ordered = configuration.crowded, ordered
@@ -68,11 +73,8 @@ class Solution:
         self.compact: dict[fx.Node, dict[Layout, Layout]] = {}
         self.parted: list[Layout] = []  # Of carried columns, which lanes share by 32-bit shuffles.
         self.operands: dict[fx.Node, tuple[Form, Form]] = {}
-        mmas = [node for node in self.nodes if node.target is ops.mma]
-        chained = any(follows_product(x) for node in mmas for x in g.args(node)[:2])
-        self.products = {
-            node: product(node, program, target.matrix, threads, chained) for node in mmas
-        }
+        self.products = products(program, target, threads)
+        self.transposes = transposes
         fed = target.tma and any(p.instruction for p in self.products.values())
         self.tma_loads = tma_loads(self.boxes, use) if fed else {}
         self.foreseen = {x for load in self.tma_loads.items() for x in self.boxes.controls(*load)}
@@ -160,7 +162,16 @@ class Solution:
             if found.is_asynchronous and ops.axes(update) == (found.roles.column,):
                 self.parted.append(self._compacted(update, found.c.only(ops.axes(update))))
                 return self.parted[-1]
-        return self._compacted(update, self.plain(update)) if divided else self.plain(update)
+        plain = self._for_transposing(carried, self.order(update)) or self.plain(update)
+        return self._compacted(update, plain) if divided else plain
+
+    def _for_transposing(self, node: fx.Node, order: list[str]) -> Layout | None:
+        for found in self.products.values() if self.transposes else ():
+            operands, k = (found.roles.a, found.roles.b), found.roles.k or ""
+            feeds = node in operands or any(node in sources(x) for x in operands)
+            if found.instruction and feeds and k in order[:-1]:
+                return in_blocks(order, k, self.extents, self.threads, self.run)
+        return None
 
     def _can_carry(self, node: fx.Node) -> bool:
         return node in self.anchor and node not in self.tma_loads
@@ -241,7 +252,10 @@ class Solution:
         for found in self.products.values():
             if ops.axes(node) == (found.roles.row,):
                 return found.c.only(ops.axes(node))
-        return blocked(self.order(node), self.extents, self.threads, self.run)
+        order = self.order(node)
+        return self._for_transposing(node, order) or blocked(
+            order, self.extents, self.threads, self.run
+        )
 
     def tile(self, node: fx.Node, last: tuple[str | None, ...] = ()) -> Tile:
         """The value's form in shared memory. The axes in `last` are its innermost."""
@@ -334,6 +348,8 @@ class Solution:
             tile = self.tile(node)
             across = deal(tile.order[1], tile.shape[1], ALIGNMENT // tile.itemsize)
             self.at[node] = filled(across + deal(tile.order[0], tile.shape[0], 1), self.threads)
+            if self.target.buffer_flags:  # A wave's copy fills one unbroken range.
+                self.at[node] = tile.in_storage_order(self.threads)
             self._want_inputs(operands[0], self.at[node])
             self._want(operands[2], self.scalar)
         elif node.target is not ops.result:
@@ -369,11 +385,8 @@ class Solution:
     def _operand(self, node: fx.Node, found: Product, first: bool) -> Form:
         roles, unit = found.roles, found.instruction
         operand, layout = (roles.a, found.a) if first else (roles.b, found.b)
-        if unit is not None and is_float8(node):  # It cannot be transposed on its way.
-            order = sorted(
-                ops.axes(operand), key=lambda x: (x == roles.k, x in (roles.row, roles.column))
-            )
-            return Tile.of(order, self.extents, 1)
+        if unit is not None and is_float8(node):  # The instruction cannot transpose it.
+            return self._along_sum(operand, roles)
         if unit is not None and (first or unit.b is not None):
             # Work on a tile in shared memory is done in the operand's own layout.
             fresh = first and operand not in self.anchor and operand.graph is node.graph
@@ -385,7 +398,14 @@ class Solution:
             stays = first and operand in self.resident
             if self.anchor.get(operand) == layout or (fresh and any(shared)) or stays:
                 return layout
+            if self.transposes and not isinstance(self.anchor.get(operand), Tile):
+                return self._along_sum(operand, roles)
         return self.tile(operand, (roles.row if first else roles.column, roles.k))
+
+    def _along_sum(self, operand: fx.Node, roles: Roles) -> Tile:
+        inner = roles.row, roles.column
+        order = sorted(ops.axes(operand), key=lambda axis: (axis == roles.k, axis in inner))
+        return Tile.of(order, self.extents, ops.dtype(operand).itemsize)
 
     def _check(self, node: fx.Node, axes: Axes, layout: Layout) -> None:
         if layout.count(axes, self.extents) > MAX_ELEMENTS:

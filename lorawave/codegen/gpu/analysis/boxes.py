@@ -38,6 +38,11 @@ class Boxes:
         self.operands = {operand for node in products for operand in g.args(node)[:2]}
         self.feeding = {source for operand in self.operands for source in sources(operand)}
 
+    def near(self) -> frozenset[str]:
+        """The memories that never change, and in which 31 bits reach every element."""
+        known = {} if self.spec.contiguous else self.spec.storage
+        return frozenset(name for name, x in known.items() if not x.far) - self.written
+
     def step(self, read: fx.Node) -> int:
         """2 or 4 for a read of every second or fourth element of rows that never change, else 1."""
         memory, indices = g.args(read)

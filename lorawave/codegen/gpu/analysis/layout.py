@@ -26,10 +26,13 @@ Offsets = tuple[int, ...]  # One for each of a value's axes, in their sorted ord
 
 @dataclass(frozen=True)
 class Layout:
+    """A thread's bits in `twist` are first flipped by those three places above, as in a `Tile`."""
+
     bits: tuple[Bit, ...]
+    twist: int = 0
 
     def only(self, axes: Iterable[str]) -> Layout:
-        return _only(self.bits, tuple(axes))
+        return _only(self.bits, tuple(axes), self.twist)
 
     def mask(self, axis: str) -> int:
         """The bits of a position along `axis` that the thread decides."""
@@ -65,8 +68,9 @@ class Layout:
 
 
 @functools.lru_cache(maxsize=1024)
-def _only(bits: tuple[Bit, ...], axes: Axes) -> Layout:
-    return Layout(tuple(bit if bit and bit[0] in axes else None for bit in bits))
+def _only(bits: tuple[Bit, ...], axes: Axes, twist: int) -> Layout:
+    kept = tuple(bit if bit and bit[0] in axes else None for bit in bits)
+    return Layout(kept, twist if twist and kept[0] else 0)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -93,6 +97,20 @@ def blocked(order: Sequence[str], extents: Mapping[str, int], threads: int, run:
     run = min(run, max(share & -share, 1))
     dealt = (deal(axis, extents[axis], 1 if n else run) for n, axis in enumerate(reversed(order)))
     return filled([bit for bits in dealt for bit in bits], threads)
+
+
+def in_blocks(
+    order: Sequence[str], across: str, extents: Mapping[str, int], threads: int, run: int
+) -> Layout:
+    """As `blocked`, but each thread holds neighbours along `across` too, to transpose them."""
+    share = math.prod(extents[axis] for axis in order) // threads
+    share, minor = max(share & -share, 1), order[-1]
+    run = min(run, max(share // 2, 1))
+    along = deal(minor, extents[minor], run)
+    others = (bit for a in order[:-1] if a != across for bit in deal(a, extents[a], 1))
+    rows = deal(across, extents[across], min(share // run, 8))
+    # Four lanes share a row. More would meet in one bank of shared memory as they store.
+    return filled([*along[:2], *rows, *along[2:], *others], threads)
 
 
 @dataclass(frozen=True)
@@ -131,6 +149,13 @@ class Tile:
     def swizzle(self) -> int:
         """The address bits that are flipped by the bits three places above them."""
         return self.width - 16 if self.rows >= 8 and self.width > 16 and not self.padding else 0
+
+    def in_storage_order(self, threads: int) -> Layout:
+        """Of a tile with two axes: the layout in which neighbouring threads' 16 bytes adjoin."""
+        (row, column), pieces = self.order, (self.width // 16).bit_length() - 1
+        across = deal(column, self.shape[1], 16 // self.itemsize)
+        bits = [*across[:pieces], *deal(row, self.rows, 1), *across[pieces:]]
+        return Layout(filled(bits, threads).bits, self.swizzle >> 4)
 
     def warp_block(self) -> Tile:
         """Of a tile with two axes, the part that a warp hands to TMA at once."""

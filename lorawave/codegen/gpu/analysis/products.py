@@ -10,6 +10,7 @@ from torch import fx
 
 from lorawave.codegen.gpu.analysis.layout import Bit, Layout, deal, filled
 from lorawave.codegen.instructions import MatrixInstruction, OperandLayout
+from lorawave.codegen.targets import GpuTarget
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.types import FLOAT8
@@ -118,7 +119,23 @@ class Product:
         return found
 
 
-def product(
+def products(program: g.Program, target: GpuTarget, threads: int) -> dict[fx.Node, Product]:
+    """All take the wide instruction if that leaves their waves the same work, or else none does."""
+    mmas = [node for node in g.walk(program.graph) if node.target is ops.mma]
+    chained = any(follows_product(x) for node in mmas for x in g.args(node)[:2])
+
+    def shares(found: Product) -> list[object]:
+        waves = found.c.bits[target.wave.bit_length() - 1 :]
+        return [found.instruction is None, found.roles.a, *(bit and bit[0] for bit in waves)]
+
+    usual, *others = (
+        {node: _product(node, program, unit, threads, chained) for node in mmas}
+        for unit in filter(None, (target.matrix, target.wide_matrix))
+    )
+    return next((x for x in others if all(shares(x[n]) == shares(usual[n]) for n in mmas)), usual)
+
+
+def _product(
     node: fx.Node, program: g.Program, instruction: MatrixInstruction, threads: int, chained: bool
 ) -> Product:
     """In a `chained` kernel waves divide the rows alone, so a result can be the next operand."""
@@ -134,7 +151,7 @@ def product(
 
     whole = extents[column] // 2  # A `wgmma` covers one unbroken range of columns.
     down = deal(row, extents[row], instruction.rows)
-    across = deal(column, extents[column], 16)
+    across = deal(column, extents[column], max(instruction.columns, 16))
     if instruction.b is None:
         across = [(column, whole)] if whole.bit_count() == 1 and whole >= 64 else []
     waves = down + across

@@ -52,6 +52,9 @@ class Access:
         self.name, self.dims, self.dtype = g.name(memory), ops.axes(memory), ops.dtype(memory)
         self.checked = [index.checked or bool(only) for index in g.args(node)[1]]
         self.storage = group.arguments.spec.storage[self.name]
+        self.start = group.arguments.address(self.name)
+        # A buffer's addresses are i32, and count from its start.
+        self.buffer: Any = group.vendor if self.name in group.buffers else None
         self.positions = {
             key: dict(zip(self.axes, key))
             for key in only or layout.registers(self.axes, group.extents)
@@ -60,8 +63,9 @@ class Access:
     def read(self, step: int = 1) -> Fragment:
         """If the elements lie `step` apart, it loads those between too, which other reads share."""
         group, found = self.group, dict[Offsets, Element]()
-        load: Any = group.vendor.load
+        load: Any = self.buffer.load_buffer if self.buffer else group.vendor.load
         load = functools.partial(group.ir.once, load) if step > 1 else load
+        load = functools.partial(load, self.start) if self.buffer else load
         for address, offset, guard, keys in self._runs(None, widest(self.dtype), step):
             values = load(address, offset, *access_type(self.dtype, len(keys)), guard)
             for same, element in zip(keys, unpacked(group.elements, values, self.dtype, len(keys))):
@@ -90,7 +94,9 @@ class Access:
             group.vendor.atomic_add(total, address, offset, group.ir.every([owns, guard]))
 
     def copy_async(self, to: SharedTile) -> None:
-        """`cp.async` of a box, 16 bytes at a time. It writes zeros for what is out of range."""
+        """Starts to copy a box, 16 bytes at a time. It writes zeros for what is out of range."""
+        if self.buffer:
+            return self._copy_by_waves(to)
         ir, place, owns = self.group.ir, to.places(self.layout, {}), self.group.owns(self.layout)
         for address, offset, guard, keys in self._runs(None, widest(self.dtype)):
             assert len(keys) == widest(self.dtype)
@@ -105,6 +111,14 @@ class Access:
                 size,
                 *filter(None, [owns]),
             )
+
+    def _copy_by_waves(self, to: SharedTile) -> None:
+        ir, lanes = self.group.ir, self.group.target.wave.bit_length() - 1
+        place = to.places(Layout((*[None] * lanes, *self.layout.bits[lanes:])), {})
+        with ir.when(self.group.owns(self.layout)):
+            for address, offset, guard, keys in self._runs(None, widest(self.dtype)):
+                first = ir.add(*place(self.positions[keys[0][0]]))
+                self.buffer.copy_buffer(first, self.start, address, offset, guard)
 
     def _index(self, dim: int, key: Offsets) -> Shifted:
         elements = self.group.elements
@@ -165,12 +179,13 @@ class Access:
         """Adds the bases first and the offsets last, so that rows share most of the work."""
         ir, arguments = self.group.ir, self.group.arguments
         strides = [arguments.stride(self.name, dim) for dim in range(len(row))]
-        parts = [ir.mul(ir.resize(x.base, "i64"), n) for x, n in zip(row, strides) if x.base]
-        address = arguments.address(self.name)
+        address = ir.constant(0, "i32") if self.buffer else self.start
+        strides = [n if isinstance(n, int) else ir.resize(n, address.type) for n in strides]
+        parts = [ir.mul(ir.resize(x.base, address.type), n) for x, n in zip(row, strides) if x.base]
         if parts:
             address = ir.add(address, ir.mul(functools.reduce(ir.add, parts), self.dtype.itemsize))
         for index, stride in zip(row, strides):
             if index.offset:
-                step = ir.mul(ir.value(stride, "i64"), index.offset * self.dtype.itemsize)
+                step = ir.mul(ir.value(stride, address.type), index.offset * self.dtype.itemsize)
                 address = ir.add(address, step)
         return address

@@ -337,7 +337,7 @@ class Consumer(Emitter):
         self.warp_group.ping_pong_arrive()
 
     def wait_copies(self) -> None:
-        ptx(self.ir, "cp.async.commit_group; cp.async.wait_group 0;")
+        self.group.vendor.wait_copies()
 
     def fence(self) -> None:
         ptx(self.ir, "fence.proxy.async.shared::cta;")

@@ -38,6 +38,7 @@ def emit_function(allocation: Allocation, symbol: str) -> abi.Function:
         program.extents,
         ir.resize(ir.pure("gpu.thread_id x", "index"), "i32", signed=False),
         _shared_memory(ir, allocation),
+        solution.boxes.near() if target.buffer_flags else frozenset(),
     )
     number = ir.div(group.thread, WARP_GROUP)
     number = uniform(ir, number) if target.tma and solution.products else number

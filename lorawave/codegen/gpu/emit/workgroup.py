@@ -46,6 +46,7 @@ class Workgroup:
     extents: Mapping[str, int]
     thread: Value
     shared: Value
+    buffers: frozenset[str]  # The memories that are read through a buffer's descriptor.
 
     def __post_init__(self) -> None:
         self.ir, self.elements, self._thread = self.vendor.ir, Elements(self.vendor), self.thread
@@ -61,9 +62,12 @@ class Workgroup:
             if bit and bit[0] == axis:
                 shift = bit[1].bit_length() - 1 - n
                 moves[shift] = moves.get(shift, 0) | 1 << n
-        total = None
+        total, thread = None, self.thread
+        if layout.twist:
+            flips = ir.op("arith.andi", ir.op("arith.shrui", thread, 3), layout.twist)
+            thread = ir.op("arith.xori", thread, flips)
         for shift, mask in moves.items():
-            part = ir.op("arith.andi", self.thread, mask)
+            part = ir.op("arith.andi", thread, mask)
             part = (
                 ir.op("arith.shli" if shift > 0 else "arith.shrui", part, abs(shift))
                 if shift

@@ -117,6 +117,10 @@ class Vendor(Arithmetic, abc.ABC):
         )
 
     @abc.abstractmethod
+    def wait_copies(self) -> None:
+        """Until this thread's copies to shared memory have landed."""
+
+    @abc.abstractmethod
     def multiply(
         self,
         unit: MatrixInstruction,

@@ -240,6 +240,9 @@ class Nvidia(Vendor):
         else:
             super().barrier(memory_too)
 
+    def wait_copies(self) -> None:
+        ptx(self.ir, "cp.async.commit_group; cp.async.wait_group 0;")
+
     def multiply(
         self,
         unit: MatrixInstruction,

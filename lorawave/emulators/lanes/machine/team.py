@@ -11,13 +11,20 @@ from lorawave.emulators.lanes.machine.clocks import Clocks
 from lorawave.emulators.lanes.machine.shared import SharedMemory
 from lorawave.emulators.lanes.machine.threads import Threads, Wait
 from lorawave.emulators.lanes.machine.workgroup import Launch, Workgroup
-from lorawave.emulators.lanes.values import Fault
+from lorawave.emulators.lanes.values import Fault, Lanes
 
 
 class Team(Threads):
     def __init__(self, workgroup: Workgroup, first: int, size: int, wave_size: int) -> None:
         super().__init__(first, size, wave_size, workgroup.shared, workgroup.memory)
         self.workgroup = workgroup
+
+    def copy_async(self, to: Lanes, data: Lanes) -> None:
+        """The bytes move at once, but stay marked as in flight until their thread has waited."""
+        shared, access = self.workgroup.shared, self.access(to, data.shape[1], data.shape[1])
+        stamps = self.workgroup.clocks.stamp(access.agents, self.site, in_flight=True)
+        shared.store(access, data, stamps)
+        self.queues["copy"].start(self.active.lanes, lambda done: shared.land(access.only(done)))
 
 
 class Kernel(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from iree.compiler import ir
 
 from lorawave.dsl.ops import ELEMENTWISE
 from lorawave.emulators.lanes import values
-from lorawave.emulators.lanes.ops.translator import Translator, rule
+from lorawave.emulators.lanes.ops.translator import RULES, Translator, rule
 from lorawave.emulators.lanes.source import Variable
 from lorawave.emulators.lanes.values import F64, I1, I8, DType, Fault, Lanes, unsigned
 
@@ -182,8 +183,10 @@ def _function(out: Translator, op: ir.Operation, *operands: Variable) -> str:
 
 
 @rule("llvm.call_intrinsic")
-def _intrinsic(out: Translator, op: ir.Operation, *operands: Variable) -> str:
+def _intrinsic(out: Translator, op: ir.Operation, *operands: Variable) -> Any:
     name = op.attributes["intrin"].value
+    if name in RULES and out.arch.startswith("gfx"):
+        return RULES[name](out, op, *operands)
     stem = re.sub(r"^llvm\.|(\.(v\d+)?(b?f|i)\d+)+$", "", name)
     if stem not in _INTRINSICS or (stem.startswith("amdgcn.") and not out.arch.startswith("gfx")):
         raise Fault(f"the emulator does not know the intrinsic {name} on {out.arch}")

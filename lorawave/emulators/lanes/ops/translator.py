@@ -31,6 +31,7 @@ _DTYPES: dict[str, DType] = {
     "f64": values.F64,
     "!llvm.ptr<1>": values.I64,
     "!llvm.ptr<3>": values.I32,
+    "!llvm.ptr<8>": values.I64,  # A buffer's descriptor, which only its own rules look into.
 }
 
 

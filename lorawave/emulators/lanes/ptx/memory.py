@@ -84,8 +84,6 @@ def _fetch_and_increment(statement: Statement, space: str) -> Form:
 
 @instruction(rf"cp\.async\.(ca|cg)\.{SHARED}\.global(?:\.L2::\d+B)?", since=80)
 def _copy(statement: Statement, caching: str) -> Form:
-    """The bytes move at once, but stay marked as in flight until their thread has waited."""
-
     def run(team: Team, to: Lanes, source: Lanes, nbytes: Lanes, valid: Lanes = None) -> None:
         workgroup, size = team.workgroup, team.uniform(nbytes, "the size of cp.async")
         if size not in ((16,) if caching == "cg" else (4, 8, 16)):
@@ -97,8 +95,6 @@ def _copy(statement: Statement, caching: str) -> Form:
                 raise Fault(f"cp.async of {size} bytes cannot read {count}")
             chosen = counts == count
             data[chosen, :count] = workgroup.memory.load(sources[chosen], count, size)
-        shared, access = workgroup.shared, team.access(to, size, size)
-        shared.store(access, data, workgroup.clocks.stamp(access.agents, team.site, in_flight=True))
-        team.queues["copy"].start(team.active.lanes, lambda done: shared.land(access.only(done)))
+        team.copy_async(to, data)
 
     return Form(run, [ADDRESS, ADDRESS, WORD, WORD][: max(3, len(statement.operands))])
