@@ -90,6 +90,8 @@ def _checked(
         return_lse=True,
         **options | changed,
     )
+    if x.captured is not None:
+        raise invalid("score_mod", "cannot capture tensors under context parallelism")
     x = x._replace(
         k=k,
         v=v,

@@ -39,6 +39,8 @@ def derivative(result: Value, variable: Value) -> Value:
         operands = g.args(node)
         if node.target in (ops.cast, ops.broadcast):
             return slopes.get(operands[0])
+        if node.target is ops.read:  # Only its place depends on the variable.
+            return None
         if node.target is ops.select:
             sides = [slopes.get(side) for side in operands[1:]]
             return select(Value(operands[0]), *(0.0 if x is None else x for x in sides))

@@ -14,6 +14,7 @@ from lorawave.kernels.attention import BY_QUERY
 from lorawave.kernels.scores import (
     LONE,
     B,
+    Captured,
     D,
     E,
     G,
@@ -129,6 +130,7 @@ def attention_dq(
     dtable: lw.Memory[S, H, R, lw.f32] | None,
     dquery_table: lw.Memory[B, H, M, R, lw.f32] | None,
     dslopes: lw.Memory[S, H, lw.f32] | None,
+    dcaptured: Captured | None,
     refine: bool,
     options: Options,
 ) -> None:
@@ -144,7 +146,7 @@ def attention_dq(
     result, query, grad = lw.read(out), lw.read(q), lw.read(dout)
     row = row._replace(delta=lw.sum(lw.cast(grad, lw.f32) * result, E) - for_lse)
     lw.write(row.delta, rows.delta, _line())
-    if not (dq or dtable or dquery_table or dslopes):
+    if not (dq or dtable or dquery_table or dslopes or dcaptured):
         return
 
     slab, entry, entries = {}, scores.entry, dtable or dquery_table
@@ -168,9 +170,10 @@ def attention_dq(
 
     def step(sums: Sums) -> Sums:
         key = lw.read(k, head)
-        weight, _, dscore, dmodified, share = scores.backward(
-            query, key, lw.read(v, head), grad, row
-        )
+        tile = scores.backward(query, key, lw.read(v, head), grad, row)
+        weight, _, dscore, dmodified, share, _ = tile
+        if dcaptured:
+            scores.add_to_captured(tile, dcaptured)
         if balance:  # First, so that the weights' registers are free for what follows.
             sums["low_weight"] += lw.sum(lw.select(entry <= 0, weight, 0), N)
             sums["not_high_weight"] += lw.sum(lw.select(_is_high(entry), 0, weight), N)

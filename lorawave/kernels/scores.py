@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import lorawave as lw
 from lorawave.dsl.derivative import derivative
 from lorawave.dsl.formula import replay
+from lorawave.dsl.tracing import current
 from lorawave.dsl.values import Value
 from lorawave.kernels.dropout import MOST_DROPPED, keeps
 
@@ -31,6 +32,18 @@ _HUGE = 1e38
 _FAR = 1 << 62  # No window or table reaches so far, and no sum of two such distances wraps.
 
 
+_C = [lw.symbols(f"C{n}_0:4") for n in range(4)]
+
+
+class Captured(NamedTuple):
+    """The tensors that `score_mod` indexes, or their gradients. Ones fill their shapes' fronts."""
+
+    first: lw.Memory[_C[0]] | None = None
+    second: lw.Memory[_C[1]] | None = None
+    third: lw.Memory[_C[2]] | None = None
+    fourth: lw.Memory[_C[3]] | None = None
+
+
 class Options(NamedTuple):
     """What all attention kernels take besides q, k, v and their results."""
 
@@ -46,6 +59,7 @@ class Options(NamedTuple):
     slopes: lw.Memory[H] | None = None
     dense: lw.Memory[B, H, M, N] | None = None
     score_mod: lw.Const | None = None  # As `formula.record` gives it.
+    captured: Captured | None = None
     stored_offset: lw.Memory[()] | None = None  # Added to query_offset.
     key_mask: lw.Memory[B, N, lw.i1] | None = None
     query_segments: lw.Memory[B, M] | None = None
@@ -89,13 +103,14 @@ LABEL = len(Span._fields)  # In memory, the field that follows those.
 
 
 class Tile(NamedTuple):
-    """What the backward pass finds for a tile of scores. The last two serve to correct `delta`."""
+    """What the backward pass finds for a tile of scores. `share` serves to correct `delta`."""
 
     weight: Value
     kept: Value  # The weights that dropout leaves, before `rescaled`.
     dscore: Value
     dmodified: Value  # That of the score after `score_mod`. A row's add up to the lse's gradient.
     share: Value  # How much `dscore` falls as `delta` rises.
+    modified: Value
 
 
 def _every(conditions: list[Value]) -> Value | None:
@@ -143,6 +158,7 @@ class Scores:
         self._limits = [] if o.left is None else [self._beyond(o.left) <= 0]
         self._limits += [] if o.right is None else [self._beyond(-o.right) >= 0]
         self._span: list[Value] = []
+        self._loads: dict[Any, tuple[Any, Value]] = {}  # Of the last `modified`, each once.
         self._solid: Value | None = None
         if o.spans is not None and row is None:
             self._read_spans(*((N, M) if by_key else (M, N)))
@@ -200,8 +216,23 @@ class Scores:
         if self.options.score_mod is None:
             return score
         places = lw.self_index(B), self.head, self.position, self.key
-        result = lw.cast(replay(self.options.score_mod, score, *places), lw.f32)
-        return lw.broadcast(result, B, H, M, N)
+        self._loads = {}
+        result = replay(self.options.score_mod, (score, *places), self._load)
+        return lw.broadcast(lw.cast(result, lw.f32), B, H, M, N)
+
+    def _load(self, number: int, *indices: Any) -> Value:
+        """As in torch, a negative index counts from the end."""
+        given = (lw.cast(x, lw.i64) for x in [0] * (len(_C[number]) - len(indices)) + [*indices])
+        place = {axis: lw.select(x < 0, x + axis, x) for axis, x in zip(_C[number], given)}
+        value = lw.read(self.options.captured[number], place)
+        key = number, *(current().place(x._traced) for x in place.values())
+        return self._loads.setdefault(key, (place, value))[1]
+
+    def add_to_captured(self, tile: Tile, gradients: Any) -> None:
+        for (number, *_), (place, value) in self._loads.items():
+            if gradients[number] is not None:
+                term = tile.dmodified * derivative(tile.modified, value)
+                lw.atomic_add(lw.select(tile.weight == 0, 0, term), gradients[number], place)
 
     def _segments(self) -> list[Value]:
         """The queries' and the keys'. Read before a product, they arrive while it runs."""
@@ -272,7 +303,7 @@ class Scores:
             whole = 1 if query.dtype == lw.f32 else 1 - SLACK
             dscore = lw.select((weight >= whole) & (quick ^ True), 0, dscore)
         if o.score_mod is None:
-            return Tile(weight, kept, dscore, dscore, weight)
+            return Tile(weight, kept, dscore, dscore, weight, score)
         slope = derivative(score, biased)  # That of a hidden score may be anything.
         inner, share = (lw.select(weight == 0, 0, x * slope) for x in (dscore, weight))
-        return Tile(weight, kept, inner, dscore, share)
+        return Tile(weight, kept, inner, dscore, share, score)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lorawave.dsl import formula
 from lorawave.dsl.errors import KernelError
+from lorawave.dsl.types import DTYPE_NAMES
 from lorawave.ops import attention_op, dropout
 from lorawave.ops.arguments import (
     FLOATS,
@@ -55,7 +56,8 @@ def attention(
     distances from 0 up, and `window=(left, right)` those from -right to left. `key_mask`, [B, Sk],
     is true for real keys. `segment_ids`, [B, S] or a pair for queries and keys, must match.
     `score_mod(score, batch, head, query, key)` is an elementwise function in the kernel language,
-    applied after the bias. A row with no visible key gives 0, an lse of -inf and no gradient.
+    applied after the bias. It may index tensors, which get gradients.
+    A row with no visible key gives 0, an lse of -inf and no gradient.
     `sinks`, [H], is one more logit in each row's softmax and lse, with no value.
     """
     given = checked(
@@ -127,7 +129,14 @@ def prepared(
     if sinks is not None:
         check_tensor("sinks", sinks, FLOATS, device)
         check_shape("sinks", sinks, H=heads)
-    text = None if score_mod is None else recorded(score_mod)
+    text, captured = (None, []) if score_mod is None else recorded(score_mod)
+    for tensor in captured:
+        if len(captured) > len(attention_op.Tensors._fields) or tensor.dim() > 4:
+            raise invalid("score_mod", "may capture up to 4 tensors, of up to 4 dimensions each")
+        if tensor.dtype not in DTYPE_NAMES:
+            raise invalid("score_mod", f"captures a tensor of dtype {tensor.dtype}")
+        if tensor.device != device:
+            raise invalid("score_mod", f"captures a tensor on {tensor.device}, not on {device}")
     p = dropout.probability("dropout_p", dropout_p)
     return attention_op.Inputs(
         None,
@@ -149,6 +158,7 @@ def prepared(
         passes_over(offset, queries, keys, (left, right), segments),
         bool(return_lse),
         sinks,
+        attention_op.Tensors(*captured) if captured else None,
     )
 
 
@@ -223,7 +233,7 @@ def segment_pair(segment_ids: Any) -> tuple[Any, Any]:
     return segment_ids[0], segment_ids[1]
 
 
-def recorded(score_mod: Any) -> str:
+def recorded(score_mod: Any) -> formula.Formula:
     """`score_mod` as text. Equal functions give equal text, and so share their kernels."""
     if not callable(score_mod):
         raise invalid("score_mod", f"must be a function, not {type(score_mod).__name__}")
@@ -236,6 +246,6 @@ def recorded(score_mod: Any) -> str:
     except Exception as error:
         problem = (
             "must be a function of (score, batch, head, query, key) in the kernel language, as in "
-            f"lw.tanh(score), that indexes no tensor. It raised {type(error).__name__}: {error}"
+            f"lw.tanh(score). It raised {type(error).__name__}: {error}"
         )
         raise invalid("score_mod", problem) from error

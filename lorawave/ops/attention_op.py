@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lorawave.compiled import emulation
 from lorawave.dispatch import operator
+from lorawave.dsl.errors import DerivativeError
 from lorawave.kernels.attention import Outputs, Parts, attention, attention_part, merge_parts
 from lorawave.kernels.attention_backward import (
     add_parts,
@@ -21,7 +22,7 @@ from lorawave.kernels.attention_backward import (
 )
 from lorawave.kernels.buckets import expand_buckets, fold_buckets
 from lorawave.kernels.dropout import MOST_DROPPED
-from lorawave.kernels.scores import LABEL, Options, Rows
+from lorawave.kernels.scores import LABEL, Captured, Options, Rows
 from lorawave.kernels.spans import find_spans
 from lorawave.kernels.tuning import SLAB_QUERIES, head_parts, key_parts
 from lorawave.kernels.unseen import tame_unseen, zero_padding
@@ -49,6 +50,15 @@ class Shard(NamedTuple):
     all_queries: int
 
 
+class Tensors(NamedTuple):
+    """Those that `score_mod` captured."""
+
+    first: Any = None
+    second: Any = None
+    third: Any = None
+    fourth: Any = None
+
+
 class Inputs(NamedTuple):
     """A larger operator takes this without q, k and v, and fills them in within its body."""
 
@@ -72,11 +82,13 @@ class Inputs(NamedTuple):
     passes_over: bool  # Whether the window or the segments may hide a key from all queries.
     return_lse: bool
     sinks: Any = None
+    captured: Tensors | None = None
     shard: tuple[int, ...] | None = None
 
     @property
     def mod_hides(self) -> bool:
-        return self.score_mod is not None and "inf" in self.score_mod
+        loads = any([x is not None and x.is_floating_point() for x in self.captured or ()])
+        return loads or (self.score_mod is not None and "inf" in self.score_mod)
 
     @property
     def hides_keys(self) -> bool:
@@ -105,6 +117,7 @@ class Inputs(NamedTuple):
         fields = self._bias_options()
         fields.update(
             score_mod=self.score_mod,
+            captured=_in_four_dimensions(self.captured),
             stored_offset=self.stored_offset,
             key_mask=self.key_mask,
             query_segments=self.query_segments,
@@ -149,6 +162,12 @@ class Results(NamedTuple):
     k: Any = None  # With `v`, the copies that the kernels read if keys are hidden.
     v: Any = None
     spans: Any = None  # The queries'.
+
+
+def _in_four_dimensions(tensors: Iterable[Tensor | None] | None) -> Any:
+    if tensors is None:
+        return None
+    return Captured(*(x if x is None else x[(None,) * (4 - x.dim())] for x in tensors))
 
 
 def _empty_heads(like: Tensor, features: int) -> Tensor:
@@ -283,7 +302,12 @@ def backward(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) 
     spans = _spans(x) if saved.spans is None else saved.spans
     by_query = _skipping(x, options, spans)
     given = x.q, k, v, x.sinks, saved.out, dout, dlse
-    attention_dq(*given, rows, found["q"], *sums, refine, by_query)
+    captured = _zeroed_captures(x, wanted)
+    attention_dq(
+        *given, rows, found["q"], *sums, _in_four_dimensions(captured.values()), refine, by_query
+    )
+    for (name, total), like in zip(captured.items(), x.captured or ()):
+        found[name] = None if total is None else total.to(like.dtype)
     if "sinks" in wanted:
         found["sinks"] = x.sinks.new_empty(x.sinks.shape)
         sink_gradient(x.sinks, saved.shift, saved.rest, delta, found["sinks"])
@@ -340,6 +364,19 @@ def _zeroed_sums(q: Tensor, options: Any) -> tuple[Tensor | None, ...]:
             (options.slopes, [slabs]),
         )
     )
+
+
+def _zeroed_captures(x: Inputs, wanted: frozenset[str]) -> dict[str, Tensor | None]:
+    given = {f"captured.{name}": like for name, like in zip(Tensors._fields, x.captured or ())}
+    if torch.are_deterministic_algorithms_enabled() and not wanted.isdisjoint(given):
+        raise DerivativeError(
+            "The gradient of a tensor that score_mod captures is added in no fixed order, but "
+            "torch.use_deterministic_algorithms is on. Pass the tensor as the bias, or detach it."
+        )
+    return {
+        name: like.new_zeros(like.shape, dtype=torch.float32) if name in wanted else None
+        for name, like in given.items()
+    }
 
 
 def _reduced(partial: Tensor, bias: Tensor) -> Tensor:

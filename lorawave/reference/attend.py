@@ -115,7 +115,16 @@ def _bucket(bias: T5Bias, distance: Tensor) -> Tensor:
     return by_size[distance.clamp(0, bias.max_distance)]
 
 
-def _modified(text: str, score: Tensor, *places: Tensor) -> Tensor:
+def _element(source: Tensor, indices: list[Tensor]) -> Tensor:
+    """Out of range, it is 0."""
+    inside = [(x >= -n) & (x < n) for x, n in zip(indices, source.shape)]
+    found = source[tuple(x.long() * test for x, test in zip(indices, inside))]
+    for test in inside:
+        found = found.masked_fill(~test, 0)
+    return found
+
+
+def _modified(mod: formula.Formula, score: Tensor, *places: Tensor) -> Tensor:
     """Runs a recorded `score_mod` with torch's own ops, so that autograd differentiates it."""
 
     def tensor(x: Any) -> Tensor:
@@ -124,6 +133,10 @@ def _modified(text: str, score: Tensor, *places: Tensor) -> Tensor:
         return torch.tensor(x, dtype=score.dtype if type(x) is float else None, device=score.device)
 
     def apply(name: str, *operands: Any) -> Tensor:
+        if name == "load":
+            source = mod.tensors[operands[0]]
+            wide = source.is_floating_point() and score.dtype == torch.float64
+            return _element(source.double() if wide else source, [*map(tensor, operands[1:-1])])
         if name == "cast":
             return operands[0].to(score.dtype if operands[1] == torch.float32 else operands[1])
         if name == "bitcast":  # Here f32 is the scores' dtype, which may be wider.
@@ -137,5 +150,5 @@ def _modified(text: str, score: Tensor, *places: Tensor) -> Tensor:
         dtype = score.dtype if op.makes_floats and not dtype.is_floating_point else dtype
         return op.meaning(*(x.to(dtype) for x in a))
 
-    result = tensor(formula.evaluate(text, [score, *places], apply))
+    result = tensor(formula.evaluate(mod.text, [score, *places], apply))
     return torch.where(torch.ones_like(score, dtype=torch.bool), result.to(score.dtype), score)
