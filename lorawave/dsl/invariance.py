@@ -59,6 +59,15 @@ def _is_zero(node: fx.Node) -> bool:
     return all(g.literal(x) == 0 for x in g.leaves(node, ops.cast, ops.broadcast))
 
 
+def _uncast(node: fx.Node) -> fx.Node:
+    """Without the casts that only round it, or change an integer's width."""
+    if node.target is not ops.cast or ops.dtype(node) == i1:
+        return node
+    source = g.args(node)[0]
+    alike = ops.dtype(source).is_floating_point == ops.dtype(node).is_floating_point
+    return _uncast(source) if alike else node
+
+
 class _Walk:
     """For one axis. `wrong` are the stores that depend on its tiles, and `suspects` may."""
 
@@ -68,6 +77,7 @@ class _Walk:
         self.wrong: dict[fx.Node, None] = {}
         self.suspects: dict[fx.Node, None] = {}
         self.slabs: dict[str, int] = {}
+        self.updates: dict[fx.Node, fx.Node] = {}  # Of what the loops over the axis carry.
         self.numbered = False  # Trials have too few tiles to see what their numbers decide.
         self.region(program.graph, looped=False, guarded=False)
 
@@ -91,6 +101,7 @@ class _Walk:
         (axis, *bounds, _, body), carried, kinds = g.args(node), g.carried(node), self.kinds
         own, bounded = axis == self.axis, any(self.of(*bounds))
         kinds |= {x: _Fold(None, x) if own else kinds.get(init) for init, x, _ in carried}
+        self.updates |= {x: _uncast(new) for init, x, new in carried if own and not kinds.get(init)}
         while True:
             self.region(body, looped or own, guarded or bounded)
             grown = {x: self.either(init, x, new) for init, x, new in carried if not own}
@@ -185,6 +196,10 @@ class _Walk:
                 return _PARTIAL if kinds[0] else _Fold(operands[1])
             case ops.reduce if kinds == [_Fold(operands[1])]:
                 return kinds[0]
+            case ops.cumsum if operands[1] == self.axis:
+                return _PARTIAL
+            case ops.add if any(self.continues(*pair) for pair in (operands, operands[::-1])):
+                return None
             case ops.mma if self.axis in ops.contracted(*operands):
                 if any(self.of(*operands[:2])):
                     return _PARTIAL
@@ -203,6 +218,18 @@ class _Walk:
             ):
                 return kinds[0]
         return _lost(*kinds)
+
+    def continues(self, before: fx.Node, scan: fx.Node) -> bool:
+        """Whether they are the sum of the earlier steps' terms, and a `cumsum` of this step's."""
+        before, scan = _uncast(before), _uncast(scan)
+        if scan.target is not ops.cumsum or scan.args[1:] != (self.axis, False):
+            return False
+        if (update := self.updates.get(before)) is None or update.target is not ops.add:
+            return False
+        total, kept = sorted(map(_uncast, g.args(update)), key=lambda side: side is before)
+        summed = total.target is ops.reduce and total.args == (scan.args[0], ops.add, (self.axis,))
+        plain = self.axis not in ops.axes(before) and not self.kinds.get(g.args(scan)[0])
+        return summed and kept is before and plain
 
     def crosses(self, read: fx.Node, looped: bool) -> bool:
         """Whether a read may meet what another tile stored."""
@@ -273,7 +300,9 @@ def check_tiles(program: g.Program, tuned: Mapping[str, Any], by_hand: Mapping[s
                 f"What this stores to '{memory}' depends on the tile size of {axis}, which is left "
                 f"to the target: a reduction or a loop's step covers only one tile. Hold {axis} "
                 "whole by removing its constraint, or finish the reduction with lw.iterate or "
-                f"lw.atomic_add. If tiles are meant, fix their size in the constraint{otherwise}.",
+                "lw.atomic_add. A cumsum goes on as `total + lw.cumsum(x)`, in a loop that carries "
+                "`total + lw.sum(x)`. If tiles are meant, fix their size in the "
+                f"constraint{otherwise}.",
                 line,
             )
         if tuned[axis] != fixed:

@@ -329,6 +329,22 @@ def min(value: Any, *axes: Any) -> Value:
     return _reduce(ops.minimum, value, axes)
 
 
+def argmax(value: Any, axis: sympy.Symbol) -> Value:
+    """The first position along `axis` of the current tile's largest element, or of a NaN."""
+    value = as_value(value)
+    best = value == _reduce(ops.maximum, value, [axis])
+    best = best | (value != value) if value.dtype.is_floating_point else best
+    return min(choose(best, self_index(axis), ops.identity(ops.minimum, i64)), axis)
+
+
+def cumsum(value: Any, axis: sympy.Symbol, *, reverse: bool = False) -> Value:
+    """Running sums along `axis` in the current tile, from its start or its end. Dtypes as `sum`."""
+    value = as_value(value)
+    dtype = computed(value.dtype) if value.dtype.is_floating_point else i64
+    wide = convert(value, widened(dtype))
+    return convert(_emit(ops.cumsum, wide, current().axis(axis), bool(reverse)), dtype)
+
+
 def clamp(value: Any, low: Any, high: Any) -> Value:
     """`minimum(maximum(value, low), high)`. A bound of None is no bound."""
     value = as_value(value) if low is None else arithmetic(ops.maximum, value, low)

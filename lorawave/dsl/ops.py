@@ -380,6 +380,19 @@ def reduce(frame: Frame, value: Tensor, combine: Op, over: Axes) -> Tensor:
     return (torch.amax if combine is maximum else torch.amin)(value, dims, keepdim=True)
 
 
+def _cumsum_type(value: fx.Node, axis: str, reverse: bool) -> TileType:
+    _reduce_type(value, add, (axis,))
+    return value.meta["type"]
+
+
+@define(_cumsum_type)
+def cumsum(frame: Frame, value: Tensor, axis: str, reverse: bool) -> Tensor:
+    """Each element plus those before it in the tile, or with `reverse` those after it."""
+    dim = frame.dims[axis]
+    flipped = [dim] * reverse
+    return value.flip(flipped).cumsum(dim, dtype=value.dtype).flip(flipped)
+
+
 def _diagonal_type(value: fx.Node, rows: str, columns: str, axis: str) -> TileType:
     return TileType(union(_reduce_type(value, add, (rows, columns)).axes, [axis]), dtype(value))
 

@@ -51,7 +51,7 @@ class _Hoist(Rewriter):
                 varying.add(node)
         costly: set[fx.Node] = set()
         for node in inside:
-            own = node.target in (ops.read, ops.mma, ops.reduce)
+            own = node.target in (ops.read, ops.mma, ops.reduce, ops.cumsum)
             if own or not costly.isdisjoint(node.all_input_nodes):
                 costly.add(node)
         worth = [x for x in inside if x not in varying and (len(ops.axes(x)) < 2 or x in costly)]

@@ -84,6 +84,10 @@ class Masks(Rewriter):
                 # Later users do not mind, and only one of the two is kept.
                 self.new[value] = masked
             return b.emit(ops.reduce, masked, combine, over)
+        elif node.target is ops.cumsum:
+            value, axis, reverse = g.args(node)
+            if reverse or self.bounds.get(axis):  # Or else padding only follows.
+                return b.emit(ops.cumsum, self.filled(value, [axis], 0), axis, reverse)
         elif node.target is ops.mma:
             left, right, acc = g.args(node)
             over = ops.contracted(left, right, acc)

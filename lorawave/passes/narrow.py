@@ -58,7 +58,7 @@ class _Narrow(Rewriter):
             )
         operands = node.all_input_nodes
         if (
-            g.is_elementwise(node)
+            (g.is_elementwise(node) or node.target is ops.cumsum)
             and i64 in map(ops.dtype, operands)
             and self.fits(node, *operands)
         ):

@@ -216,6 +216,9 @@ class Ranges:
                 return 0, 1
             case ops.reduce if operands[1] is not ops.add:
                 return self.interval(operands[0])
+            case ops.cumsum:
+                counts = 1, self.program.extents[operands[1]]
+                return _binary(ops.mul, self.interval(operands[0]), counts)
             case ops.abs_:
                 return 0, max(map(abs, self.interval(operands[0])))
             case ops.select:
@@ -229,7 +232,7 @@ class Ranges:
 _QUESTIONS = (ops.lt, ops.le, ops.minimum, ops.maximum, ops.abs_)
 _BINARY = (ops.mul, ops.minimum, ops.maximum, ops.floordiv, ops.mod, ops.and_, ops.shr)
 _LINEAR = (ops.add, ops.sub, ops.neg, ops.cast, ops.broadcast)
-_FOLLOWED = {*_BINARY, *_LINEAR, ops.abs_, ops.select, ops.reduce}
+_FOLLOWED = {*_BINARY, *_LINEAR, ops.abs_, ops.select, ops.reduce, ops.cumsum}
 
 
 def contrary(node: fx.Node, question: Linear) -> Linear:

@@ -114,6 +114,11 @@ class _Split(Rewriter):
                 return b.emit(ops.mul, self.size(self.outer), self.block_size())
             case ops.self_index if old[0] == self.axis:
                 return self.position() if any(map(self.takes_value, node.users)) else None
+            case ops.cumsum if old[1] == self.axis and self.axis in self.program.held:
+                raise DefinitionError(
+                    f"Cannot split {self.axis}: a cumsum runs along it. Iterate over it instead.",
+                    g.location(node),
+                )
             case ops.broadcast | ops.reduce:
                 return b.emit(g.op(node), *new[:-1], self.both(old[-1]))
             case ops.read | ops.write | ops.atomic_add:

@@ -45,6 +45,8 @@ class _Tiles(Rewriter):
                 value, combine, over = operands
                 over = self.remaining(over)
                 return b.emit(ops.reduce, value, combine, over) if over else value
+            case ops.cumsum if not self.remaining(operands[1:2]):
+                return operands[0]
             case ops.mma if not ops.contracted(*operands):
                 left, right = (
                     x if ops.dtype(x) == f32 else b.emit(ops.cast, x, f32) for x in operands[:2]

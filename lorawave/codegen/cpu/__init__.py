@@ -9,7 +9,7 @@ scratch      lays stored tiles out, and reuses their memory
 nests        loops over a tile, one vector at a time
 memory       reads and stores of the kernel's arguments
 products     `mma`, blocked in registers
-reductions   `reduce` and `diagonal_sums`
+reductions   `reduce`, `cumsum` and `diagonal_sums`
 arithmetic   elementwise ops
 emit         walks the graph
 """

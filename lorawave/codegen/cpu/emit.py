@@ -150,6 +150,8 @@ class Emitter:
         buffer = self._in_place.get(node) or self._allocate(node, own, until)
         if node.target is ops.mma:
             self.products.emit(node, buffer)
+        elif node.target is ops.cumsum:
+            self.reductions.cumsum(node, buffer)
         elif node.target is ops.diagonal_sums:
             self.reductions.diagonal_sums(node, buffer)
         else:

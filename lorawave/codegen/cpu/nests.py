@@ -57,7 +57,13 @@ class Nests:
         self.fold(point, ordered, along, [], lambda inner, _: body(inner))
 
     def fold(
-        self, point: Point, axes: Sequence[str], along: str | None, inits: list[Value], step: Step
+        self,
+        point: Point,
+        axes: Sequence[str],
+        along: str | None,
+        inits: list[Value],
+        step: Step,
+        backwards: bool = False,
     ) -> list[Value]:
         """Loops over `axes`, the first outermost, and carries values through all the steps."""
         if not axes:
@@ -66,6 +72,9 @@ class Nests:
         width = self.plan.width(axis) if axis == along else 1
 
         def body(position: Value, carried: list[Value]) -> list[Value]:
+            if backwards:
+                last = ir.mul(ir.div(ir.sub(ir.value(length, "i64"), 1), width), width)
+                position = ir.sub(last, position)
             inner = point.moved(axis, position)
             if axis == along:
                 whole = isinstance(length, int) and length % width == 0

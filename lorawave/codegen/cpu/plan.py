@@ -236,4 +236,4 @@ class Plan:
         return steps
 
 
-_ALWAYS_STORED = (ops.result, ops.mma, ops.reduce, ops.diagonal_sums)
+_ALWAYS_STORED = (ops.result, ops.mma, ops.reduce, ops.cumsum, ops.diagonal_sums)

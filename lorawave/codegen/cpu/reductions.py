@@ -1,6 +1,8 @@
-"""`reduce` and `diagonal_sums`."""
+"""`reduce`, `cumsum` and `diagonal_sums`."""
 
 from __future__ import annotations
+
+import functools
 
 from torch import fx
 
@@ -42,6 +44,30 @@ class Reductions:
             partners = shuffle(ir, total, total, [lane ^ span for lane in range(width)])
             total = self.arithmetic.apply(combine, total, partners)
         return ir.extract(total, 0)
+
+    def cumsum(self, node: fx.Node, result: Buffer) -> None:
+        """Vectors that lie along the axis are scanned within themselves, by doubling steps."""
+        ir, (value, axis, reverse), along = self.ir, g.args(node), self.plan.along[node]
+        assert along is not None
+        width, add = self.plan.width(along), functools.partial(self.arithmetic.apply, ops.add)
+        zero = splat(ir, self.arithmetic.constant(0, ops.dtype(node)), width)
+
+        def step(point: Point, totals: list[Value]) -> list[Value]:
+            sums = self.evaluate(value, point)
+            if along == axis:
+                sums = ir.select(alive, sums, zero) if (alive := self.nests.alive(point)) else sums
+                for span in (1 << n for n in range(width.bit_length() - 1)):
+                    lanes = (n + span if reverse else n - span for n in range(width))
+                    picks = [n if 0 <= n < width else width for n in lanes]
+                    sums = add(shuffle(ir, sums, zero, picks), sums)
+            self.scratch.store(sums := add(totals[0], sums), result, point.at)
+            last = [0 if reverse else width - 1] * width
+            return [shuffle(ir, sums, sums, last) if along == axis else sums]
+
+        def row(point: Point) -> None:
+            self.nests.fold(point, [axis], along, [zero], step, backwards=reverse)
+
+        self.nests.each(Point(), [x for x in ops.axes(node) if x != axis], along, row)
 
     def diagonal_sums(self, node: fx.Node, result: Buffer) -> None:
         """Adds the tile into a window, where the elements of a diagonal all fall on one place."""

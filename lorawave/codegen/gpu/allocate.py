@@ -43,7 +43,9 @@ class _Buffer(NamedTuple):
 
 
 def partial_tile(solution: Solution, node: fx.Node) -> tuple[Layout, Tile] | None:
-    """For a reduction that spans several waves: the layout of their results, and its tile."""
+    """For a reduction or a scan that spans several waves: their totals' layout, and its tile."""
+    if node.target is not ops.reduce:
+        return _block_totals(solution, node) if node.target is ops.cumsum else None
     lanes, bits, count = solution.target.wave.bit_length() - 1, list(solution.at[node].bits), 1
     for n, bit in enumerate(bits):
         if bit and bit[0] in g.args(node)[2]:
@@ -53,6 +55,20 @@ def partial_tile(solution: Solution, node: fx.Node) -> tuple[Layout, Tile] | Non
         [*ops.axes(node), WAVES], solution.extents | {WAVES: count}, ops.dtype(node).itemsize
     )
     return (Layout(tuple(bits)), tile) if count > 1 else None
+
+
+def _block_totals(solution: Solution, scan: fx.Node) -> tuple[Layout, Tile] | None:
+    layout, axis, extents = solution.at[scan], g.args(scan)[1], solution.extents
+    block = layout.within_wave(axis, extents[axis], solution.target.wave)
+    numbered = {
+        x: (WAVES, x[1] // block) if x[1] >= block else None
+        for x in layout.bits
+        if x and x[0] == axis
+    }
+    order = [*(x for x in ops.axes(scan) if x != axis), WAVES]
+    tile = Tile.of(order, extents | {WAVES: extents[axis] // block}, ops.dtype(scan).itemsize)
+    totals = Layout(tuple(x and numbered.get(x, x) for x in layout.bits))
+    return (totals, tile) if any(numbered.values()) else None
 
 
 class Allocation:
@@ -114,7 +130,7 @@ class Allocation:
             here = self.position[node]
             if node.target is copy_async:
                 add(g.args(node)[1], 2 * solution.tile(node).nbytes, 0, len(self.position))
-            if node.target is ops.reduce and (partial := partial_tile(solution, node)):
+            if partial := partial_tile(solution, node):
                 add((node, partial[1]), partial[1].nbytes, here, here)
             for form in sorted(solution.conversions(node), key=lambda x: isinstance(x, Layout)):
                 tile = form if isinstance(form, Tile) else solution.tile(node)

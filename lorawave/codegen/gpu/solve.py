@@ -198,6 +198,9 @@ class Solution:
         if node.target is ops.reduce:
             self.at[node] = self._held_in(operands[0]) or self._for_reduction(node)
             return self.at[node].only(axes)
+        if node.target is ops.cumsum:
+            self.at[node] = self._for_scan(*operands[:2])
+            return self.at[node]
         if node.target is ops.diagonal_sums:
             return blocked(sorted(axes, key=operands[3].__eq__), self.extents, self.threads, 1)
         found = self.pinned.get(node) or self._inherited(node, axes)
@@ -213,6 +216,14 @@ class Solution:
             return self.plain(value)
         runs = iter(deal(over[0], self.extents[over[0]], self.run))
         return Layout(tuple(bit or next(runs, None) for bit in rows.bits))
+
+    def _for_scan(self, value: fx.Node, axis: str) -> Layout:
+        """Along the axis, lanes must lie nearer to each other than waves."""
+        found, wave = self._held_in(value) or self.plain(value), self.target.wave
+        lanes = Layout(found.bits[: wave.bit_length() - 1]).mask(axis)
+        if lanes < found.within_wave(axis, self.extents[axis], wave):
+            return found
+        return blocked(self.order(value), self.extents, self.threads, self.run)
 
     def _held_in(self, node: fx.Node) -> Layout | None:
         anchor = self.anchor.get(node)

@@ -108,7 +108,7 @@ class _Synchronizer:
             self.awaited.append(node)
         elif node in solution.products and solution.products[node].is_asynchronous:
             self.issue(node)
-        elif node.target is ops.reduce and (partial := partial_tile(solution, node)):
+        elif partial := partial_tile(solution, node):
             self.to_shared(node, *partial)
             self.from_shared(node, partial[1], solution.anchor[node])
         if g.is_tile(node):

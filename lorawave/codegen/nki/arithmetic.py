@@ -37,7 +37,7 @@ class _Expansion(Rewriter):
     """A subclass's `expand` gives a term to replace the node, or None to keep it."""
 
     def visit(self, node: fx.Node) -> Any:
-        if not (g.is_elementwise(node) or node.target in (ops.reduce, ops.mma)):
+        if not (g.is_elementwise(node) or node.target in (ops.reduce, ops.cumsum, ops.mma)):
             return self.clone(node)
         operands = g.map_nodes(self.operands(node), lambda x: Term(self.b, x))
         found = self.expand(g.op(node), *operands)
@@ -68,8 +68,10 @@ class _Division(_Expansion):
                 combine, over = others
                 count = math.prod(self.program.extents[axis] for axis in over)
                 if combine is ops.add:
-                    return _integer_sum(x, over, count)
+                    return _integer_sum(x, count, op, *others)
                 return _integer_extreme(x, combine, over)
+            case ops.cumsum if is_integer(x.dtype):
+                return _integer_sum(x, self.program.extents[others[0]], op, *others)
             case ops.mma:
                 return self.product(x, *others)
         return None
@@ -171,10 +173,10 @@ def _joined(digits: list[tuple[int, Term]], dtype: torch.dtype) -> Term:
     return sum((part << shift for shift, part in parts[:-1]), parts[-1][1])
 
 
-def _integer_sum(x: Term, over: Axes, count: int) -> Term:
+def _integer_sum(x: Term, count: int, op: ops.Op, *others: Any) -> Term:
     """Reductions are done in f32, so they take digits that are too short to be rounded."""
     digits = _digits(x, max(1, _MANTISSA - (count - 1).bit_length()))
-    return _joined([(n, digit.emit(ops.reduce, ops.add, over)) for n, digit in digits], x.dtype)
+    return _joined([(n, digit.emit(op, *others)) for n, digit in digits], x.dtype)
 
 
 def _integer_extreme(x: Term, combine: ops.Op, over: Axes) -> Term:

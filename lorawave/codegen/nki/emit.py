@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torch import fx
 
-from lorawave.codegen.nki import compute, movement, products
+from lorawave.codegen.nki import compute, movement, products, scans
 from lorawave.codegen.nki import primitives as p
 from lorawave.codegen.nki.caches import Caches
 from lorawave.codegen.nki.function import Function
@@ -27,6 +27,7 @@ _MAKERS = {
     p.affine: compute.affine,
     p.keep_where: compute.keep_where,
     ops.reduce: compute.reduce,
+    ops.cumsum: scans.cumsum,
     ops.read: movement.read,
     p.take: movement.take,
     p.to_tile: movement.to_tile,

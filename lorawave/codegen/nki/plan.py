@@ -96,7 +96,7 @@ class Plan:
             return len(ops.axes(node)) > 1 or bool(flat_index(node))
         if node.target is p.to_scalar:
             return False
-        if node.target in (ops.mma, ops.reduce, ops.result, p.take):
+        if node.target in (ops.mma, ops.reduce, ops.cumsum, ops.result, p.take):
             return True
         sources = map(g.bare, node.all_input_nodes)
         return node.target is not ops.broadcast and not self._anchored.isdisjoint(sources)
@@ -147,6 +147,8 @@ class Plan:
         if node.target is ops.reduce:
             source = self.best(ops.axes(operands[0]))
             return None if source in operands[2] else source
+        if node.target is ops.cumsum:
+            return self.best(set(ops.axes(node)) - {operands[1]})
         if node.target is ops.mma:
             return self.best(set(ops.axes(operands[0])) ^ set(ops.axes(operands[1])))
         if node.target is p.take:
@@ -172,7 +174,7 @@ class Plan:
             return [(x, self.summed(node)) for x in operands[:2]] + start
         if node.target is p.take:
             return [(operands[0], partition), (operands[2], partition)]
-        if node.target in (p.keep_where, p.relabel, ops.bitcast, p.flat):
+        if node.target in (ops.cumsum, p.keep_where, p.relabel, ops.bitcast, p.flat):
             return [(operands[0], partition)]
         if g.is_elementwise(node) or node.target is ops.broadcast:
             taken = [x for n, x in enumerate(operands) if n != immediate(node)]

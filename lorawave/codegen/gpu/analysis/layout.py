@@ -43,6 +43,12 @@ class Layout:
         ends = self.mask(axis) | extent
         return ends & -ends
 
+    def within_wave(self, axis: str, extent: int, wave: int) -> int:
+        """The length, a power of two, of the blocks along `axis` that lie in one wave."""
+        lanes = Layout(self.bits[: wave.bit_length() - 1]).mask(axis)
+        ends = self.mask(axis) - lanes | extent
+        return ends & -ends
+
     def offsets(self, axis: str, extent: int) -> list[int]:
         return list(_offsets(self.mask(axis), extent))
 

@@ -18,6 +18,7 @@ from lorawave.codegen.gpu.emit.emitter import Emitter
 from lorawave.codegen.gpu.emit.hopper.tma import Slot
 from lorawave.codegen.gpu.emit.hopper.tma_store import store_by_warps, wait_for_stores
 from lorawave.codegen.gpu.emit.hopper.wgmma import WarpGroup
+from lorawave.codegen.gpu.emit.scans import Scan
 from lorawave.codegen.gpu.emit.shared import SharedTile
 from lorawave.codegen.gpu.emit.toeplitz import read_by_diagonal
 from lorawave.codegen.gpu.emit.workgroup import Fragment, Workgroup
@@ -73,6 +74,7 @@ class Consumer(Emitter):
         super().__init__(group, allocation)
         self.warp_group, self.slots = warp_group, dict[fx.Node, Slot]()
         self.factors: dict[fx.Node, list[Any]] = {}  # Of the products that are yet to be issued.
+        self.scans: dict[fx.Node, Scan] = {}
         self.outputs: dict[fx.Node, list[Held]] = {}
         self.indices = _indices_of_place(self.solution.program.graph, self.solution.posted)
         rare = [x for x in self.solution.nodes if x.target is gpu.seldom]
@@ -209,6 +211,10 @@ class Consumer(Emitter):
                 if partial := partial_tile(solution, node):
                     self.held[node, partial[0]] = reductions.by_wave(found, partial[0])
                 return found
+            case ops.cumsum if partial := partial_tile(solution, node):
+                scan = self.scans[node] = Scan(self.group, node, self.fragment(operands[0], form))
+                self.held[node, partial[0]] = scan.totals(partial[0])
+                return scan.value  # Until `load_shared` has the other waves' totals.
             case gpu.seldom:
                 return self.seldom(node, form)
             case ops.diagonal_sums:
@@ -357,7 +363,9 @@ class Consumer(Emitter):
 
     def load_shared(self, node: fx.Node, tile: Tile, layout: Layout) -> None:
         found = self.held[node, tile].load(layout, {})
-        if WAVES in tile.order:
+        if WAVES in tile.order and node.target is ops.cumsum:
+            found = self.scans[node].finish(found)
+        elif WAVES in tile.order:
             found = reductions.within_waves(self.group, found, g.args(node)[1], (WAVES,))
         elif node in self.slots and tile == self.solution.anchor[node]:
             self.warp_group.finish_loads(self.held[node, tile])

@@ -16,6 +16,7 @@ from lorawave.codegen.gpu.analysis.layout import Layout
 from lorawave.codegen.gpu.emit.access import Access
 from lorawave.codegen.gpu.emit.elements import Element, Shifted, Shuffled, Zeroed
 from lorawave.codegen.gpu.emit.hopper.tma import Descriptors, Slot
+from lorawave.codegen.gpu.emit.scans import Scan
 from lorawave.codegen.gpu.emit.workgroup import Fragment, Workgroup
 from lorawave.codegen.gpu.solve import Form
 from lorawave.codegen.mlir.ir import Value, register_type
@@ -113,9 +114,11 @@ class Emitter(abc.ABC):
         )
 
     def compute(self, node: fx.Node, layout: Layout) -> Fragment:
-        """A node whose elements each come from the operands' elements in the same place."""
+        """A node whose elements come from the operands' in the same place, or in the same wave."""
         if node.target is ops.read:
             return self.access(node, layout).read(self.solution.boxes.step(node))
+        if node.target is ops.cumsum:
+            return Scan(self.group, node, self.fragment(g.args(node)[0], layout)).finish()
         elements, axes = self.group.elements, ops.axes(node)
         keys = layout.registers(axes, self.group.extents)
         if not node.all_input_nodes:

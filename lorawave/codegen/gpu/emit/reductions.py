@@ -28,13 +28,13 @@ def _tree(group: Workgroup, combine: ops.Op, values: Sequence[Value]) -> Value:
     )
 
 
-def _exchange(group: Workgroup, value: Value, lanes: int) -> Value:
+def exchange(group: Workgroup, value: Value, lanes: int) -> Value:
     ir = group.ir
     if value.type != "i64":
         return group.vendor.exchange(value, lanes, group.target.wave)
     halves = ir.bitcast(value, "vector<2xi32>")
     return ir.bitcast(
-        ir.vector([_exchange(group, ir.extract(halves, n), lanes) for n in (0, 1)]), "i64"
+        ir.vector([exchange(group, ir.extract(halves, n), lanes) for n in (0, 1)]), "i64"
     )
 
 
@@ -49,7 +49,7 @@ def within_waves(group: Workgroup, value: Fragment, combine: ops.Op, over: Axes)
     for n, bit in enumerate(value.layout.bits):
         if bit and bit[0] in over and 1 << n < group.target.wave:
             totals = {
-                key: group.vendor.apply(combine, x, _exchange(group, x, 1 << n))
+                key: group.vendor.apply(combine, x, exchange(group, x, 1 << n))
                 for key, x in totals.items()
             }
     return Fragment(kept, value.dtype, value.layout.only(kept), dict(totals))
