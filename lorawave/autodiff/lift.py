@@ -237,7 +237,11 @@ class Lifted:
             self._hints += tuple(test(op, bound) for op, bound in local if bound)
             if axis in self.stepped:
                 return self._summed(loop, inits, body)
-            return self._region(body, inits)
+            results = self._region(body, inits)
+        for n in (n for n, init in enumerate(inits) if axis in ops.axes(init)):
+            for inside in valid:
+                results[n] = b.emit(ops.select, inside, results[n], inits[n])
+        return results
 
     def _summed(self, loop: _Loop, inits: Nodes, body: fx.Graph) -> list[fx.Node]:
         b, line, steps = self.b, self.b.location, (loop.axis + STEP,)

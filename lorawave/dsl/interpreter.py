@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ class Workgroup:
         self.sizes, self.tiles, self.workgroup = sizes, program.tiles, workgroup
         self.dims = {axis: dim for dim, axis in enumerate(program.tile_axes)}
         self.positions = {axis: range(size) for axis, size in program.sizes.items()}
+        self.positions |= {axis: range(self.tiles[axis]) for axis in program.division.tiled}
         for axis, number in workgroup.items():
             tile = self.tiles[axis]
             self.positions[axis] = range(number * tile, min((number + 1) * tile, sizes[axis]))
@@ -44,6 +45,25 @@ class Workgroup:
             if node not in self.skipped and isinstance(node.target, ops.Op):
                 self.values[node] = self.compute(node)
         return tuple(self.values[node] for node in g.yields(region))
+
+    def steps(
+        self, axis: str, tiles: Iterable[range], body: fx.Graph, carried: tuple[Tensor, ...]
+    ) -> tuple[Tensor, ...]:
+        dim, whole = self.dims[axis], self.positions[axis]
+        along = [axis in ops.axes(x) for x in g.parameters(body)]
+        used = (x for node in body.nodes for x in g.inputs(node) if x.graph is not body)
+        outer = {x: self.values[x] for x in used if g.is_tile(x) and axis in ops.axes(x)}
+        for tile in tiles:
+            self.positions[axis], first = tile, tile.start % len(whole)
+            self.values |= {node: x.narrow(dim, first, len(tile)) for node, x in outer.items()}
+            parts = [x.narrow(dim, first, len(tile)) if a else x for x, a in zip(carried, along)]
+            carried = tuple(
+                old.slice_scatter(new, dim, first, first + len(tile)) if a else new
+                for old, new, a in zip(carried, self.run(body, parts), along)
+            )
+        self.values |= outer
+        self.positions[axis] = whole
+        return carried
 
     def compute(self, node: fx.Node) -> Any:
         self.operands = node.args

@@ -72,7 +72,7 @@ class _Walk:
     """For one axis. `wrong` are the stores that depend on its tiles, and `suspects` may."""
 
     def __init__(self, program: g.Program, axis: str) -> None:
-        self.axis, self.written = axis, program.written
+        self.axis, self.written, self.tiled = axis, program.written, axis in program.division.tiled
         self.kinds: dict[fx.Node, _Kind] = {}
         self.wrong: dict[fx.Node, None] = {}
         self.suspects: dict[fx.Node, None] = {}
@@ -180,6 +180,7 @@ class _Walk:
 
     def value(self, node: fx.Node, looped: bool) -> _Kind:
         operands, kinds = g.args(node), self.of(*node.all_input_nodes)
+        outside = self.tiled and not looped  # There only carried tiles have the axis.
         match node.target:
             case ops.tile_size if operands[0] == self.axis:
                 return _UNPROVEN
@@ -192,6 +193,10 @@ class _Walk:
                 return self.kinds[g.carried(operands[0])[operands[1]][1]]
             case ops.read if g.name(operands[0]) in self.written and self.crosses(node, looped):
                 return _lost(_UNPROVEN, *kinds)
+            case ops.reduce if self.axis in operands[2] and outside:
+                return None if self.is_gathered(*operands[:2]) else _UNPROVEN
+            case ops.mma | ops.cumsum if outside and self.axis in ops.axes(operands[0]):
+                return _UNPROVEN
             case ops.reduce if self.axis in operands[2]:
                 return _PARTIAL if kinds[0] else _Fold(operands[1])
             case ops.reduce if kinds == [_Fold(operands[1])]:
@@ -218,6 +223,18 @@ class _Walk:
             ):
                 return kinds[0]
         return _lost(*kinds)
+
+    def is_gathered(self, tile: fx.Node, combine: ops.Op) -> bool:
+        """Whether a loop over the axis has only combined its elements' terms into the tile."""
+        if (tile := _uncast(tile)).target is not ops.result:
+            return False
+        loop, position = g.args(tile)
+        init, x, _ = g.carried(loop)[position]
+        if (update := self.updates.get(x)) is None or update.target is not combine:
+            return False
+        term, kept = sorted(g.args(update), key=lambda side: _uncast(side) is x)
+        plain = _uncast(kept) is x and not any(self.of(term, *g.args(loop)[1:3]))
+        return plain and (combine is not ops.add or _is_zero(init))
 
     def continues(self, before: fx.Node, scan: fx.Node) -> bool:
         """Whether they are the sum of the earlier steps' terms, and a `cumsum` of this step's."""

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -50,6 +50,10 @@ class Frame(Protocol):
     def ranked(self, value: Tensor) -> Tensor: ...
 
     def run(self, region: fx.Graph, arguments: Sequence[Any]) -> tuple[Tensor, ...]: ...
+
+    def steps(
+        self, axis: str, tiles: Iterable[range], body: fx.Graph, carried: tuple[Tensor, ...]
+    ) -> tuple[Tensor, ...]: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -525,12 +529,16 @@ def _carried(inits: tuple[fx.Node, ...]) -> tuple[TileType, ...]:
 def iterate(
     frame: Frame, axis: str, start: Tensor, stop: Tensor, inits: tuple[Tensor, ...], body: fx.Graph
 ) -> tuple[Tensor, ...]:
-    """Runs `body(*carried)` on each tile of `axis` that meets [start, stop). Only as traced."""
+    """Runs `body(*carried)` on each tile of `axis` that meets [start, stop). Only as traced.
+
+    Outside its loop, the axis has a whole tile of places without positions. A step sees and
+    updates only those places that are no padding in it.
+    """
     first, last, tile = max(int(start), 0), min(int(stop), frame.sizes[axis]), frame.tiles[axis]
-    for origin in range(first - first % tile, last if first < last else 0, tile):
-        frame.positions[axis] = range(max(origin, first), min(origin + tile, last))
-        inits = frame.run(body, inits)
-    return inits
+    origins = range(first - first % tile, last if first < last else 0, tile)
+    return frame.steps(
+        axis, (range(max(n, first), min(n + tile, last)) for n in origins), body, inits
+    )
 
 
 @define(lambda condition, body: ())

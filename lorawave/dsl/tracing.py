@@ -37,7 +37,7 @@ _current: ContextVar[Tracer] = ContextVar("tracer")
 
 @dataclass(frozen=True, eq=False)
 class Deferred:
-    """Arithmetic on the index of a tiled axis, written before the loop over that axis.
+    """Arithmetic along a tiled axis, written outside the loop over that axis.
 
     It is recorded where it is used, which lets `where=` and the body share one expression.
     """
@@ -107,13 +107,14 @@ class Tracer:
         """`value` with every traced operand in it as a node that is visible from here."""
         placed = {} if placed is None else placed
         if isinstance(value, Deferred):
-            for axis in self._absent(value.meta["type"].axes):
-                raise AxisError(
-                    f"{axis} has a TilingConstraint, so it exists only inside its loop. "
-                    f"Move this into a function decorated with @lw.iterate({axis})."
-                )
             here = self.builder.location
             for each in [] if value in placed else g.postorder(value, Deferred.deferred_operands):
+                for axis in self._absent(each.operands) if each.op is ops.self_index else ():
+                    raise AxisError(
+                        f"{axis} has a TilingConstraint, so it has positions only inside its loop. "
+                        f"Move this into a function decorated with @lw.iterate({axis}). A tile "
+                        f"that the loop carries along {axis} can only be reduced afterwards."
+                    )
                 operands = self.place(each.operands, placed)
                 self.builder.location = each.meta["location"]
                 placed[each] = self.builder.emit(each.op, *operands)

@@ -58,7 +58,7 @@ def _differing(
     held = {x: sizes[x] for x in program.held}
     for trial in range(4):
         results = []
-        for tile in (_TILE, _SIZE):
+        for tile in (_TILE, _SIZE + 1):
             arguments = _arguments(program, sizes, trial)
             tiled = dataclasses.replace(
                 program, sizes=held, tiles=tiles | dict.fromkeys(varied, tile)

@@ -4,7 +4,8 @@
 
 A plain read already gives 0 past the end, and a plain store drops what lies there, so those need
 no mask. Nor does work that keeps those zeros, such as `x * exp(x)`. This pass also confines a store
-that ignores a workgroup axis to one workgroup.
+that ignores a workgroup axis to one workgroup, and keeps padding from changing a tile that is
+carried along its loop's own axis.
 """
 
 from __future__ import annotations
@@ -55,7 +56,7 @@ class Masks(Rewriter):
     def __init__(self, program: g.Program) -> None:
         super().__init__(program)
         self.depends = dependence(program)
-        self.bounds: dict[str, list[fx.Node]] = {}  # A loop's start and stop, unless the default.
+        self.bounds: dict[str, list[fx.Node]] = {}  # An open loop's start and stop, if it has any.
         self.looped: dict[fx.Graph, str] = {}
         self.padding = defaultdict[tuple[str, bool], dict[fx.Node, _Padding | None]](dict)
 
@@ -97,9 +98,16 @@ class Masks(Rewriter):
         return self.clone(node)
 
     def inline(self, region: fx.Graph, arguments: Any) -> list[fx.Node]:
-        if region in self.looped:  # Tells later passes that most steps have no padding.
-            self.b.emit(ops.matters, self.valid([self.looped[region]], own_tile=False))
-        return super().inline(region, arguments)
+        if (axis := self.looped.get(region)) is None:
+            return super().inline(region, arguments)
+        real = self.valid([axis], own_tile=False)
+        self.b.emit(ops.matters, real)  # Tells later passes that most steps have no padding.
+        updates = super().inline(region, arguments)
+        del self.bounds[axis]
+        return [
+            self.b.emit(ops.select, real, new, old) if axis in ops.axes(old) else new
+            for old, new in zip(arguments, updates)
+        ]
 
     def valid(self, axes: Iterable[str], own_tile: bool = True) -> fx.Node:
         """True for the elements that are not padding along `axes`."""
@@ -107,8 +115,9 @@ class Masks(Rewriter):
         for axis in axes:
             if axis in self.program.division.tiled and self.program.extents[axis] == 1:
                 continue  # A loop that takes one element at a time never reaches padding.
-            position = b.emit(ops.self_index, axis)
-            tests.append(b.emit(ops.lt, position, b.emit(ops.size, axis)))
+            if axis in self.bounds or axis not in self.program.division.tiled:
+                position = b.emit(ops.self_index, axis)
+                tests.append(b.emit(ops.lt, position, b.emit(ops.size, axis)))
             if self.bounds.get(axis):
                 start, stop = self.bounds[axis]
                 tests += [b.emit(ops.le, start, position), b.emit(ops.lt, position, stop)]
