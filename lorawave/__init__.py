@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from lorawave.compiled import CompiledKernel, emulate
+from lorawave.dsl import habits as _habits
 from lorawave.dsl.constraints import (
     HardwareConstraint,
     TilingConstraint,
@@ -114,4 +115,4 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"{__name__}.integrations.turbine").export
     if name in ("patch", "unpatch"):
         return getattr(importlib.import_module(f"{__name__}.integrations.patching"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    raise _habits.missing(name)

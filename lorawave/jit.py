@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import sympy
 import torch
@@ -124,6 +124,12 @@ class Kernel:
 
             return launch(self, self._definition.flatten(args, kwargs))
         self._run(args, kwargs, None)
+
+    def __getitem__(self, grid: Any) -> NoReturn:
+        raise ArgumentError(
+            f"A kernel takes no grid: call {self._definition.name}(...). Each WorkgroupConstraint "
+            "gives the grid an axis, whose size comes from the tensors."
+        )
 
     def tuned(
         self,

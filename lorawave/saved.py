@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,7 +21,8 @@ from lorawave.runtime.nki import NkiModule
 
 def load(path: str | os.PathLike[str]) -> LoadedKernel:
     """Opens a file that `CompiledKernel.save` wrote. It holds native code: trust its source."""
-    data = Path(path).read_bytes()
+    with open(path, "rb") as file:
+        data = file.read()
     if NkiModule.is_saved(data):
         return LoadedKernel(NkiModule.from_bytes(data, str(path)))
     artifact = Artifact.from_bytes(data, str(path))

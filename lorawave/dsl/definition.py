@@ -15,6 +15,7 @@ from lorawave.dsl import graph as g
 from lorawave.dsl.constraints import Constraint, Division
 from lorawave.dsl.dependence import check_writes
 from lorawave.dsl.errors import ArgumentError, DefinitionError, Location
+from lorawave.dsl.habits import explained
 from lorawave.dsl.sized import Rule, Sized, computable, rule_of, sources, spelled
 from lorawave.dsl.structure import Structure
 from lorawave.dsl.tracing import record
@@ -126,7 +127,7 @@ class Definition:
 
     def _wrong_call(self, problem: str) -> ArgumentError:
         names = ", ".join(self.signature.parameters)
-        return ArgumentError(f"'{self.name}' takes the arguments {names}: {problem}.")
+        return ArgumentError(explained(f"'{self.name}' takes the arguments {names}: {problem}."))
 
     def trace(self, dtypes: Mapping[str, torch.dtype], constants: Mapping[str, Any]) -> g.Program:
         """The graph for these memory dtypes and compile-time arguments."""

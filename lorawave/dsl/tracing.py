@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -25,6 +24,7 @@ from lorawave.dsl.errors import (
     author_location,
     raised_at,
 )
+from lorawave.dsl.habits import explained
 from lorawave.dsl.names import Namer
 from lorawave.dsl.sized import axis_name, is_axis
 from lorawave.dsl.sizes import size_operators
@@ -79,8 +79,10 @@ class Tracer:
         if isinstance(symbol, int) and str(symbol) not in self.axes:
             raise AxisError(f"Axes go by name, not by position, so {symbol} is none. {listed}")
         if not is_axis(symbol):
-            raise AxisError(f"Expected an axis made by lw.symbols, but got {symbol!r}.")
+            raise AxisError(explained(f"Expected an axis made by lw.symbols, but got {symbol!r}."))
         if (name := str(axis_name(symbol))) not in self.axes:
+            for axis in (a for a, size in self.division.tile_sizes.items() if str(size) == name):
+                raise AxisError(f"{name} is a tile size. A value names its axis, here {axis}.")
             raise AxisError(
                 f"{name} is not an axis of any Memory argument, so it has no size. {listed} "
                 "lw.kernel(..., sizes={axis: size}) adds one."
@@ -190,7 +192,8 @@ def record(
     except KernelError:
         raise
     except Exception as error:
-        raise TraceError(_explain(error), raised_at(error) or location) from error
+        message = explained(f"Tracing raised {type(error).__name__}: {error}")
+        raise TraceError(message, raised_at(error) or location) from error
     finally:
         _current.reset(token)
     if returned is not None:
@@ -200,31 +203,6 @@ def record(
     used = union(*(ops.axes(node) for node in g.walk(graph) if g.is_tile(node)))
     held = tuple(axis for axis in used if axis not in division.tile_sizes)
     return g.Program(name, graph, division, held, exact, location)
-
-
-_FIXES = (
-    (
-        "truth value of Relational",
-        "Sizes are symbolic here: use lw.select or lw.conditional, or a bool argument.",
-    ),
-    (
-        "convert expression to|convert symbols to",
-        "Sizes are symbolic here: use lw.sqrt(N) or lw.iterate, not math or range.",
-    ),
-    (
-        "'Memory' object has no attribute",
-        "An axis stands for its size, and lw.read gives the tile.",
-    ),
-    (
-        r"'Value' object has no attribute|not Value\b",
-        "A value is no tensor: use lw's functions, as in lw.sum(x, N) or lw.cast(x, lw.f32).",
-    ),
-)
-
-
-def _explain(error: Exception) -> str:
-    message = f"Tracing raised {type(error).__name__}: {error}"
-    return next((f"{message}. {fix}" for sign, fix in _FIXES if re.search(sign, message)), message)
 
 
 def dtype_of(traced: Traced) -> torch.dtype:

@@ -57,7 +57,10 @@ class Memory:
         )
 
     def _as_operand(self, *_: Any) -> NoReturn:
-        raise DTypeError(f"{self} is not a value. Load it with lw.read first.")
+        raise DTypeError(
+            f"{self} is not a value, nor a pointer. Load it with lw.read first, at an offset as in "
+            "lw.read(memory, {axis: index})."
+        )
 
     __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __neg__ = _as_operand
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = _as_operand
@@ -131,7 +134,7 @@ class Value:
     def __getitem__(self, _: Any) -> NoReturn:
         raise DTypeError(
             "A value cannot be indexed. Read memory with a mapping, or pick elements by "
-            "comparing lw.self_index in an lw.select."
+            "comparing lw.self_index in an lw.select. Axes broadcast by name, with no [:, None]."
         )
 
     def __index__(self) -> NoReturn:
