@@ -19,9 +19,11 @@ from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.definition import Definition
 from lorawave.dsl.errors import ArgumentError
+from lorawave.dsl.invariance import dependent_store
 from lorawave.dsl.structure import Structure
 from lorawave.dsl.types import MemoryType, f32, u8, union
 from lorawave.dsl.verify import verify
+from lorawave.passes.rewrite import Rewriter
 
 
 def gradient(name: str) -> str:
@@ -48,17 +50,29 @@ class Derivation:
         self._lifted = lifted = lift(program)
         self._wanted = {name: gradient(name) for name in program.memories if name in wanted}
         self._kept = {x: f"saved {n}" for n, x in enumerate(lifted.savable)} | _outputs(lifted)
-        floats = (x.memory for x in lifted.stores if t.is_float(x.value))
-        schedule = self._schedule(set(floats), deterministic=False)
+        outputs = {x.memory for x in lifted.stores if t.is_float(x.value)}
+        while True:
+            schedule = self._schedule(outputs, deterministic=False)
+            saved = {
+                name: (lifted.savable[x], MemoryType(schedule.kind(x).axes, f32))
+                for x, name in self._kept.items()
+                if name in schedule.reads and name not in program.memories
+            }
+            self.forward = saving(program, saved) if saved else None
+            if (unfit := self._depending_on_tiles({x for x, _ in saved.values()})) is None:
+                break
+            # If trials blame an output, they prove nothing about the rest.
+            dropped = [unfit] if unfit in saved else saved
+            self._kept = {x: name for x, name in self._kept.items() if name not in dropped}
         self._kept = {x: name for x, name in self._kept.items() if name in schedule.reads}
         self.needs = schedule.reads.intersection(program.memories)
-        saved = {
-            name: (lifted.savable[x], MemoryType(schedule.kind(x).axes, f32))
-            for x, name in self._kept.items()
-            if name not in program.memories
-        }
         self.saved = {name: kind for name, (_, kind) in saved.items()}
-        self.forward = saving(program, saved) if saved else None
+
+    def _depending_on_tiles(self, saved: set[fx.Node]) -> str | None:
+        """A saved value that is not its closed form. It has to be computed again instead."""
+        doubted = (axis for axis, nodes in self._lifted.doubted.items() if saved & nodes)
+        found = (self.forward and dependent_store(self.forward, axis) for axis in doubted)
+        return next((x[0] for x in found if x), None)
 
     def _schedule(self, outputs: Collection[str], deterministic: bool) -> Schedule:
         given = {name: gradient(name) for name in outputs}
@@ -116,6 +130,7 @@ class Derived(Definition):
     """A kernel whose program is given. `sources` has each argument's name in that program."""
 
     def __init__(self, program: g.Program, like: Definition) -> None:
+        program = Rewriter(program).copy()
         self.sources: list[str] = []
         self.kinds = {}
         for node in g.parameters(program.graph):

@@ -57,7 +57,8 @@ def lift(program: g.Program) -> Lifted:
 class Lifted:
     """`large` are the axes that a derived kernel may divide. Tiles hold the others whole.
 
-    `savable` maps the values that the forward pass could save to their traced nodes.
+    `savable` maps the values that the forward pass could save to their traced nodes. Those that are
+    `doubted` might depend on the tiles of a loop.
     """
 
     def __init__(
@@ -77,10 +78,13 @@ class Lifted:
         self._region(program.graph, parameters)
 
         tiles = (x for x in g.walk(program.graph) if g.is_tile(x))
-        fixed = [x for x in tiles if x.graph is not program.graph or x.target is ops.mma]
+        fixed = [
+            x for x in tiles if x.graph is not program.graph or x.target in (ops.mma, ops.cumsum)
+        ]
         self.rows = t.without(program.held, union(*(ops.axes(y) for x in fixed for y in _own(x))))
         self.large = frozenset(self._whole(divided)).difference(self.stepped).union(self.rows)
-        partial = {x for axis in t.without(divided, stepped) for x in doubts[axis]}
+        partial = {x for a in t.without(program.division.workgroup, stepped) for x in doubts[a]}
+        self.doubted = {axis: doubts[axis] for axis in t.without(program.division.tiled, stepped)}
         self.savable = {
             new: x
             for x in g.statements(program.graph)
@@ -118,7 +122,8 @@ class Lifted:
 
     def _ends_sum(self, node: fx.Node) -> bool:
         if node.target is ops.result:
-            return g.literal(self._new[node]) is None
+            whole = set(ops.axes(node)).isdisjoint(self.program.division.tiled)
+            return whole and g.literal(self._new[node]) is None
         return node.target is ops.reduce and self.is_long(self._new[node])
 
     def _is_single(self, value: fx.Node, over: Axes) -> bool:
@@ -163,6 +168,11 @@ class Lifted:
                 value, combine, over = new
                 value = self._inside(value, over, ops.identity(combine, ops.dtype(value)))
                 return b.folded(value, combine, over, self._hints)
+            case ops.cumsum if new[1] in self.stepped or new[1] in self.program.held:
+                return b.emit(ops.cumsum, self._inside(new[0], new[1:2], 0), *new[1:])
+            case ops.cumsum:
+                why = f"this cumsum runs across tiles of {new[1]}. Hold {new[1]} whole."
+                return self._unknown(node.meta["type"], why, new[0])
             case ops.mma:
                 over = ops.contracted(*g.args(node))
                 left, right = (self._inside(x, over, 0) for x in new[:2])
@@ -192,7 +202,7 @@ class Lifted:
 
     def _unknown(self, kind: TileType, why: str, *sources: fx.Node) -> fx.Node:
         axes = union(self._whole(kind.axes), *map(ops.axes, sources))
-        return self.b.emit(t.unknown, TileType(axes, kind.dtype), why, *sources)
+        return self.b.emit(t.unknown, TileType(axes, kind.dtype), why, True, *sources)
 
     def _inside(self, value: fx.Node, axes: Axes, fill: float) -> fx.Node:
         bounds = [x for loop in self._loops if loop.axis in axes for x in loop.valid]
@@ -261,7 +271,9 @@ class Lifted:
             if combine is None or loop.axis in ops.axes(init) or set(before) & set(t.cone(*terms)):
                 self.recurrent.add(loop.axis)
                 kind = TileType(t.without(ops.axes(new), steps), ops.dtype(new))
-                results.append(b.emit(t.unknown, kind, why, *inits, *updates))
+                sources = (x for x in t.cone(*inits, *updates) if x.target in (ops.read, t.unknown))
+                own = (x for x in sources if x not in before)
+                results.append(b.emit(t.unknown, kind, why, False, *own))
                 continue
             total = b.converted(init, ops.dtype(terms[0])) if terms else init
             for term in terms:

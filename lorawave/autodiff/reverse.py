@@ -74,7 +74,8 @@ class Reverse:
         self._active = set[fx.Node]()
         for node in nodes:
             source = node.target is ops.read and g.name(node.args[0]) in wanted
-            varies = source or node.target is t.unknown or self._any_active(t.operands(node))
+            opaque = node.target is t.unknown and node.args[2]
+            varies = source or opaque or self._any_active(t.operands(node))
             if varies and t.is_float(node) and node not in fixed:
                 self._active.add(node)
         for store in seeds:
@@ -210,6 +211,10 @@ class Reverse:
             self._give(given[0], self._at_extremes(node, term), ops.axes(given[0]))
         elif op is t.fold or op in _VIEWS:
             self._give(given[0], term, union(axes, ops.axes(given[0])))
+        elif op is ops.cumsum:
+            _, axis, backwards = g.args(node)
+            total = b.emit(op, b.spread(self._value(term), axes), axis, not backwards)
+            self._give(given[0], Term((total,)), axes)
         elif op is ops.select:
             self._give(given[1], self._guarded(term, *t.conjuncts(given[0])), axes)
             if given[2] in self._active:

@@ -51,7 +51,8 @@ fold = _op("fold", _fold_type)
 product = _op("product", _product_type)
 in_tile = _op("in_tile", lambda value, combine, over: value.meta["type"])  # Only in hints.
 pinned = _op("pinned", lambda value: value.meta["type"])  # All its users must see the same bits.
-unknown = _op("unknown", lambda kind, why, *sources: kind)  # It has no closed form.
+# It has no closed form. If it is `opaque`, it may depend on more than its sources.
+unknown = _op("unknown", lambda kind, why, opaque, *sources: kind)
 
 SUMS = fold, product
 
