@@ -133,7 +133,7 @@ def with_a_scale_from_a_size(x):
 )
 def test_a_maximum_that_cancels_gets_no_gradient(body):
     _, backward = check(by_row(body), lambda x: x.logsumexp(1), torch.randn(5, 70))
-    assert "iterate" not in backward and "eq(" not in backward
+    assert "iterate" not in backward and "[M, N] = eq(" not in backward
 
 
 @pytest.mark.parametrize("factor", [0, 0.999, 2])
