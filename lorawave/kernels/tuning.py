@@ -32,6 +32,10 @@ FEW_QUERIES, KEY_TILE = 64, 128  # What one workgroup is assumed to cover.
 
 LONG_SEQUENCE = 64  # Heads are stored as rectangles if the length is a multiple of this.
 
+# The most rows in one of the experts' blocks, on a GPU and elsewhere: a product's tallest tile.
+BLOCK_ROWS = {True: 128, False: 256}
+SINGLE_ROWS = 3  # With no more for each expert on average, a CPU multiplies them one by one.
+
 # The quantisers.
 SHARE_GROUPS = 8  # The most groups of a row that one workgroup walks.
 ROW_PIECE = 128  # A row with one grid is cut into groups of at most this many columns.

@@ -4,6 +4,8 @@ from lorawave.ops.adapter import Lora
 from lorawave.ops.attend import attention
 from lorawave.ops.bias import Alibi, RelativeBias, T5Bias
 from lorawave.ops.dropout import dropout_mask
+from lorawave.ops.experts import Gate, routed_experts
+from lorawave.ops.grouped import Experts
 from lorawave.ops.lora import lora_linear
 from lorawave.ops.loss import linear_cross_entropy
 from lorawave.ops.output import fused_output_projection_residual
@@ -13,6 +15,8 @@ from lorawave.ops.quantize import asymmetric_quantize_lora, symmetric_quantize_l
 
 __all__ = [
     "Alibi",
+    "Experts",
+    "Gate",
     "Lora",
     "PackedWeight",
     "RelativeBias",
@@ -24,5 +28,6 @@ __all__ = [
     "fused_qkv_projection",
     "linear_cross_entropy",
     "lora_linear",
+    "routed_experts",
     "symmetric_quantize_lora",
 ]

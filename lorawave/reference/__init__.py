@@ -2,6 +2,7 @@
 
 from lorawave.reference.attend import attention
 from lorawave.reference.dropout import dropout_mask
+from lorawave.reference.experts import routed_experts
 from lorawave.reference.lora import lora_linear
 from lorawave.reference.loss import linear_cross_entropy
 from lorawave.reference.projections import fused_output_projection_residual, fused_qkv_projection
@@ -15,5 +16,6 @@ __all__ = [
     "fused_qkv_projection",
     "linear_cross_entropy",
     "lora_linear",
+    "routed_experts",
     "symmetric_quantize_lora",
 ]

@@ -15,7 +15,8 @@ from lorawave.reference.dropout import dropout
 from lorawave.reference.lora import lora_linear
 from lorawave.reference.packed import unpacked
 
-_ACTIVATIONS: dict[str, Any] = {
+ACTIVATIONS: dict[str, Any] = {
+    "identity": torch.clone,
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
@@ -57,7 +58,7 @@ def attention_half(
 
 
 def mlp_half(x: Tensor, hidden: Hidden, output: Output) -> Tensor:
-    z, activation = normalize(x, hidden.norm), _ACTIVATIONS[hidden.activation]
+    z, activation = normalize(x, hidden.norm), ACTIVATIONS[hidden.activation]
     up = _linear(z, hidden.up)
     h = activation(up) if hidden.gate.weight is None else activation(_linear(z, hidden.gate)) * up
     return _output(_dropout(h, hidden.dropout), output, x)
