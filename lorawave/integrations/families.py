@@ -12,6 +12,7 @@ class Half:
 
     `module`, `norm`, `after` and `dropout` are children of the layer, or of its entry `owner` in a
     T5 block. The other names are children of `module`. One linear may stand for all the `inputs`.
+    An MLP with a child called `experts` is called as it is.
     """
 
     kind: Literal["self", "cross", "mlp"]
@@ -26,6 +27,7 @@ class Half:
     activation: str = "act_fn"
     inner_dropout: str | None = None
     plain: str | None = None  # The one input of a module that has no gate.
+    pair: bool = False  # Whether a module with experts gives its routing too.
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Family:
     size: str = "head_dim"
     dropout: str = "attention_dropout"
     rotary: bool | str = True
+    half_turns: bool = False  # Whether the rotary tables have each angle only once.
     options: tuple[tuple[str, str], ...] = ()  # Further keywords of the attention function.
     table: Literal["shared", "own", None] = None  # T5's. A shared one is among the results.
 
@@ -87,6 +90,11 @@ FAMILIES = {
     "Qwen2VLDecoderLayer": _QWEN2,
     "Qwen2_5_VLDecoderLayer": _QWEN2,
     "Qwen3DecoderLayer": Family((_NORMED, _MLP), options=_WINDOW),
+    "Qwen3MoeDecoderLayer": Family((_NORMED, _MLP), options=_WINDOW),
+    "MixtralDecoderLayer": replace(_LLAMA, options=_CONFIG_WINDOW),
+    "GptOssDecoderLayer": Family(
+        (_SELF, replace(_MLP, pair=True)), half_turns=True, options=(*_WINDOW, ("s_aux", "sinks"))
+    ),
     "Qwen3VLTextDecoderLayer": Family((_NORMED, _MLP)),
     "GemmaDecoderLayer": _GEMMA,
     "Gemma2DecoderLayer": replace(

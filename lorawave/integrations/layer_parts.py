@@ -26,12 +26,15 @@ class Unfusable(Exception):
 
 
 class Part(NamedTuple):
-    """One half of a layer. Its dropouts have no seed yet, and its heads no rotation."""
+    """One half of a layer. Its dropouts have no seed yet, and its heads no rotation.
+
+    A half with experts has only its `Norm` as `start`, and no `output`.
+    """
 
     kind: str
     module: Any
     start: Any  # `Heads` or `Hidden`.
-    output: Output
+    output: Any
 
 
 def located(layer: Any, family: Family) -> Iterator[tuple[Half, Any, Any]]:
@@ -43,6 +46,10 @@ def located(layer: Any, family: Family) -> Iterator[tuple[Half, Any, Any]]:
                 continue
             owner = [*layer._modules["layer"]._modules.values()][half.owner]
         yield half, owner, owner._modules[half.module]
+
+
+def is_routed(module: Any) -> bool:
+    return "experts" in module._modules
 
 
 def inputs_of(half: Half, module: Any) -> tuple[str, ...]:
@@ -80,6 +87,8 @@ class Reading:
         return self.streams > 0 or bool(module.training and getattr(module, self.family.dropout))
 
     def _part(self, layer: Any, half: Half, owner: Any, module: Any) -> Part:
+        if half.kind == "mlp" and is_routed(module):
+            return Part(half.kind, module, self._norm(owner._modules, half.norm), None)
         self.modules += (module,) if owner is layer else (module, owner)
         outer, inner, family = owner._modules, module._modules, self.family
         norm, names = self._norm(outer, half.norm), inputs_of(half, module)
@@ -167,6 +176,8 @@ class Reading:
 
 
 def seeded(part: Part, seed: Tensor) -> Part:
+    if part.output is None:
+        return part
     kind, module, start, (linear, dropout, scale, after) = part
     if kind == "mlp":
         gate, up = _seeded(start.gate, seed), _seeded(start.up, seed)

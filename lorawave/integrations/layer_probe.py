@@ -19,7 +19,7 @@ from transformers import DynamicCache, EncoderDecoderCache
 from lorawave import reference
 from lorawave.integrations import transformers_t5 as t5
 from lorawave.integrations.families import Family
-from lorawave.integrations.layer_parts import Reading, inputs_of, located
+from lorawave.integrations.layer_parts import Reading, inputs_of, is_routed, located
 from lorawave.integrations.layer_run import Call, Run, source_of
 from lorawave.integrations.placement import is_replaced
 from lorawave.integrations.report import SITE
@@ -54,7 +54,7 @@ def obstacle(layer: Any, own: Any, reading: Reading) -> str | None:
             return f"the forward of {cls.__name__} is from {owner}"
     holders = layer, reading.parts[0].module.config, *reading.modules
     sizes = [x.shape for module in reading.modules for x in module.parameters(False)]
-    key = code_of(own, reading), *map(_settings, holders), *sizes
+    key = code_of(own, reading), *map(settings, holders), *sizes
     if key not in outcomes:
         outcomes[key] = private.unobserved(
             partial(outcome, own, lambda: _StandIn(layer, own, reading.family).agrees())
@@ -69,7 +69,7 @@ def norm_obstacle(norm: Any, family: Family) -> str | None:
         return f"the forward of {own.__name__} is from {owner}"
 
     def agrees() -> bool:
-        copy, random = _hollow(norm, own), _generator()
+        copy, random = hollow(norm, own), generator()
         _shrink(copy, family, random(_WIDTH))
         x, eps = random(2, _TOKENS, _WIDTH), getattr(copy, family.eps)
         found = twins.normalize(x, Norm(copy.weight, None, eps, family.offset))
@@ -95,7 +95,7 @@ def foreign(function: Any) -> str | None:
     return None
 
 
-def _settings(holder: Any) -> tuple[Any, ...]:
+def settings(holder: Any) -> tuple[Any, ...]:
     held = vars(holder).items()
     return tuple(x for x in held if type(x[1]) in _SIMPLE and not x[0].startswith(_INCIDENTAL))
 
@@ -112,12 +112,17 @@ def outcome(own: Any, agrees: Callable[[], bool]) -> str | None:
 class _StandIn:
     def __init__(self, layer: Any, own: Any, family: Family) -> None:
         self.family, self.seed, self.seen = family, torch.tensor(0), list[Any]()
-        self.random = _generator()
-        self.layer = _hollow(layer, own)
+        self.random = generator()
+        self.layer = hollow(layer, own)
         self.layer.gradient_checkpointing = False
         for half, owner, module in located(self.layer, family):
             for name in filter(None, (half.norm, half.after)):
                 _shrink(owner._modules[name], family, self.random(_WIDTH))
+            if is_routed(module):
+                vars(module)["forward"] = lambda x, pair=half.pair: (
+                    (x.sin(), x) if pair else x.sin()
+                )
+                continue
             names, inner = inputs_of(half, module), _INNER
             if half.kind == "mlp":
                 joined = len(names) == 1 and half.plain is None
@@ -195,11 +200,12 @@ class _StandIn:
             given |= dict(encoder_hidden_states=source, encoder_attention_mask=mask())
         if self.family.rotary:
             size = self.reading.parts[0].start.size
-            given["position_embeddings"] = tuple(self.random(2, 2, _TOKENS, size // 2).tile(2))
+            halves = self.random(2, 2, _TOKENS, size // 2)
+            given["position_embeddings"] = tuple(halves.tile(1 if self.family.half_turns else 2))
         return given
 
 
-def _generator() -> Callable[..., Tensor]:
+def generator() -> Callable[..., Tensor]:
     return partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
 
 
@@ -214,7 +220,7 @@ def _shrink(norm: Any, family: Family, noise: Tensor) -> None:
     setattr(norm, family.eps, 0.1)
 
 
-def _hollow(module: Any, cls: Any) -> Any:
+def hollow(module: Any, cls: Any) -> Any:
     """A copy in training mode that shares the weights, and has neither hooks nor a patch."""
     copy = object.__new__(cls)
     held = {key: x for key, x in vars(module).items() if not key.startswith(SITE)}
@@ -226,5 +232,5 @@ def _hollow(module: Any, cls: Any) -> Any:
     copy._buffers.update(module._buffers)
     for name, child in module._modules.items():
         leaf = child is None or hasattr(child, "in_features")
-        copy._modules[name] = child if leaf else _hollow(child, type(child))
+        copy._modules[name] = child if leaf else hollow(child, type(child))
     return copy

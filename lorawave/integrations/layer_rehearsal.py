@@ -65,7 +65,8 @@ def small_call(reading: Reading, device: torch.device, dtype: torch.dtype) -> Ca
     heads, family, tokens = reading.parts[0].start, reading.family, 16
     shape = 2, tokens, heads.q.shape[1]
     x = torch.empty(shape, dtype=dtype, device=device, requires_grad=True)
-    turns = (x.new_empty((1, tokens, heads.size // 2 * 2)),) * 2 if family.rotary else None
+    angles = heads.size // 2 * (1 if family.half_turns else 2)
+    turns = (x.new_empty((1, tokens, angles)),) * 2 if family.rotary else None
     mask = Visibility((2, 1, tokens, tokens), right=0)
     return Call(x, mask, turns, source=x if len(reading.parts) > 2 else None, options={})
 
@@ -93,6 +94,9 @@ def _followed(operator: Any, *arguments: Any, **options: Any) -> Any:
 
 
 class _Rehearsed(Run):
+    def route(self, module: Any, x: Tensor) -> Tensor:
+        return x
+
     def table(self, module: Any, x: Tensor) -> Tensor:
         return t5.empty_table(module, x)
 

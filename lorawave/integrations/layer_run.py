@@ -78,7 +78,9 @@ class Run:
         for part in parts:
             if seed is not None:
                 part = seeded(part, seed)
-            if part.kind == "mlp":
+            if part.output is None:
+                x = x + self.route(part.module, self._apply("normalize", x, part.start))
+            elif part.kind == "mlp":
                 x = self._apply("mlp_half", x, part.start, part.output)
             elif part.kind == "self":
                 if table and bias is None:
@@ -108,7 +110,8 @@ class Run:
         _, module, heads, output = part
         family, call, seed = self.family, self.call, self.seed
         if rotates(family, module):
-            heads = Heads(*heads[:-2], *call.turns)
+            turns = [y.tile(2) for y in call.turns] if family.half_turns else call.turns
+            heads = Heads(*heads[:-2], *turns)
         options = {
             **call.options,
             "dropout": getattr(module, family.dropout) if module.training else 0.0,
@@ -148,7 +151,11 @@ class Run:
             k, v = self.store(cache, index, k, v, source is not None)
         return q, k, v
 
-    # A rehearsal does these three in its own way.
+    # A rehearsal does these four in its own way.
+
+    def route(self, module: Any, x: Tensor) -> Tensor:
+        y = module(x)
+        return y[0] if isinstance(y, tuple) else y
 
     def table(self, module: Any, x: Tensor) -> Tensor:
         return t5.table(module, x)

@@ -22,6 +22,8 @@ from lorawave.integrations import placement
 from lorawave.integrations.hooks import any_hooked, nncf_obstacle
 from lorawave.integrations.loss_head import FusedHead, lazy_logits
 from lorawave.integrations.report import SITE, Candidate, Site
+from lorawave.integrations.subclasses import OWN_CLASS
+from lorawave.integrations.transformers_models import is_supported
 from lorawave.integrations.weights import (
     arriving,
     linear_parameters,
@@ -32,6 +34,7 @@ from lorawave.integrations.weights import (
 from lorawave.ops.layer import Dropout, Linear
 
 _FOUR_BIT = "peft.tuners.lora.bnb.Linear4bit"
+_ON_PARAMETER = getattr(lora.layer, "ParamWrapper", None)
 _NO_DROPOUT = Dropout()
 
 
@@ -110,6 +113,10 @@ def candidate(name: str, layer: Any) -> Candidate | None:
     if not isinstance(layer, nn.Module) or not isinstance(layer, BaseTunerLayer):
         return None
     kind = f"{type(layer).__module__}.{type(layer).__name__}"
+    if getattr(layer, OWN_CLASS, type(layer)) is _ON_PARAMETER and is_supported():
+        from lorawave.integrations import peft_experts
+
+        return peft_experts.candidate(name, layer)
     if type(layer) is not lora.Linear and kind != _FOUR_BIT and not isinstance(layer, Fused):
         return Candidate(name, layer, "LoRA", f"{kind} is not PEFT's plain or 4-bit LoRA linear")
     if placement.is_replaced(layer):

@@ -19,10 +19,16 @@ SITE = "_lorawave"  # The attribute under which a patched module keeps its `Site
 LAYER = "layer"  # The kind of a whole layer, whose modules have sites too.
 LOSS = "loss"  # The kind of a model's head.
 NORM = "norm"  # The kind of the norm after a stack of layers.
+EXPERTS = "experts"  # The kind of a mixture's experts. Their adapters are LoRA layers.
 QUANTISER = "NNCF quantiser"
 LIGHT = NORM, QUANTISER  # The kinds without large products.
 # Each has a report of its own, and is never strict.
-APART = {LAYER: "layers whole", NORM: "final norms", LOSS: "heads with their loss"}
+APART = {
+    LAYER: "layers whole",
+    EXPERTS: "sets of experts",
+    NORM: "final norms",
+    LOSS: "heads with their loss",
+}
 
 
 class PatchError(KernelError, ValueError):
@@ -123,7 +129,8 @@ class Report:
     """What `patch` fused, what it did not, and why. It follows the model's later calls too.
 
     It speaks of modules. `layers` is a report of the same kind on the layers that hold them,
-    `norms` one on the norm after each stack of those, and `loss` one on the model's head.
+    `norms` one on the norm after each stack of those, `experts` one on each mixture's experts, and
+    `loss` one on the model's head.
     """
 
     def __init__(
@@ -135,6 +142,7 @@ class Report:
         self._earlier = {name: site.calls for name, site in self._first.items()}
         self.layers: Report = self if kind else Report(self._all, kind=LAYER)
         self.norms: Report = self if kind else Report(self._all, kind=NORM)
+        self.experts: Report = self if kind else Report(self._all, kind=EXPERTS)
         self.loss: Report = self if kind else Report(self._all, kind=LOSS)
 
     @property
@@ -160,7 +168,8 @@ class Report:
         if self._kind:
             return self._table(APART[self._kind])
         nothing = "lorawave found no LoRA layer, attention or LoRA quantiser to fuse."
-        apart = (str(report) for report in (self.layers, self.norms, self.loss) if report._sites)
+        parts = self.layers, self.experts, self.norms, self.loss
+        apart = (str(report) for report in parts if report._sites)
         return "\n".join([self._table("modules") if self._sites else nothing, *apart])
 
     def _table(self, what: str) -> str:

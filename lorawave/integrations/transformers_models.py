@@ -23,22 +23,27 @@ def candidates(model: nn.Module) -> Iterator[Candidate]:
     for name, module in modules.items():
         if not counts(module):
             continue
-        if not _is_supported():
+        if not is_supported():
             reason = f"it needs transformers{SUPPORTED}, and this is {transformers.__version__}"
             yield Candidate(name, module, "attention", reason)
         else:
             parts = name.split(".") if name else []
             above = [modules[".".join(parts[:n])] for n in reversed(range(len(parts)))]
             yield _candidate(name, module, above, probed)
-    if _is_supported():
-        from lorawave.integrations import transformers_layers, transformers_norms
+    if is_supported():
+        from lorawave.integrations import (
+            transformers_experts,
+            transformers_layers,
+            transformers_norms,
+        )
 
+        yield from transformers_experts.candidates(model)
         yield from transformers_layers.candidates(model)
         yield from transformers_norms.candidates(model)
 
 
 def restore(module: nn.Module) -> None:
-    if _is_supported():
+    if is_supported():
         from lorawave.integrations import (
             transformers_attention,
             transformers_bypass,
@@ -52,7 +57,7 @@ def restore(module: nn.Module) -> None:
         transformers_norms.restore(module)
 
 
-def _is_supported() -> bool:
+def is_supported() -> bool:
     return Version(transformers.__version__).base_version in SpecifierSet(SUPPORTED)
 
 
