@@ -9,7 +9,16 @@ import lorawave as lw
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MANY_KERNELS = ["attention", "lora", "loss", "models", "projections", "quantize", "tutorial"]
+MANY_KERNELS = [
+    "attention",
+    "experts",
+    "lora",
+    "loss",
+    "models",
+    "projections",
+    "quantize",
+    "tutorial",
+]
 
 
 def examples(page):

@@ -17,8 +17,10 @@ TENSORS = Tensor, Tensor | None, Any
 Constant = Annotated[Any, "A tensor that never gets a gradient, or None."]
 
 _KINDS = {x: x.__name__ for x in (int, float, bool, str, tuple[int, ...])}
+_KINDS |= {tuple[float, ...]: "floats"}
 _KINDS |= {kind | None: name for kind, name in _KINDS.items()}  # type: ignore[misc]
-_LISTS = {"tensor": 0, "int": 1, "bool": 1, "tuple": 1, "float": 2}
+_LISTS = {"tensor": 0, "int": 1, "bool": 1, "tuple": 1, "float": 2, "floats": 2}
+_SEVERAL = "tuple", "floats"
 
 
 class Schema:
@@ -31,7 +33,7 @@ class Schema:
             if x is None or kind == "str":
                 lists[-1].append("" if x is None else "=" + x)
             else:
-                entries = x if kind == "tuple" else [int(x) if kind == "bool" else x]
+                entries = x if kind in _SEVERAL else [int(x) if kind == "bool" else x]
                 lists[_LISTS[kind]].extend(entries)
                 lists[-1].append(f"={len(entries)}")
         return lists
@@ -43,6 +45,6 @@ class Schema:
             if kind == "str":
                 return word
             entries = tuple(itertools.islice(lists[_LISTS[kind]], int(word)))
-            return entries if kind == "tuple" else bool(*entries) if kind == "bool" else entries[0]
+            return entries if kind in _SEVERAL else bool(*entries) if kind == "bool" else entries[0]
 
         return [value(kind, x[1:]) if x else None for kind, x in zip(self.kinds, given[-1])]

@@ -33,11 +33,20 @@ def all_are_watched() -> bool:
     return len(before) + len(after) > 0 and any_foreign([*before.values(), *after.values()])
 
 
-def any_hooked(modules: Iterable[nn.Module]) -> bool:
+def gives_adapter_names(hook: Any) -> bool:
+    """Whether it is the hook by which PEFT tells a layer each row's adapter."""
+    function = hook.func if type(hook) is partial else None
+    return getattr(function, "__name__", None) == "_adapter_names_pre_forward_hook"
+
+
+def any_hooked(modules: Iterable[nn.Module], but_names: bool = False) -> bool:
     """Whether calling one of these does more than run its class's `forward` on its device."""
     for module in modules:
         held = module.__dict__  # An attribute of a module takes longer to find.
-        if held["_forward_hooks"] or held["_forward_pre_hooks"]:
+        if held["_forward_hooks"]:
+            return True
+        before = held["_forward_pre_hooks"]
+        if before and not (but_names and all(map(gives_adapter_names, before.values()))):
             return True
         if "forward" in held and is_replaced(module):
             return True

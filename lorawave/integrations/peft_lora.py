@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from lorawave import ops
+from lorawave.integrations import peft_several as several
 from lorawave.integrations import placement
 from lorawave.integrations.hooks import any_hooked, nncf_obstacle
 from lorawave.integrations.loss_head import FusedHead, lazy_logits
@@ -31,7 +32,9 @@ from lorawave.integrations.weights import (
     plain_linear,
     weight_obstacle,
 )
+from lorawave.ops.dropout import seed_tensor
 from lorawave.ops.layer import Dropout, Linear
+from lorawave.ops.lora import apply
 
 _FOUR_BIT = "peft.tuners.lora.bnb.Linear4bit"
 _ON_PARAMETER = getattr(lora.layer, "ParamWrapper", None)
@@ -42,46 +45,52 @@ class Fused:
     """Comes before one of PEFT's classes, among the bases of its fused twin."""
 
     def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        site, names, result = self.__dict__.get(SITE), _adapters(self), None
+        site, rows, result = self.__dict__.get(SITE), kwargs.get("adapter_names"), None
+        names = _adapters(self, rows)
         if site is None or not names or self.disable_adapters:
             pass
         elif self.merged_adapters:
-            _warn_of_ignored(self, names)
+            _warn_of_ignored(self, [] if rows else names)
         elif reason := _call_obstacle(args, kwargs) or nncf_obstacle():
             site.decline(reason)
         else:
-            result = _fused(self, site, names, x)
+            result = _fused(self, site, names, rows, x)
         return super().forward(x, *args, **kwargs) if result is None else result  # type: ignore[misc]
 
     def lorawave_operands(self: Any, at_rest: bool, dtype: torch.dtype | None) -> Linear | str:
         """`_operands`, for a whole layer. Without an adapter at work, `a` and `b` are None."""
         if SITE not in self.__dict__:
             return "a LoRA layer in it is not patched"
-        names = _adapters(self)
+        rows = several.hooked_rows(self) if self.__dict__["_forward_pre_hooks"] else None
+        names = _adapters(self, rows)
         if self.merged_adapters and not at_rest:
+            if rows is not None:
+                return "PEFT refuses adapter_names while an adapter is merged"
             if self.disable_adapters:
                 self.unmerge()  # As PEFT's forward does.
             else:
                 _warn_of_ignored(self, names)
         idle = self.merged_adapters or self.disable_adapters
-        return _operands(self, [] if idle else names, at_rest, dtype)
+        return _operands(self, [] if idle else names, at_rest, dtype, rows)
 
 
 class FusedLinear(Fused, lora.Linear):
     pass
 
 
-def _fused(layer: Any, site: Site, names: list[str], x: Tensor, fetches: bool = True) -> Any:
+def _fused(
+    layer: Any, site: Site, names: list[str], rows: Any, x: Tensor, fetches: bool = True
+) -> Any:
     """The layer's result, or None if it must run its own code."""
     base = layer._modules["base_layer"]
     away = fetches and placement.HOOK in base.__dict__ and placement.offloaded(layer)
-    if isinstance(linear := _operands(layer, names, bool(away), arriving(x)), str):
+    if isinstance(linear := _operands(layer, names, bool(away), arriving(x), rows), str):
         return site.decline(linear)
     if away:
         with placement.fetched(away):
-            return _fused(layer, site, names, x, False)
+            return _fused(layer, site, names, rows, x, False)
     a, p, doras = linear.a, linear.dropout.p, linear.magnitude is not None
-    if isinstance(base, FusedHead) and not doras:
+    if isinstance(base, FusedHead) and not doras and linear.several is None:
         adapter = layer, a, linear.b, linear.scaling, p
         if (logits := lazy_logits(base, x, linear.weight, linear.bias, adapter)) is not None:
             site.count()
@@ -92,12 +101,16 @@ def _fused(layer: Any, site: Site, names: list[str], x: Tensor, fetches: bool = 
 
 def run(linear: Linear, x: Tensor, seed: Tensor | None = None) -> Tensor:
     """As in bitsandbytes, a packed weight's result has the input's dtype."""
-    weight, bias, a, b, scaling, how, magnitude, packing = linear
-    options: Any = dict(scaling=scaling, dropout_p=how.p, seed=seed, magnitude=magnitude)
-    if packing is None:
-        return ops.lora_linear(x, weight, a, b, bias, **options)
-    packed = ops.PackedWeight(weight, packing)
-    return ops.lora_linear(x.to(linear.dtype), packed, a, b, bias, **options).to(x.dtype)
+    weight, bias, a, b, scaling, how, magnitude, packing, _ = linear
+    given = x if packing is None else x.to(linear.dtype)
+    if linear.several is not None:
+        seed = seed_tensor(seed, x.device) if how.p else None
+        y = apply(given, linear._replace(dropout=Dropout(seed, 0, how.p)))
+    else:
+        options: Any = dict(scaling=scaling, dropout_p=how.p, seed=seed, magnitude=magnitude)
+        stored = weight if packing is None else ops.PackedWeight(weight, packing)
+        y = ops.lora_linear(given, stored, a, b, bias, **options)
+    return y if packing is None else y.to(x.dtype)
 
 
 def at_work(layer: Any, dtype: torch.dtype | None) -> Linear | str:
@@ -145,7 +158,10 @@ def restore(module: Any) -> None:
 # costs a microsecond each time.
 
 
-def _adapters(layer: Any) -> list[str]:
+def _adapters(layer: Any, rows: Any = None) -> list[str]:
+    """Those at work. `rows` are a call's `adapter_names`."""
+    if rows is not None:
+        return several.named_in(layer, rows)
     active, present = layer.active_adapters, layer._modules["lora_A"]._modules
     if len(active) == 1 and active[0] in present:
         return active
@@ -163,9 +179,7 @@ def _warn_of_ignored(layer: Any, names: list[str]) -> None:
 
 
 def _call_obstacle(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-    if kwargs.get("adapter_names") is not None:
-        return "a batch that mixes adapters (adapter_names)"
-    if args or any(value is not None for value in kwargs.values()):
+    if args or any(x is not None for name, x in kwargs.items() if name != "adapter_names"):
         return "the call has further arguments"
     return None
 
@@ -178,7 +192,11 @@ def _frozen(base: Any, at_rest: bool, dtype: torch.dtype | None) -> Linear | str
 
 
 def _operands(
-    layer: Any, names: list[str], at_rest: bool = False, dtype: torch.dtype | None = None
+    layer: Any,
+    names: list[str],
+    at_rest: bool = False,
+    dtype: torch.dtype | None = None,
+    rows: Any = None,
 ) -> Linear | str:
     """The layer for the operator, without a seed, or the reason against it.
 
@@ -190,51 +208,53 @@ def _operands(
     if isinstance(frozen := _frozen(base, at_rest, dtype), str):
         return frozen
     weight, bias, magnitude = frozen.weight, frozen.bias, None
-    weights, modules, scalings, p = list[Any](), [base], [], 0.0
+    weights: list[Any] = []
+    modules, scalings, ps = [base], [], []
     for name in names:
         if name in layer.lora_variant:
             if (variant := type(layer.lora_variant[name]).__name__) != "DoraLinearVariant":
                 return f"the LoRA variant {variant}"
-            if len(names) > 1:
-                return "DoRA beside another active adapter"
+            if len(names) > 1 or rows is not None:
+                return "DoRA beside another active adapter, or with adapter_names"
             modules.append(vector := held["lora_magnitude_vector"]._modules[name])
             magnitude = vector.weight
         a, b = held["lora_A"]._modules[name], held["lora_B"]._modules[name]
         dropout, scaling = held["lora_dropout"]._modules[name], layer.scaling[name]
         if type(a) is not nn.Linear or type(b) is not nn.Linear:
             return "its adapter's matrices were wrapped or replaced"
-        if type(dropout) is nn.Dropout:
-            p = dropout.p if dropout.training and dropout.p else p
-        elif type(dropout) is not nn.Identity:
+        if type(dropout) not in (nn.Dropout, nn.Identity):
             return f"its dropout is a {type(dropout).__name__}"
+        ps.append(float(dropout.p) if type(dropout) is nn.Dropout and dropout.training else 0.0)
         if type(scaling) is not float and isinstance(scaling, Tensor) and scaling.dim():
             return "its scaling is not one number"
         up, own = linear_parameters(b)
+        if rows is not None and (own is not None or ps[-1]):
+            return "adapter_names, with a bias on lora_B or with dropout on"
         if own is not None and not at_rest:
             bias = own * scaling if bias is None else bias + own * scaling
         weights += linear_parameters(a)[0], up
         modules += a, b, dropout
         scalings.append(scaling)
+    p, parts = max(ps, default=0.0), None
     if magnitude is not None and not layer.training:  # As in PEFT, whatever its dropout's mode.
         p = 0.0
     if reason := weight_obstacle(weights if magnitude is None else [*weights, magnitude], at_rest):
         return reason
     if any_hooked(modules):
         return "a fused call would skip the hooks on its submodules"
-    if len(names) > 1 and p:
-        return "several active adapters, each with its own dropout mask"
     if at_rest or not names:
         down, up, scaling, magnitude = None, None, 1.0, None
-    elif len(names) > 1:  # Side by side, adapters are one of the summed rank.
-        down, scaling = torch.cat(weights[::2]), 1.0
-        up = torch.cat([each * factor for each, factor in zip(weights[1::2], scalings)], dim=1)
+    elif rows is not None:
+        (down, up, parts), scaling = several.by_row(layer, names, rows, weights, scalings), 1.0
+    elif len(names) > 1:
+        (down, up, parts), scaling = several.together(weights, scalings, ps), 1.0
     else:
         down = weights[0]
         if type(scaling) is not float and isinstance(scaling, Tensor):  # A hot swap refills it.
             up, scaling = up * scaling, 1.0
     weight = weight.T if type(base) is Conv1D else weight
     how = Dropout(None, 0, p) if p else _NO_DROPOUT
-    return Linear(weight, bias, down, up, scaling, how, magnitude, frozen.packing)
+    return Linear(weight, bias, down, up, scaling, how, magnitude, frozen.packing, parts)
 
 
 def _trial(

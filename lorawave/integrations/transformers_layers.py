@@ -244,7 +244,7 @@ def _hooks_as_before(layer: Any, reading: Reading, x: Tensor) -> str | None:
 
 def _hooks_obstacle(reading: Reading) -> str | None:
     """Of transformers' own hooks, those on inner modules only gather attention's weights."""
-    if any_hooked(reading.linears):
+    if any_hooked(reading.linears, but_names=True):
         return _HOOKS
     if not any_hooked(reading.modules):
         return None

@@ -73,7 +73,7 @@ def token_up(
     zeros = lw.Register[T, N](0.0)
     total = lw.iterate(K, [zeros])(lambda acc: acc + _dot(lw.read(x), _weight(weight, packed), K))
     if adapter is not None:
-        down, b, mask = adapter
+        down, b, mask, _ = adapter
         step = lw.iterate(P, [zeros])
         thin = step(lambda acc: acc + _dot(lw.read(down), ranks(b, down.dtype), P))
         total += masked(thin, T, N, mask)

@@ -24,6 +24,7 @@ from lorawave.kernels.tuning import shipped
 T, K, N = lw.symbols("T K N")  # tokens, features in, features out
 R, P = lw.symbols("R P")  # the rank, and the rank padded so that the activation's rows are aligned
 L = lw.symbols("L")  # the features in of the layers after the first
+SEQUENCES = lw.symbols("SEQUENCES")
 
 
 class Down(NamedTuple):
@@ -33,10 +34,26 @@ class Down(NamedTuple):
     mask: Mask | None = None
 
 
+class Spans(NamedTuple):
+    """Each sequence's first rank and the one past its last. Outside them, `down` holds zeros."""
+
+    ranks: lw.Memory[SEQUENCES, 2, lw.i32]
+    tokens: int  # In a sequence.
+
+    def of_tokens(self) -> list[Value]:
+        sequence = lw.self_index(T) // self.tokens
+        return [lw.read(self.ranks, {SEQUENCES: sequence, 2: n}) for n in (0, 1)]
+
+    def in_tile(self) -> Value:
+        (first, last), rank = self.of_tokens(), lw.self_index(P)
+        return (rank >= lw.min(first, T)) & (rank < lw.max(last, T))
+
+
 class Up(NamedTuple):
     down: lw.Memory[T, P]
     b: lw.Memory[N, R]
     mask: Mask | None = None
+    spans: Spans | None = None
 
 
 class Term(NamedTuple):
@@ -105,10 +122,12 @@ def _halves(value: Value) -> tuple[Value, Value]:
     return high, lw.cast(lw.cast(value, lw.f32) - high, lw.bf16)
 
 
-def up_product(down: lw.Memory, b: lw.Memory, start: Value, dtype: torch.dtype) -> Value:
+def up_product(
+    down: lw.Memory, b: lw.Memory, start: Value, dtype: torch.dtype, spans: Spans | None = None
+) -> Value:
     """start + down bᵀ."""
 
-    @lw.iterate(P, init_args=[start])
+    @lw.iterate(P, init_args=[start], where=spans and spans.in_tile())
     def total(acc: Value) -> Value:
         columns = lw.read(b, {R: lw.self_index(P)})
         return thin_product(lw.read(down), columns, acc, dtype)
@@ -141,11 +160,11 @@ def lora_down(
 def adapted(adapters: Sequence[Up], dtype: Any) -> Value:
     """The sum of drop(down bᵀ). Each mask after the first needs a second accumulator."""
     total = zeros = lw.Register[T, N](0.0)
-    for down, b, mask in adapters:
+    for down, b, mask, spans in adapters:
         if mask is None or total is zeros:
-            total = masked(up_product(down, b, total, dtype), T, N, mask)
+            total = masked(up_product(down, b, total, dtype, spans), T, N, mask)
         else:
-            total += masked(up_product(down, b, zeros, dtype), T, N, mask)
+            total += masked(up_product(down, b, zeros, dtype, spans), T, N, mask)
     return total
 
 

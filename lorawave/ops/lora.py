@@ -45,6 +45,11 @@ def lora_linear(
     drawn = dropout.seed_tensor(seed, x.device) if p > 0 else None
     stored, packing = weight if isinstance(weight, PackedWeight) else (weight, None)
     linear = Linear(stored, bias, lora_a, lora_b, scaling, Dropout(drawn, 0, p), magnitude, packing)
+    return apply(x, linear)
+
+
+def apply(x: Tensor, linear: Linear) -> Tensor:
+    """The same for a record, which may hold several adapters."""
     return _lora(Inputs(x, linear)).y
 
 
@@ -73,6 +78,7 @@ def _check(given: Inputs) -> None:
         if vector is not None:
             check_tensor(name, vector, FLOATS, x.device)
             check_shape(name, vector, N=linear.shape[0])
+    checks.several("several", linear, x)
 
 
 @operator(

@@ -30,7 +30,7 @@ def project_heads(x: Tensor, heads: Heads) -> tuple[Any, Any, Any]:
     def part(linear: Linear, norm: Norm, turns: bool) -> Tensor | None:
         if linear.weight is None:
             return None
-        y = normalize(_linear(z, linear), norm).unflatten(2, (-1, heads.size)).transpose(1, 2)
+        y = normalize(project(z, linear), norm).unflatten(2, (-1, heads.size)).transpose(1, 2)
         if heads.cos is None or heads.sin is None or not turns:
             return y
         turned, rest = y.tensor_split([heads.cos.shape[2]], 3)
@@ -59,13 +59,13 @@ def attention_half(
 
 def mlp_half(x: Tensor, hidden: Hidden, output: Output) -> Tensor:
     z, activation = normalize(x, hidden.norm), ACTIVATIONS[hidden.activation]
-    up = _linear(z, hidden.up)
-    h = activation(up) if hidden.gate.weight is None else activation(_linear(z, hidden.gate)) * up
+    up = project(z, hidden.up)
+    h = activation(up) if hidden.gate.weight is None else activation(project(z, hidden.gate)) * up
     return _output(_dropout(h, hidden.dropout), output, x)
 
 
 def _output(h: Tensor, output: Output, residual: Tensor) -> Tensor:
-    y = _dropout(_linear(h, output.linear), output.dropout) * output.scale
+    y = _dropout(project(h, output.linear), output.dropout) * output.scale
     return residual + normalize(y, output.norm)
 
 
@@ -73,16 +73,24 @@ def _dropout(x: Tensor, how: Dropout) -> Tensor:
     return x if how.seed is None else dropout(x, how.p, how.seed + how.stream)
 
 
-def _linear(x: Tensor, linear: Linear) -> Tensor:
+def project(x: Tensor, linear: Linear) -> Tensor:
     x, how = x.to(linear.dtype), linear.dropout
     weight = unpacked(linear.weight, linear.packing, linear.dtype)
-    if linear.a is None:
-        return functional.linear(
-            x, weight, None if linear.bias is None else linear.bias.to(x.dtype)
-        )
+    if linear.a is None or linear.several is not None:
+        y = functional.linear(x, weight, None if linear.bias is None else linear.bias.to(x.dtype))
+        return y if linear.several is None else y + _several(x, linear, linear.several.spans)
     drops: Any = {} if how.seed is None else {"dropout_p": how.p, "seed": how.seed + how.stream}
     tensors = x, weight, linear.a, linear.b, linear.bias
     return lora_linear(*tensors, scaling=linear.scaling, magnitude=linear.magnitude, **drops)
+
+
+def _several(x: Tensor, linear: Linear, spans: Tensor | None) -> Tensor:
+    a, b = linear.a.to(x.dtype), linear.b.to(x.dtype)
+    down = torch.cat([_dropout(x, how) @ a[ranks].T for ranks, how in linear.dropouts()], -1)
+    if spans is not None:
+        rank, ends = torch.arange(len(a), device=x.device), spans.view(-1, *[1] * (x.dim() - 2), 2)
+        down = down * ((rank >= ends[..., :1]) & (rank < ends[..., 1:]))
+    return linear.scaling * (down @ b.T)
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:

@@ -264,14 +264,14 @@ def test_a_refused_strict_patch_changes_nothing(launched):
 
 
 def test_obstacles_that_arise_later():
-    plain, patched, report = pair(one_layer(lora_dropout=0.5), strict=False)
+    plain, patched, report = pair(one_layer(lora_bias=True), strict=False)
     x, names = torch.randn(2, 8), ["default", "__base__"]
-    with pytest.warns(UserWarning, match="mixes adapters"):
+    with pytest.warns(UserWarning, match="bias on lora_B"):
         assert torch.equal(patched(x, adapter_names=names), plain(x, adapter_names=names))
-    assert "mixes adapters" in report.unfused[LAYER]
+    assert "bias on lora_B" in report.unfused[LAYER]
 
     lw.patch(patched, strict=True)
-    patched.add_adapter("other", adapter(target_modules=["0"]))
+    patched.add_adapter("other", adapter(target_modules=["0"], use_dora=True))
     patched.base_model.set_adapter(["default", "other"])
-    with pytest.raises(lw.KernelError, match="own dropout mask"):
+    with pytest.raises(lw.KernelError, match="DoRA beside"):
         patched.train()(x)

@@ -4,7 +4,7 @@ from lorawave.ops.layer.attention import attention_half, project_output
 from lorawave.ops.layer.heads import project_heads
 from lorawave.ops.layer.mlp import mlp_half
 from lorawave.ops.layer.norms import normalize
-from lorawave.ops.layer.records import Dropout, Heads, Hidden, Kept, Linear, Norm, Output
+from lorawave.ops.layer.records import Dropout, Heads, Hidden, Kept, Linear, Norm, Output, Several
 
 __all__ = [
     "Dropout",
@@ -14,6 +14,7 @@ __all__ = [
     "Linear",
     "Norm",
     "Output",
+    "Several",
     "attention_half",
     "mlp_half",
     "normalize",

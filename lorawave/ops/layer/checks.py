@@ -54,7 +54,22 @@ def _linear(name: str, linear: Linear, x: Tensor, features: int, like: Linear | 
         _tensor(f"{name}.a", linear.a, x, r=None, K=features)
         _tensor(f"{name}.b", linear.b, x, N=outputs, r=linear.a.shape[0])
         _dropout(f"{name}.dropout", linear.dropout, x)
+        several(f"{name}.several", linear, x)
     return outputs
+
+
+def several(name: str, linear: Linear, x: Tensor) -> None:
+    if linear.several is None:
+        return
+    ranks, ps, spans = linear.several
+    if linear.magnitude is not None or (spans is None) == (linear.dropout.seed is None):
+        raise invalid(name, "needs either spans or a dropout's seed, and no magnitude")
+    if spans is not None:
+        check_tensor(f"{name}.spans", spans, [torch.int32], x.device)
+        if x.dim() < 2 or spans.shape != (x.shape[0], 2) or x.shape[0] == 0:
+            raise invalid(f"{name}.spans", "must have two ranks for each of the input's sequences")
+    elif not ranks or len(ranks) != len(ps or ()) or sum(ranks) != linear.a.shape[0]:
+        raise invalid(name, "must have ranks that add up to the adapter's, and a dropout for each")
 
 
 def _norm(name: str, norm: Norm, x: Tensor, features: int) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from lorawave.kernels.activation import Hidden, activate
 from lorawave.kernels.linear import Epilogue
 from lorawave.ops.arguments import rows
-from lorawave.ops.layer import linears, norms
+from lorawave.ops.layer import adapters, linears, norms
 from lorawave.ops.layer.gradients import Gradients
 from lorawave.ops.layer.records import Kept, Output
 
@@ -19,13 +19,13 @@ NAME = "output.linear"
 
 def _scale(output: Output) -> float | None:
     plain = output.scale == 1 and output.dropout.seed is None
-    return None if plain else linears.scaled(output.scale, output.dropout)
+    return None if plain else adapters.scaled(output.scale, output.dropout)
 
 
 def forward(h: Tensor, kept: Kept, output: Output, residual: Tensor) -> tuple[Tensor, Any]:
     """The result, shaped as `residual`, and the input of any norm."""
     y = residual.new_empty(residual.shape, dtype=torch.promote_types(residual.dtype, h.dtype))
-    then = Epilogue(mask=linears.mask(output.dropout), scale=_scale(output))
+    then = Epilogue(mask=adapters.mask(output.dropout), scale=_scale(output))
     if output.norm.weight is None:
         linears.product(h, output.linear, kept, rows(y), then._replace(residual=rows(residual)))
         return y, None
@@ -41,6 +41,6 @@ def backward(
     grad = norms.backward(book, "output.norm", output.norm, unnormed, grad)
     dtype, scale = output.linear.dtype, _scale(output)
     if scale is not None or grad.dtype != dtype:
-        before = Hidden(grad, mask=linears.mask(output.dropout), scale=scale)
+        before = Hidden(grad, mask=adapters.mask(output.dropout), scale=scale)
         activate(before, grad := grad.new_empty(grad.shape, dtype=dtype))
     return linears.Backward(book, {NAME: output.linear}, [kept], [grad])

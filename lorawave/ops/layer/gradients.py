@@ -25,6 +25,7 @@ class Gradients:
     ) -> None:
         self.wanted, self.found = wanted, dict[str, Any].fromkeys(wanted)
         thin = {k: x for k, x in linears.items() if x.a is not None and len(x.a) <= ATOMIC_RANK}
+        thin = {k: x for k, x in thin.items() if x.several is None}
         self._summed = {f"{k}.b": x.b for k, x in thin.items()}
         self._summed |= {f"{k}.a": x.a for k, x in thin.items() if k == and_a}
         self.sums = {

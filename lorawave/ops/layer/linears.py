@@ -5,7 +5,6 @@ Activations are matrices here, with a row for each token.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,30 +12,14 @@ import torch
 from torch import Tensor
 
 from lorawave.kernels import linear as kernels
-from lorawave.kernels.dropout import Mask
 from lorawave.kernels.linear import Epilogue
-from lorawave.ops import dropout, sums
+from lorawave.ops import sums
 from lorawave.ops.arguments import empty_thin
-from lorawave.ops.layer import dora, products
+from lorawave.ops.layer import adapters, dora, products
+from lorawave.ops.layer.adapters import mask, scaled
 from lorawave.ops.layer.gradients import Gradients
 from lorawave.ops.layer.products import NO_EPILOGUE
-from lorawave.ops.layer.records import Dropout, Kept, Linear
-
-
-def mask(how: Dropout) -> Mask | None:
-    return None if how.seed is None else Mask(how.seed, how.stream, dropout.threshold(how.p))
-
-
-def scaled(factor: float, how: Dropout) -> float:
-    return factor if how.seed is None else factor * dropout.keep_scale(how.p)
-
-
-def _by_rank(linears: Mapping[Any, Linear], keys: Iterable[Any]) -> list[list[Any]]:
-    found = defaultdict(list)
-    for key in keys:
-        if linears[key].a is not None:
-            found[int(linears[key].a.shape[0])].append(key)
-    return list(found.values())
+from lorawave.ops.layer.records import Kept, Linear
 
 
 def _dropping(linear: Linear) -> dora.Dropping:
@@ -57,12 +40,8 @@ def empty_kept(x: Tensor, linear: Linear) -> Kept:
 def thin(x: Tensor, linears: Sequence[Linear]) -> list[Kept]:
     """What each layer keeps. It fills in the thin activations, and `product` the rest."""
     kept = [empty_kept(x, linear) for linear in linears]
-    for group in _by_rank(dict(enumerate(linears)), range(len(linears))):
-        parts = [(linears[n], kept[n].down) for n in group]
-        products.down(
-            x,
-            [kernels.Down(y.a, u, scaled(y.scaling, y.dropout), mask(y.dropout)) for y, u in parts],
-        )
+    for group in adapters.by_launch(dict(enumerate(linears)), x.shape[0]):
+        adapters.down(x, [(y, y.a, kept[y.owner].down, y.mask) for y in group])
     return kept
 
 
@@ -70,7 +49,8 @@ def product(x: Tensor, linear: Linear, kept: Kept, y: Tensor, then: Epilogue = N
     then = then._replace(bias=linear.bias)
     if linear.magnitude is not None:
         return dora.forward(x, linear, kept, y, then, _dropping(linear))
-    products.up(x, linear, y, then, [] if kept.down is None else [kernels.Up(kept.down, linear.b)])
+    up = kernels.Up(kept.down, linear.b, None, adapters.spans(linear, x.shape[0]))
+    products.up(x, linear, y, then, [] if kept.down is None else [up])
 
 
 def project(x: Tensor, linears: Sequence[Linear]) -> tuple[list[Any], list[Kept]]:
@@ -121,19 +101,24 @@ class Backward:
         if name not in self.ddowns:
             linear, grad, down = self.linears[name], self.gained(name).total, self.kept[name].down
             found = self.ddowns[name] = torch.empty_like(down)
-            factor = scaled(linear.scaling, linear.dropout)
             if (db := self.book.sums.get(f"{name}.b")) is not None:
+                factor = scaled(linear.scaling, linear.dropout)
                 products.thin_backward(grad, linear.b, down, found, db, factor)
             else:
-                products.down(grad, [kernels.Down(linear.b.T, found, factor)])
+                for group in self._adapters([name]):
+                    adapters.down(grad, [(y, y.b.T, found, None) for y in group])
         return self.ddowns[name]
+
+    def _adapters(self, names: Iterable[str]) -> list[list[adapters.Adapter]]:
+        tokens = next(iter(self.grads.values())).shape[0]
+        return adapters.by_launch({name: self.linears[name] for name in names}, tokens)
 
     def to_input(self, dx: Tensor, passed: Tensor | None = None) -> Tensor:
         """Fills `dx` with the input's gradient, plus `passed`."""
         linears, dtype = self.linears, next(iter(self.grads.values())).dtype
         groups = [
-            [kernels.Up(self.ddown(k), linears[k].a.T, mask(linears[k].dropout)) for k in group]
-            for group in _by_rank(linears, self.grads)
+            [kernels.Up(y.own(self.ddown(y.owner)), y.a.T, y.mask, y.spans) for y in group]
+            for group in self._adapters(self.grads)
         ]
         seeding = next((x for x in groups if all(up.mask is None for up in x[1:])), [])
         for group in (x for x in groups if x is not seeding):
@@ -172,7 +157,11 @@ class Backward:
                     other = kernels.Term(added.T, dora.parted(x, dropping).T)
                 kernels.lora_up(self._frozen(name).T, x.T, found, NO_EPILOGUE, other=other)
         open_ = [k for k in self.grads if book.wants(k, "a") and f"{k}.a" not in book.sums]
-        for group in _by_rank(self.linears, open_):
-            across = [(self.ddown(k), mask(self.linears[k].dropout)) for k in group]
-            totals = sums.across(x, across, [self.linears[k].a for k in group], True)
-            book.found |= {f"{name}.a": total for name, total in zip(group, totals)}
+        pieces = dict[Any, Tensor]()
+        for group in self._adapters(open_):
+            across = [(y.own(self.ddown(y.owner)), y.mask) for y in group]
+            totals = sums.across(x, across, [y.a for y in group], True)
+            pieces |= {(y.owner, y.ranks.start): total for y, total in zip(group, totals)}
+        for name in open_:
+            own = [pieces[name, ranks.start] for ranks, _ in self.linears[name].dropouts()]
+            book.found[f"{name}.a"] = torch.cat(own) if own[1:] else own[0]

@@ -12,7 +12,7 @@ from lorawave.kernels import activation as kernels
 from lorawave.kernels.tuning import feature_slabs
 from lorawave.ops import sums
 from lorawave.ops.arguments import rows, with_unit_stride
-from lorawave.ops.layer import checks, ending, linears, norms, products
+from lorawave.ops.layer import adapters, checks, ending, linears, norms, products
 from lorawave.ops.layer.gradients import Gradients
 from lorawave.ops.layer.records import Hidden, Kept, Output
 
@@ -45,8 +45,8 @@ def _check(given: Inputs) -> None:
 
 
 def _activation(hidden: Hidden, up: Tensor, gate: Any) -> kernels.Hidden:
-    mask = linears.mask(hidden.dropout)
-    scale = None if mask is None else linears.scaled(1.0, hidden.dropout)
+    mask = adapters.mask(hidden.dropout)
+    scale = None if mask is None else adapters.scaled(1.0, hidden.dropout)
     return kernels.Hidden(up, gate, hidden.activation, mask, scale)
 
 
@@ -62,14 +62,14 @@ def _mlp(given: Inputs) -> Results:
     z, last = norms.forward(rows(x), hidden.norm, hidden.up.dtype), output.linear
     (up, gate), before = linears.project(z, [hidden.up, hidden.gate])
     activation, h = _activation(hidden, up, gate), torch.empty_like(up, dtype=last.dtype)
-    if last.a is None or products.one_by_one(h):
+    if last.a is None or last.several or products.one_by_one(h):
         kernels.activate(activation, h)
         (kept,) = linears.thin(h, [last])
     else:
         kept, (count, size) = linears.empty_kept(h, last), feature_slabs(*h.shape)
         down = kept.down
         partial = down.new_empty((count, *down.shape), dtype=torch.float32)
-        factor, mask = linears.scaled(last.scaling, last.dropout), linears.mask(last.dropout)
+        factor, mask = adapters.scaled(last.scaling, last.dropout), adapters.mask(last.dropout)
         kernels.activate_down(activation, h, last.a, partial, factor, mask, size)
         sums.add([partial], [down])
     return Results(*ending.forward(h, kept, output, x), kept, up, gate, *before)
@@ -81,7 +81,7 @@ def _takes_one_pass(given: Inputs, wanted: frozenset[str]) -> bool:
     before = {k: x for k, x in zip(_LAYERS, (hidden.up, hidden.gate)) if x.weight is not None}
     if f"{ending.NAME}.weight" in wanted or not all(f"{k}.b" in wanted for k in before):
         return False
-    if any(x.magnitude is not None for x in (*before.values(), last)):
+    if any(x.magnitude is not None or x.several for x in (*before.values(), last)):
         return False
     ranks = [x.a.shape[0] for x in (*before.values(), last) if x.a is not None]
     same = all(rank == ranks[0] for rank in ranks)
@@ -119,13 +119,13 @@ def _in_one_pass(
     for name in first.grads:
         linear, down = first.linears[name], first.kept[name].down
         partial = down.new_empty((count, *down.shape), dtype=torch.float32)
-        factor = linears.scaled(linear.scaling, linear.dropout)
+        factor = adapters.scaled(linear.scaling, linear.dropout)
         before[name] = kernels.Before(linear.b, down, partial, totals[f"{name}.b"], factor)
         first.ddowns[name] = torch.empty_like(down)
     after = None
     if (da := totals.get(f"{ending.NAME}.a")) is not None:
-        mask = linears.mask(last.linears[ending.NAME].dropout)
+        mask = adapters.mask(last.linears[ending.NAME].dropout)
         after = kernels.After(last.ddown(ending.NAME), da, mask)
-    grads, adapters = map(first.grads.get, _LAYERS), map(before.get, _LAYERS)
-    kernels.activate_thin_backward(activation, dh, *grads, *adapters, after, size)
+    grads, thin = map(first.grads.get, _LAYERS), map(before.get, _LAYERS)
+    kernels.activate_thin_backward(activation, dh, *grads, *thin, after, size)
     sums.add([x.ddown for x in before.values()], list(first.ddowns.values()))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lorawave.dispatch import Constant
 from lorawave.ops.packed import Packing
 
 
@@ -16,6 +18,21 @@ class Dropout(NamedTuple):
     seed: Tensor | None = None
     stream: int = 0
     p: float = 0.0
+
+
+STREAMS = 1024  # More than a layer has dropouts.
+
+
+class Several(NamedTuple):
+    """A `Linear`'s adapter as several, side by side along the rank.
+
+    Either each has its own dropout, with the probability `ps[n]` and a stream that is `STREAMS * n`
+    further on. Or each of x's sequences takes only the ranks from `spans[n, 0]` to `spans[n, 1]`.
+    """
+
+    ranks: tuple[int, ...] | None = None
+    ps: tuple[float, ...] | None = None
+    spans: Constant = None
 
 
 class Linear(NamedTuple):
@@ -32,6 +49,7 @@ class Linear(NamedTuple):
     dropout: Dropout = Dropout()
     magnitude: Any = None
     packing: Packing | None = None
+    several: Several | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -42,6 +60,16 @@ class Linear(NamedTuple):
     def dtype(self) -> torch.dtype:
         """That of its product."""
         return self.weight.dtype if self.packing is None else getattr(torch, self.packing.dtype)
+
+    def dropouts(self) -> list[tuple[slice, Dropout]]:
+        """The ranks that have each dropout. The last take any padding too."""
+        if self.several is None or self.several.ranks is None or self.several.ps is None:
+            return [(slice(None), self.dropout)]
+        (seed, stream, _), ends = self.dropout, [0, *accumulate(self.several.ranks[:-1]), None]
+        return [
+            (slice(*ends[n : n + 2]), Dropout(seed, stream + STREAMS * n, p) if p else Dropout())
+            for n, p in enumerate(self.several.ps)
+        ]
 
 
 class Kept(NamedTuple):
