@@ -85,7 +85,8 @@ class Schedule:
         """Of the memory for a value. Axes that the kernel's memories have last come last."""
         axes, memories = t.real(ops.axes(node)), self.lifted.program.memories.values()
         ends = {
-            x: max(m.axes.index(x) - len(m.axes) for m in memories if x in m.axes) for x in axes
+            x: max((m.axes.index(x) - len(m.axes) for m in memories if x in m.axes), default=0)
+            for x in axes
         }
         alike = next((m.axes for m in reversed(memories) if set(axes) <= set(m.axes)), None)
         return MemoryType(

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from conftest import Place, places
-from fuzz.kernels import generate
+from fuzz.kept import UNUSED_RESULTS
 from tensors import assert_equal, poisoned, whole
 
 import lorawave as lw
@@ -185,7 +185,7 @@ def test_several_products_may_run_a_step_behind(place, length):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="only ptxas on a GPU shows this fault")
 def test_unused_results_of_a_product_do_not_stand_in_for_constants():
-    assert generate(15).check("cuda") is None
+    assert UNUSED_RESULTS.check("cuda") is None
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="only a real GPU's queues show this race")

@@ -89,15 +89,15 @@ def expected(kernel, tensors, scalars, grads, wanted):
     return {k: right.get(k, torch.zeros_like(wide[k])) for k in wanted}, Recorded.largest
 
 
-def without_reading_back(case):
-    """A kernel that reads its own output is refused."""
+def derivable(case):
+    """A kernel that reads its own output is refused, as is a `cumsum`."""
     source = re.sub(r"(?m)^ *(\w+) = lw.read\(out.*\n *lw.write\(\1,.*\n", "", case.source)
-    return dataclasses.replace(case, source=source)
+    return dataclasses.replace(case, source=re.sub(r"lw.cumsum\((\w+), .*", r"\1", source))
 
 
 def check_gradients(case, device="cpu"):
     """Gives the error, if a kernel does not fit. Seeds differ in the gradients given and wanted."""
-    case, generator = without_reading_back(case), torch.Generator().manual_seed(case.seed)
+    case, generator = derivable(case), torch.Generator().manual_seed(case.seed)
 
     def chance():
         return torch.rand((), generator=generator) < 0.85
@@ -117,7 +117,8 @@ def check_gradients(case, device="cpu"):
     kernel = case.kernel()
     right, largest = expected(kernel, tensors, case.scalars, grads, wanted)
     given = {name: tensors[name].to(device).requires_grad_(name in wanted) for name in inputs}
-    sizes = {axis: n for x in case.buffers for axis, n in zip(x.axes, x.shape)}
+    kinds = kernel._definition.kinds
+    sizes = {axis: n for x in case.buffers for axis, n in zip(kinds[x.name].axes, x.shape)}
     try:
         with deterministic(case.seed % 5 == 0):
             results = lw.function(kernel, outputs)(**given, **case.scalars, sizes=sizes)

@@ -45,7 +45,12 @@ class Kernel(Values):
         self.required = frozenset()  # Axes that a store must have here.
 
     def makers(self, axes):
-        return [*super().makers(axes), (self.accumulate, 5 * bool(self.free_loops()))]
+        loops, room = bool(self.free_loops()), len(large(axes)) < 2
+        return [
+            *super().makers(axes),
+            (self.accumulate, 5 * loops),
+            (self.gather_places, loops * room),
+        ]
 
     def free_loops(self):
         return [axis for axis in self.signature.tiled if axis not in self.loops]
@@ -99,6 +104,22 @@ class Kernel(Values):
             return Value(name, axes, updates[0].dtype, bound)
         return self.let(f"lw.cast({name}[0], lw.f32) + {name}[1]", axes, f32, bound)
 
+    def gather_places(self, axes):
+        """A loop that carries a tile along its own axis, which is reduced afterwards."""
+        rng, axis, name = self.rng, self.rng.choice(self.free_loops()), self.fresh()
+        options, mask, indices = self.loop_options(axis, rng.choice(large(axes) or [None]))
+        kind, dtype = rng.choice(["sum", "sum", "max", "min"]), rng.choice([f32, f32, i64])
+        count, start = max(self.sizes[axis], 1), 0 if kind == "sum" else rng.choice([-9, 0, 9])
+        self.line(f"@lw.iterate({axis}, [{register(axes | {axis}, dtype, start)}]{options})")
+        self.line(f"def {name}({name}):")
+        with self.body(axis, mask):
+            self.scope += indices
+            x = self.cast(self.value(axes | {axis}), dtype, EXACT // 2 // count)
+            term = f"lw.select({mask}, {x}, {start})" if mask else x.name
+            update = f"{name} + {term}" if kind == "sum" else f"lw.{kind}imum({name}, {term})"
+            self.line(f"return {update}")
+        return self.let(f"lw.{kind}({name}, {axis})", axes, dtype, x.bound * count + 9)
+
     def update(self, carried, axes, axis, row, mask):
         """The next value of `carried`. Its bound holds after the last step."""
         rng, count = self.rng, max(self.sizes[axis], 1)
@@ -144,20 +165,26 @@ class Kernel(Values):
     def stored(self, axes):
         return self.value(axes if self.rng.random() < 0.92 else self.subset(axes))
 
+    def mask(self, axes):
+        """Now and then, a store's keyword."""
+        return (
+            f", mask={self.condition(self.subset(axes, 0.7))}" if self.rng.random() < 0.25 else ""
+        )
+
     def write(self):
         rng, axes = self.rng, self.store_axes()
         dtype = rng.choice([f32, f32, f32, self.dtype(), self.dtype(), i1])
-        x = self.stored(axes)
+        x, mask = self.stored(axes), self.mask(axes)
         if axes and rng.random() < 0.2:
             moved, axis = rng.choice(sorted(axes)), self.signature.mapped_axis()
             memory = self.signature.buffer(axes - {moved} | {axis}, dtype, "output")
             index = f"{self.offset()} + {rng.choice([1, 1, -1, 2])} * lw.self_index({moved})"
             self.signature.used.add(moved)
-            self.line(f"lw.write({x}, {memory.name}, {{{axis}: {index}}})")
+            self.line(f"lw.write({x}, {memory.name}, {{{axis}: {index}}}{mask})")
             return
         memory = self.signature.buffer(axes, dtype, "output")
-        self.line(f"lw.write({x}, {memory.name})")
-        if dtype == f32 and axes >= {*self.signature.workgroup} and rng.random() < 0.3:
+        self.line(f"lw.write({x}, {memory.name}{mask})")
+        if dtype == f32 and not mask and axes >= {*self.signature.workgroup} and rng.random() < 0.3:
             # No other workgroup writes these elements, so they can be read back.
             held = sorted(axes & {*self.signature.held})
             flips = ", ".join(f"{a}: {a} - 1 - lw.self_index({a})" for a in held)
@@ -185,15 +212,15 @@ class Kernel(Values):
         rng, axes = self.rng, self.store_axes()
         dtype, count = rng.choice([f32, f32, i32, i64]), math.prod(self.sizes[a] for a in axes)
         x = self.masked(self.cast(self.stored(axes), dtype, max(3, EXACT // max(count, 1))))
-        x = self.spread(x, self.required)
+        x, mask = self.spread(x, self.required), self.mask(axes)
         if rng.random() < 0.35:
             memory = self.signature.buffer(self.subset(axes, 0.5), dtype, "sum")
-            self.line(f"lw.atomic_add({x}, {memory.name})")
+            self.line(f"lw.atomic_add({x}, {memory.name}{mask})")
             return
         plain, axis = self.subset(axes, 0.15), self.signature.mapped_axis()
         memory = self.signature.buffer(plain | {axis}, dtype, "sum")
         index = self.index(self.subset(axes - plain, 0.9), axis)
-        self.line(f"lw.atomic_add({x}, {memory.name}, {{{axis}: {index}}})")
+        self.line(f"lw.atomic_add({x}, {memory.name}, {{{axis}: {index}}}{mask})")
 
     def atomic_product(self):
         """Sums over an axis that workgroups or steps divide, as a weight's gradient does."""

@@ -75,9 +75,17 @@ class Signature:
 
     def header(self):
         """The source up to the kernel's body. Call it last: it gives every axis a size."""
-        for axis in sorted(self.used - {axis for x in self.buffers for axis in x.axes}):
-            self.buffer([axis], torch.float32, "input")
-        axes = sorted({axis for x in self.buffers for axis in x.axes})
+        rng, named = self.rng, {axis for x in self.buffers for axis in x.axes}
+        axes, sources = sorted(self.used | named), sorted(named & {*self.tiles, *self.held})
+
+        def size(axis):
+            if not sources or rng.random() < 0.3:
+                return str(self.sizes[axis])
+            other = rng.choice(sources)
+            return f"{other} // 2 + {self.sizes[axis] - self.sizes[other] // 2}"
+
+        sizes = ", ".join(f"{axis}: {size(axis)}" for axis in axes if axis not in named)
+        unnamed = [f"{a} = {size(a)}" for a in axes if a.startswith("R") and rng.random() < 0.3]
         constraints = [
             f"    lw.{'Tiling' if axis in self.tiled else 'Workgroup'}Constraint({axis}, {tile}),"
             for axis, tile in self.tiles.items()
@@ -87,9 +95,10 @@ class Signature:
             "import math",
             "import lorawave as lw",
             *([f'{", ".join(axes)} = lw.symbols("{" ".join(axes)}")'] if axes else []),
+            *unnamed,
             "@lw.kernel([",
             *constraints,
-            f"], exact={self.rng.random() < 0.15})",
+            f"], sizes={{{sizes}}}, exact={self.rng.random() < 0.15})",
             "def generated(",
             *(
                 f"    {x.name}: lw.Memory[{', '.join([*x.axes, spelled(x.dtype)])}],"

@@ -3,6 +3,8 @@
 import random
 
 import lorawave as lw
+from lorawave.dsl.graph import walk
+from lorawave.dsl.ops import cumsum
 from lorawave.dsl.types import symbol
 
 
@@ -11,8 +13,11 @@ def split(kernel, seed, wrap=lambda kernel: kernel):
 
     def call(*args):
         rng, (program, _, bound) = random.Random(seed), kernel._bind(args)
-        tiles = program.division.tile_sizes
-        if not (free := [axis for axis in sorted(bound.sizes) if not tiles.get(axis)]):
+        scanned = [x.args[1] for x in walk(program.graph) if x.target is cumsum]
+        tiles, whole = program.division.tile_sizes, {*program.division.rules, *scanned}
+        if not (
+            free := [axis for axis in sorted(bound.sizes.keys() - whole) if not tiles.get(axis)]
+        ):
             return wrap(kernel)(*args)
         axis = rng.choice(free)
         length = bound.sizes[axis]

@@ -149,6 +149,8 @@ class Values:
             (self.select, 2),
             (self.reduce, 3 * (len(large(axes)) < 2)),
             (self.product, 3),
+            (self.scan, 1.2),
+            (self.by_tile, 0.8),
         ]
 
     def value(self, axes, dtype=None):
@@ -179,6 +181,30 @@ class Values:
         memory = self.signature.buffer(plain | {axis}, self.dtype(), "input")
         index = self.index(axes - plain | self.subset(plain, 0.2), axis)
         return self.let(f"lw.read({memory.name}, {{{axis}: {index}}})", axes, memory.dtype, 3)
+
+    def fixed(self, axes):
+        return [axis for axis in sorted(axes) if self.signature.tiles.get(axis)]
+
+    def by_tile(self, axes):
+        """A tile's number, or what it picks from a table."""
+        if not self.fixed(axes):
+            return self.read(axes)
+        axis = self.rng.choice(self.fixed(axes))
+        x = self.let(f"lw.tile_index({axis})", (), i64, self.sizes[axis])
+        if self.rng.random() < 0.7:
+            plain, rows = self.subset(axes), self.signature.mapped_axis()
+            memory = self.signature.buffer(plain | {rows}, self.dtype(), "input")
+            x = self.let(f"lw.read({memory.name}, {{{rows}: {x}}})", plain, memory.dtype, 3)
+        return self.spread(x, axes)
+
+    def scan(self, axes):
+        if not (choices := [*self.fixed(axes), *sorted(axes & {*self.signature.held})]):
+            return self.read(axes)
+        axis, x = self.rng.choice(choices), self.value(axes)
+        count = max(self.sizes[axis], 1)
+        x = self.tamed(x, max(3, (1 << 14 if x.dtype == f16 else EXACT) // count))
+        text = f"lw.cumsum({x}, {axis}, reverse={self.rng.random() < 0.3})"
+        return self.let(text, axes, x.dtype if x.dtype.is_floating_point else i64, x.bound * count)
 
     def reciprocal(self, axes):
         """Its padding is infinite."""
@@ -235,6 +261,9 @@ class Values:
         if not self.reducible(axes):
             return self.read(axes)
         axis, kind = self.rng.choice(self.reducible(axes)), self.rng.choice(["sum", "max", "min"])
+        if self.rng.random() < 0.15:
+            text = f"lw.argmax({self.value(axes | {axis})}, {axis})"
+            return self.let(text, axes, i64, self.sizes[axis])
         over = {axis} | self.subset({"S"} - axes, 0.2)
         count = max(self.sizes[axis], 1) * 4 if kind == "sum" else 1
         x = self.value(axes | over)
