@@ -20,6 +20,7 @@ from lorawave.integrations import transformers_t5 as t5
 from lorawave.integrations.bypass_families import FAMILIES, MPNET_BUCKETS, Family, Given
 from lorawave.integrations.hooks import any_hooked
 from lorawave.integrations.layer_probe import foreign
+from lorawave.integrations.placement import is_replaced
 from lorawave.integrations.report import SITE, Site
 from lorawave.integrations.subclasses import OWN_CLASS
 from lorawave.integrations.transformers_masks import running
@@ -39,8 +40,8 @@ def family_of(module: Any) -> Family | None:
 
 def obstacle(module: Any) -> str | None:
     own = getattr(module, OWN_CLASS, type(module))
-    if "forward" in vars(module):
-        return "its forward was replaced, as device_map does"
+    if is_replaced(module):
+        return "its forward was replaced"
     classes = own.__mro__[: own.__mro__.index(nn.Module)]
     for name, member in [x for cls in classes for x in vars(cls).items()]:
         if inspect.isfunction(member) and name[:2] != "__" and (owner := foreign(member)):

@@ -242,6 +242,17 @@ def test_mpnet_with_a_mask_of_the_users(interpreted):
     assert torch.equal(*(m.mpnet.encoder.compute_position_bias(x) for m in (plain, patched)))
 
 
+@variants(among=[*REWRITTEN, "falcon"])
+def test_a_device_map(name, interpreted):
+    hooks = pytest.importorskip("accelerate.hooks")
+    patched = copy.deepcopy(plain := built(name))
+    hooks.attach_execution_device_hook(patched, "cpu")
+    report = lw.patch(patched, strict=True)
+    assert hasattr(first_attention(patched, report), "_hf_hook")
+    assert_same_step(plain, patched, batch(plain))
+    assert all(report.calls.values())
+
+
 @variants(among=REWRITTEN)
 def test_copies_and_unpatching(name, interpreted):
     plain, patched, report = pair(built(name), strict=False)
