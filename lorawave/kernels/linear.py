@@ -37,12 +37,13 @@ class Down(NamedTuple):
 class Spans(NamedTuple):
     """Each sequence's first rank and the one past its last. Outside them, `down` holds zeros."""
 
-    ranks: lw.Memory[SEQUENCES, 2, lw.i32]
+    first: lw.Memory[SEQUENCES, lw.i32]
+    last: lw.Memory[SEQUENCES, lw.i32]
     tokens: int  # In a sequence.
 
     def of_tokens(self) -> list[Value]:
         sequence = lw.self_index(T) // self.tokens
-        return [lw.read(self.ranks, {SEQUENCES: sequence, 2: n}) for n in (0, 1)]
+        return [lw.read(end, {SEQUENCES: sequence}) for end in (self.first, self.last)]
 
     def in_tile(self) -> Value:
         (first, last), rank = self.of_tokens(), lw.self_index(P)

@@ -42,10 +42,14 @@ class Routes(NamedTuple):
 
     @staticmethod
     def of(ids: Tensor, weights: Tensor, experts: int) -> Routes:
-        """There are blocks enough for any routing: at worst, every expert's last has one row."""
-        size = torch.sym_min(torch.sym_max(ids.shape[0], 1), tuning.BLOCK_ROWS[ids.is_cuda])
+        """There are blocks enough for any routing: at worst, every expert's last has one row.
+
+        Tables are whole vectors long, or a kernel would be compiled for either alignment.
+        """
+        most = tuning.BLOCK_ROWS[ids.is_cuda]
+        size = torch.sym_min((torch.sym_max(ids.shape[0], 1) + 3) // 4 * 4, most)
         started = torch.sym_min(ids.numel(), experts)
-        blocks = started + (ids.numel() - started) // size
+        blocks = (started + (ids.numel() - started) // size + 3) // 4 * 4
         shapes = [blocks], [blocks], [experts], [experts], ids.shape, [blocks, size]
         tables = [ids.new_empty(shape, dtype=torch.int32) for shape in shapes]
         made = Routes._make([*tables, ids.new_empty(shapes[-1], dtype=torch.float32)])

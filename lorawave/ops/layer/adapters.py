@@ -43,7 +43,7 @@ def scaled(factor: float, how: Dropout) -> float:
 def spans(linear: Linear, tokens: int) -> Spans | None:
     if linear.several is None or (ranks := linear.several.spans) is None:
         return None
-    return Spans(ranks, tokens // ranks.shape[0])
+    return Spans(ranks[:, 0], ranks[:, 1], tokens // ranks.shape[0])
 
 
 def by_launch(linears: Mapping[Any, Linear], tokens: int) -> list[list[Adapter]]:
