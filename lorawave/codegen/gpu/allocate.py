@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch import fx
 
 from lorawave.codegen.gpu.analysis.layout import Layout, Tile
-from lorawave.codegen.gpu.ops import copy_async
+from lorawave.codegen.gpu.ops import copy_async, is_for_next_step
 from lorawave.codegen.gpu.solve import Solution
 from lorawave.codegen.tiling import round_up
 from lorawave.dsl import graph as g
@@ -40,6 +40,12 @@ class _Buffer(NamedTuple):
     nbytes: int
     born: int
     dies: int
+    copied: (
+        bool  # A loop's last copy is still in flight after it. Only another copy waits for that.
+    )
+
+    def meets(self, other: _Buffer) -> bool:
+        return self.copied != other.copied or (other.born <= self.dies and self.born <= other.dies)
 
 
 def partial_tile(solution: Solution, node: fx.Node) -> tuple[Layout, Tile] | None:
@@ -123,13 +129,16 @@ class Allocation:
     def _buffers(self) -> list[_Buffer]:
         solution, found = self.solution, dict[Hashable, _Buffer]()
 
-        def add(key: Hashable, nbytes: int, born: int, dies: int) -> None:
-            found.setdefault(key, _Buffer(key, round_up(nbytes, self.alignment), born, dies))
+        def add(key: Hashable, nbytes: int, born: int, dies: int, copied: bool = False) -> None:
+            new = _Buffer(key, round_up(nbytes, self.alignment), born, dies, copied)
+            known = found.get(key, new)
+            found[key] = known._replace(dies=max(known.dies, dies)) if copied else known
 
         for node, made in solution.made.items():
             here = self.position[node]
             if node.target is copy_async:
-                add(g.args(node)[1], 2 * solution.tile(node).nbytes, 0, len(self.position))
+                last = self._end(self.loops[node.graph]) if is_for_next_step(node) else here
+                add(g.args(node)[1], 2 * solution.tile(node).nbytes, here, last, copied=True)
             if partial := partial_tile(solution, node):
                 add((node, partial[1]), partial[1].nbytes, here, here)
             for form in sorted(solution.conversions(node), key=lambda x: isinstance(x, Layout)):
@@ -149,11 +158,7 @@ class Allocation:
             offset = 0
             for other in sorted(placed, key=lambda b: self.offsets[b.key]):
                 start = self.offsets[other.key]
-                if (
-                    other.born <= buffer.dies
-                    and buffer.born <= other.dies
-                    and start < offset + buffer.nbytes
-                ):
+                if other.meets(buffer) and start < offset + buffer.nbytes:
                     offset = max(offset, start + other.nbytes)
             self.offsets[buffer.key] = offset
             self.nbytes = max(self.nbytes, offset + buffer.nbytes)

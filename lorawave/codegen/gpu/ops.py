@@ -23,7 +23,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, fx
 
 from lorawave.dsl import ops
 
@@ -32,6 +32,11 @@ from lorawave.dsl import ops
 def copy_async(frame: Any, read: Tensor, buffer: int, step: Tensor) -> Tensor:
     """A read that lands in half `step % 2` of a shared buffer, by the time the step begins."""
     return read
+
+
+def is_for_next_step(copy: fx.Node) -> bool:
+    """Otherwise the `copy_async` stands before its loop, and is for the first step."""
+    return any(user.op == "output" for user in copy.users)
 
 
 # A `select` whose condition seldom holds. A wave in which it holds nowhere skips its first value.

@@ -50,6 +50,7 @@ class _Synchronizer:
             bool(solution.tma_loads) and solution.threads == 2 * solution.target.matrix.threads
         )
         self.cluster_begins = self.has_tensor_cores = self.unfenced = False
+        self.first_copies = False  # Whether those for the next loop have begun.
 
     def run(self) -> None:
         solution = self.solution
@@ -91,8 +92,9 @@ class _Synchronizer:
         elif node.target is ops.diagonal_sums:
             self.load([(g.args(node)[0], solution.diagonal_tile(node))])
         elif node.target is gpu.copy_async:
-            if not any(user.op == "output" for user in node.users):  # It is for a first step.
+            if not gpu.is_for_next_step(node) and not self.first_copies:
                 self.wait_copies()
+                self.first_copies = True
         elif node.op == "call_function":
             self.use(node.all_input_nodes)
             if node.target in (ops.read, *ops.STORES) and g.name(node.args[0]) in solution.ordered:
@@ -116,6 +118,7 @@ class _Synchronizer:
 
     def loop(self, node: fx.Node) -> None:
         _, _, inits, body = g.args(node)
+        self.first_copies = False
         for load in list(self.awaited):  # An acquire inside the loop might never run.
             self.acquire(load)
         self.use(inits)

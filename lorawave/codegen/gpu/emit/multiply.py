@@ -33,8 +33,8 @@ def summed(product: Product, acc: Fragment) -> Axes:
     return tuple(axis for axis in ops.axes(product.roles.a) if axis not in acc.axes)
 
 
-def _part(operand: Operand, layout: Layout, window: Window) -> Fragment:
-    return operand.load(layout, window) if isinstance(operand, SharedTile) else operand
+def _part(operand: Operand, layout: Layout, window: Window, second: bool) -> Fragment:
+    return operand.load(layout, window, second) if isinstance(operand, SharedTile) else operand
 
 
 def by_waves(group: Workgroup, product: Product, a: Operand, b: Operand, acc: Fragment) -> Fragment:
@@ -50,7 +50,7 @@ def by_waves(group: Workgroup, product: Product, a: Operand, b: Operand, acc: Fr
     totals = [[elements.value(acc.at(moved(block, by))) for by in in_c] for block in blocks]
     for depth in corners(Layout(()), summed(product, acc), group.extents, {roles.k: unit.depth}):
         window = {axis: (at, unit.depth if axis == roles.k else 1) for axis, at in depth.items()}
-        left, right = _part(a, product.a, window), _part(b, product.b, window)
+        left, right = _part(a, product.a, window, False), _part(b, product.b, window, True)
         for n, block in enumerate(blocks):
             words = [
                 elements.words([x.at(moved(block | depth, by)) for by in each])

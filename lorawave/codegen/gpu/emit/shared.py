@@ -137,10 +137,11 @@ class SharedTile:
                 address, offset = place(first)
                 group.vendor.write(values, address, SHARED, offset)
 
-    def load(self, layout: Layout, window: Window) -> Fragment:
+    def load(self, layout: Layout, window: Window, second: bool = False) -> Fragment:
+        """`second` says that it is for `mma`'s second operand."""
         group, ranges = self.group, self._ranges(layout, window)
         found, self.loaded = dict[Offsets, Element](), []
-        for suffix, at, keys in self._matrices(layout, window):
+        for suffix, at, keys in self._matrices(layout, window, second):
             words = ptx(
                 group.ir,
                 f"ldmatrix{suffix} %out, [%0+%1];",
@@ -161,7 +162,7 @@ class SharedTile:
         ordered = {key: found[key] for key in itertools.product(*ranges.values())}
         return Fragment(tuple(ranges), self.dtype, layout, ordered)
 
-    def _matrices(self, layout: Layout, window: Window) -> list[_Matrices]:
+    def _matrices(self, layout: Layout, window: Window, second: bool = False) -> list[_Matrices]:
         """The `ldmatrix` or `stmatrix` steps, of 2 or 4 blocks of 8 x 8, for `mma`'s layout."""
         across, down = ((bit or ("", 0))[0] for bit in (layout.bits[0], layout.bits[2]))
         minor, ranges = self.tile.order[-1], self._ranges(layout, window)
@@ -173,10 +174,12 @@ class SharedTile:
         extents = dict(zip(self.tile.order, self.tile.shape)) | {
             a: n for a, (_, n) in window.items()
         }
+        # `mma` takes neighbouring registers in this order. Any other costs a move for each use.
+        order = (across, down) if second else (down, across)
         blocks = [
             (axis, stride)
             for stride in (8, 16, 32, 64)
-            for axis in (down, across)  # The order in which `mma` takes its registers.
+            for axis in order
             if not layout.mask(axis) & stride and extents[axis] % (2 * stride) == 0
         ][:2]
         if not blocks:
