@@ -22,6 +22,7 @@ from pathlib import Path
 
 import charts
 import contention
+import derived
 import shapes
 import sweep
 import torch
@@ -141,6 +142,7 @@ ROWS = [
     ),
     *shapes.ROWS,
     *contention.ROWS,
+    *derived.ROWS,
     memory_row(attention_row("cuda", LONG, True, 1.1)),
     memory_row(lora_row("cuda", LARGE, True, 1.1)),
     memory_row(loss_row("cuda", HEAD)),
@@ -161,7 +163,7 @@ ROWS = [
 
 def selected(options: argparse.Namespace) -> list[Row]:
     """Host times come first, before the profiler has hooked the launches."""
-    table = [*shapes.ROWS, *contention.ROWS] if options.dry_run else ROWS
+    table = [*shapes.ROWS, *contention.ROWS, *derived.ROWS] if options.dry_run else ROWS
     drawn = [] if options.seed is None else list(shapes.random_rows(options.seed))
     rows = [
         row

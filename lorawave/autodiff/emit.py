@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -73,6 +73,7 @@ class Emitter:
         self.arguments = {name: self.b.parameter(name, kind) for name, kind in kinds.items()}
         self.done: dict[fx.Node, fx.Node] = {}
         self.tiled: dict[str, None] = {}
+        self.starts = self._starts()
 
     def program(self, name: str) -> g.Program:
         forward, grid = self.lifted.program, self.jobs[0].grid
@@ -111,6 +112,22 @@ class Emitter:
         loops = () if node in self.kept else self.lifted.large.intersection(t.over(node))
         return self.schedule.nest(set(loops) - self.held)
 
+    def _starts(self) -> dict[fx.Node, fx.Node]:
+        """A product that is only added to another's result starts from that, to save registers."""
+        roots = [x for job in self.jobs for x in _uses(job)]
+        nodes, found = self._cone(roots), {}
+        users = Counter([*roots, *(y for x in nodes if x not in self.kept for y in t.operands(x))])
+        for node in (x for x in nodes if x.target is ops.add and x not in self.kept):
+            for total, other in (g.args(node), g.args(node)[::-1]):
+                alone = users[total] == 1 and ops.axes(total) == ops.axes(node)
+                beside = any(
+                    x.target is t.product and x not in self.kept for x in self._cone([other])
+                )
+                if total.target is t.product and self._loops(total) and alone and beside:
+                    found[total] = other
+                    break
+        return found
+
     def _cone(self, nodes: Sequence[fx.Node]) -> list[fx.Node]:
         found = t.cone(*nodes, ends=self.kept.keys() | self.done.keys())
         return [x for x in found if x not in self.done]
@@ -133,7 +150,7 @@ class Emitter:
             groups = defaultdict[Axes, list[Any]](list)
             waiting: list[Job | fx.Node] = [*sums, *deeper]
             for each in waiting:
-                uses = _uses(each) if isinstance(each, Job) else t.operands(each)
+                uses = _uses(each) if isinstance(each, Job) else self._before(each)
                 if set(sums).isdisjoint(self._cone(uses)):
                     groups[each.loops if isinstance(each, Job) else self._loops(each)].append(each)
             axes, members = next(iter(groups.items()))
@@ -147,6 +164,9 @@ class Emitter:
             self._compute(self._ready(level, _uses(job)))
             self._store(job)
         self._compute(self._ready(level, nodes))
+
+    def _before(self, total: fx.Node) -> list[fx.Node]:
+        return t.operands(total) + ([self.starts[total]] if total in self.starts else [])
 
     def _sum(self, level: frozenset[str], axes: Axes, sums: list[fx.Node], jobs: list[Job]) -> None:
         b = self.b
@@ -174,7 +194,7 @@ class Emitter:
             return [b.emit(ops.result, loop, n) for n in range(len(carried))]
 
         # Hints first meet what they read outside the loops, where bounds can use it.
-        self._compute(self._ready(level, hints))
+        self._compute(self._ready(level, [*hints, *filter(None, map(self.starts.get, sums))]))
         totals = nest(level, axes, [self._start(x) for x in sums])
         self.done.update(zip(sums, totals))
 
@@ -190,6 +210,7 @@ class Emitter:
     def _start(self, node: fx.Node) -> fx.Node:
         combine = g.args(node)[1] if node.target is t.fold else ops.add
         start = self.b.constant(ops.identity(combine, ops.dtype(node)), ops.dtype(node))
+        start = self.done[self.starts[node]] if node in self.starts else start
         return self.b.spread(start, _tile_axes(ops.axes(node)))
 
     def _step(self, node: fx.Node, total: fx.Node | None) -> fx.Node:
@@ -228,6 +249,8 @@ class Emitter:
                     ops.tile_index if given[0].endswith(STEP) else ops.self_index,
                     *t.real(given[:1]),
                 )
+            case ops.add if total := next((x for x in g.args(node) if x in self.starts), None):
+                return self.done[total]
             case t.pinned:
                 return given[0]
             case t.in_tile:

@@ -113,9 +113,9 @@ class Reverse:
         return term._replace(factors=rest if g.literal(factor) == 1 else (*rest, factor))
 
     def _guarded(self, term: Term, *guards: fx.Node) -> Term:
-        """Tests of integers also let loops skip tiles."""
+        """Bounds on integers also let loops skip tiles."""
         guards = tuple(x for x in guards if x not in term.guards)
-        cheap = filter(t.is_cheap, guards)
+        cheap = (x for x in guards if x.target in (ops.lt, ops.le) and t.is_cheap(x))
         return Term(term.factors, term.guards + guards, tuple(dict.fromkeys((*term.hints, *cheap))))
 
     def _total(self, terms: list[Term]) -> Term:

@@ -145,6 +145,17 @@ def test_a_maximum_that_does_not_cancel_gets_one(factor):
     check(by_row(body), lambda x: x.logsumexp(1) + (factor - 1) * x.amax(1), 3 * torch.randn(5, 70))
 
 
+def test_held_rows_stay_whole_and_their_weights_get_workgroups():
+    @lw.kernel(ROWS)
+    def softmax(x: Memory[M, N], w: Memory[N], y: Memory[M, N]):
+        weight = lw.exp(lw.read(x) - lw.max(lw.read(x), N))
+        lw.write(weight / lw.sum(weight, N) * lw.read(w), y)
+
+    _, *graphs = check(softmax, lambda x, w: x.softmax(1) * w, torch.randn(9, 30), torch.randn(30))
+    assert sorted("atomic_add" in x for x in graphs) == [False, True]
+    assert not any("iterate" in x for x in graphs)
+
+
 def test_the_best_of_products_is_found_once():
     @lw.kernel(LOOPED)
     def best(q: Memory[M, K], k: Memory[N, K], y: Memory[M]):

@@ -20,7 +20,7 @@ KERNELS = {
     "linear_gelu": ["saving", "dbias", "dw", "dx"],
     "lora_dropout": ["saving", "before_0", "da", "db", "dw", "dx"],
     "relative_attention": ["saving", "dk_dv", "dq_dtable"],
-    "shaw_attention": ["saving", "dk_dv", "dq_dfor_keys_dfor_values"],
+    "shaw_attention": ["saving", "dfor_keys_dfor_values", "dk_dv", "dq_dk_dv"],
     "softmax": ["saving", "dx"],
 }
 each_script = pytest.mark.parametrize("name", KERNELS)
