@@ -338,6 +338,25 @@ def test_a_cuda_graph(place):
     assert_equal(gradients(step, a, b), gradients(squared, a, b))
 
 
+@pytest.mark.full
+def test_export(tmp_path):
+    pytest.importorskip("iree.turbine")
+
+    class Module(torch.nn.Module):
+        def forward(self, a, b):
+            return matmul(a, b, 2.0, square) + 1
+
+    a, b = (x.detach() for x in operands())
+    free = {0: torch.export.Dim("rows")}
+    lw.export(Module(), a, b, dynamic_shapes=(free, None)).save(path := tmp_path / "model.vmfb")
+    program = pytest.importorskip("iree.runtime").load_vm_flatbuffer_file(
+        str(path), driver="local-task"
+    )
+    assert_equal(
+        torch.tensor(program.main(a[:3].numpy(), b.numpy()).to_host()), squared(a[:3], b) + 1
+    )
+
+
 def test_it_can_be_copied_and_pickled():
     assert copy.deepcopy(matmul) is pickle.loads(pickle.dumps(matmul)) is matmul
 

@@ -90,9 +90,9 @@ def expected(kernel, tensors, scalars, grads, wanted):
 
 
 def derivable(case):
-    """A kernel that reads its own output is refused, as is a `cumsum`."""
+    """A kernel that reads its own output is refused."""
     source = re.sub(r"(?m)^ *(\w+) = lw.read\(out.*\n *lw.write\(\1,.*\n", "", case.source)
-    return dataclasses.replace(case, source=re.sub(r"lw.cumsum\((\w+), .*", r"\1", source))
+    return dataclasses.replace(case, source=source)
 
 
 def check_gradients(case, device="cpu"):
