@@ -33,6 +33,10 @@ def own_places(b: g.Builder, kind: MemoryType, axes: Axes) -> tuple[ops.Index, .
     )
 
 
+def _as(b: g.Builder, value: fx.Node, dtype: Any) -> fx.Node:
+    return value if ops.dtype(value) == dtype else b.emit(ops.cast, value, dtype)
+
+
 def _tile_axes(axes: Axes) -> Axes:
     return tuple(x for x in axes if not x.endswith(STEP))
 
@@ -48,9 +52,7 @@ def saving(program: g.Program, saved: Mapping[str, tuple[fx.Node, MemoryType]]) 
         copy.visit_all([node])
         for name, kind in ((k, kind) for k, (x, kind) in saved.items() if x is node):
             places = own_places(b, kind, ops.axes(node))
-            value = (
-                copy.new[node] if ops.dtype(node) == f32 else b.emit(ops.cast, copy.new[node], f32)
-            )
+            value = _as(b, copy.new[node], f32)
             b.emit(ops.write, memories[name], places, value, b.constant(True, i1))
     return dataclasses.replace(program, name=f"{program.name}_saving", graph=b.finish())
 
@@ -59,12 +61,7 @@ class Emitter:
     """`kinds` has every argument that the program might take."""
 
     def __init__(self, schedule: Schedule, launch: Launch, kinds: Kinds) -> None:
-        self.schedule, self.lifted, self.kinds, self.jobs = (
-            schedule,
-            schedule.lifted,
-            kinds,
-            launch.jobs,
-        )
+        self.schedule, self.lifted, self.jobs = schedule, schedule.lifted, launch.jobs
         self.held = self.jobs[0].held
         self.kept = {
             x: name for x, name in schedule.kept.items() if all(x is not y.node for y in self.jobs)
@@ -77,12 +74,8 @@ class Emitter:
 
     def program(self, name: str) -> g.Program:
         forward, grid = self.lifted.program, self.jobs[0].grid
-        self._scope(
-            grid,
-            [],
-            [job for job in self.jobs if not job.loops],
-            [job for job in self.jobs if job.loops],
-        )
+        looped = [job for job in self.jobs if job.loops]
+        self._scope(grid, [], [job for job in self.jobs if not job.loops], looped)
         graph = self.b.finish()
         order = [*forward.division.workgroup, *forward.division.tiled, *forward.held]
         spread = sorted(t.real(grid), key=lambda x: (self.lifted.is_unit(x), order.index(x)))
@@ -154,11 +147,8 @@ class Emitter:
                 if set(sums).isdisjoint(self._cone(uses)):
                     groups[each.loops if isinstance(each, Job) else self._loops(each)].append(each)
             axes, members = next(iter(groups.items()))
-            jobs, sums = (
-                [x for x in members if isinstance(x, Job)],
-                [x for x in members if not isinstance(x, Job)],
-            )
-            self._sum(level, axes, sums, jobs)
+            jobs = [x for x in members if isinstance(x, Job)]
+            self._sum(level, axes, [x for x in members if not isinstance(x, Job)], jobs)
             deeper = [x for x in deeper if x not in jobs]
         for job in here:
             self._compute(self._ready(level, _uses(job)))
@@ -200,10 +190,9 @@ class Emitter:
 
     def _foresees(self, hint: fx.Node, level: frozenset[str], axis: str) -> bool:
         """Bounds cannot follow what only the loop's own steps read."""
-        reads = (x for x in t.cone(hint) if x.target is ops.read)
-        return self.lifted.outer(hint) - self.held <= level and axis not in self.lifted.outer(
-            *reads
-        )
+        used, outer = t.cone(hint, ends=self.kept), self.lifted.outer
+        reads = (x for x in used if x.target is ops.read or x in self.kept)
+        return outer(hint) - self.held <= level and axis not in outer(*reads)
 
     # Values
 
@@ -233,11 +222,7 @@ class Emitter:
         if node in self.kept:
             memory = self.arguments[self.kept[node]]
             found = b.emit(ops.read, memory, own_places(b, memory.meta["type"], ops.axes(node)))
-            return (
-                found
-                if ops.dtype(found) == ops.dtype(node)
-                else b.emit(ops.cast, found, ops.dtype(node))
-            )
+            return _as(b, found, ops.dtype(node))
         if node.op == "placeholder":
             return self.arguments[g.name(node)]
         if node.target in t.SUMS:
@@ -245,10 +230,8 @@ class Emitter:
         given = g.map_nodes(node.args, lambda x: self.done.get(x) or self.arguments[g.name(x)])
         match node.target:
             case t.position:
-                return b.emit(
-                    ops.tile_index if given[0].endswith(STEP) else ops.self_index,
-                    *t.real(given[:1]),
-                )
+                op = ops.tile_index if given[0].endswith(STEP) else ops.self_index
+                return b.emit(op, given[0].removesuffix(STEP))
             case ops.add if total := next((x for x in g.args(node) if x in self.starts), None):
                 return self.done[total]
             case t.pinned:
@@ -261,11 +244,8 @@ class Emitter:
 
     def _store(self, job: Job) -> None:
         b, store = self.b, job.store
-        b.location, memory, value = (
-            store.location,
-            self.arguments[store.memory],
-            self.done[store.value],
-        )
+        b.location = store.location
+        memory, value = self.arguments[store.memory], self.done[store.value]
         places = tuple(ops.Index(self.done[x]) for x in store.indices)
         if job.node is not None:
             places = own_places(b, memory.meta["type"], ops.axes(job.node))
@@ -277,11 +257,8 @@ class Emitter:
                     value = b.emit(ops.reduce, b.spread(value, [axis]), ops.maximum, (axis,))
             if extra := t.without(ops.axes(value), union(*(ops.axes(x.at) for x in places))):
                 value = b.emit(ops.reduce, value, ops.add, extra)
-        if ops.dtype(value) != ops.dtype(memory):
-            value = b.emit(ops.cast, value, ops.dtype(memory))
-        b.emit(
-            ops.atomic_add if store.adds else ops.write, memory, places, value, b.constant(True, i1)
-        )
+        op, value = ops.atomic_add if store.adds else ops.write, _as(b, value, ops.dtype(memory))
+        b.emit(op, memory, places, value, b.constant(True, i1))
 
 
 def _uses(job: Job) -> Nodes:

@@ -17,6 +17,7 @@ from torch import fx
 from lorawave.autodiff import tensors as t
 from lorawave.autodiff.lift import Lifted, Store
 from lorawave.autodiff.shifts import cancelling
+from lorawave.autodiff.spans import for_loops
 from lorawave.autodiff.tensors import Nodes
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
@@ -142,7 +143,8 @@ class Reverse:
         if node not in self._active:
             return
         if over := t.without(axes, ops.axes(node)):
-            total = self.b.folded(self._value(term), ops.add, over, term.hints)
+            hints = for_loops(self.lifted, term.hints, over)
+            total = self.b.folded(self._value(term), ops.add, over, hints)
             self._hidden[total], term = term.guards, self._after(term, total, (), node)
         self._pending[node].append(term)
 
@@ -244,7 +246,8 @@ class Reverse:
         value, guards = self._product(inside), [x for x in term.guards if _meets(x, over)]
         value = b.converted(value, dtype) if _is_read(value) else value
         value = b.spread(b.converted(b.masked(value, guards), dtype), over)
-        total = b.emit(t.product, value, b.converted(other, dtype), over, term.hints)
+        hints = for_loops(self.lifted, term.hints, over)
+        total = b.emit(t.product, value, b.converted(other, dtype), over, hints)
         return self._after(term, total, outside, own)
 
     def _at_extremes(self, node: fx.Node, term: Term) -> Term:

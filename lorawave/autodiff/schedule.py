@@ -18,6 +18,7 @@ from torch import fx
 
 from lorawave.autodiff import tensors as t
 from lorawave.autodiff.lift import Lifted, Store
+from lorawave.autodiff.tensors import Nodes
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.types import Axes, MemoryType, union
@@ -44,7 +45,8 @@ class Launch:
     def takes(self, job: Job, needs: set[str]) -> bool:
         """A job may use another's result only from registers."""
         first, own = self.jobs[0], [x for x in self.jobs if x.store.memory in needs]
-        direct = all(x.node and not (x.store.adds or x.loops) for x in own)
+        whole = (x.node for x in own if x.node and not (x.store.adds or x.loops))
+        direct = sum(x.target is not t.pinned for x in whole) == len(own)
         return direct and (job.grid, job.held) == (first.grid, first.held)
 
 
@@ -89,9 +91,8 @@ class Schedule:
             for x in axes
         }
         alike = next((m.axes for m in reversed(memories) if set(axes) <= set(m.axes)), None)
-        return MemoryType(
-            tuple(sorted(axes, key=alike.index if alike else ends.__getitem__)), ops.dtype(node)
-        )
+        order = sorted(axes, key=alike.index if alike else ends.__getitem__)
+        return MemoryType(tuple(order), ops.dtype(node))
 
     def nest(self, axes: Iterable[str]) -> Axes:
         """The order of loops: those that take one element at a time go outside."""
@@ -156,8 +157,7 @@ class Schedule:
         levels = self._deeper((job.grid,), job.loops)
         queue = [(x, levels, False) for x in (store.value, *store.indices)]
         seen = set(queue)
-        for hint in store.hints:
-            found |= _memories(hint)
+        found |= self._for_hints(store.hints) if job.loops else set()
         while queue:
             node, levels, multiplying = queue.pop()
             axes = lifted.outer(node) - job.held
@@ -173,15 +173,21 @@ class Schedule:
                 raise t.refusal(node)
             found |= {g.name(node.args[0])} if node.target is ops.read else set()
             if loops := lifted.large.intersection(t.over(node)) - job.held:
-                levels, multiplying = (
-                    self._deeper(levels, self.nest(loops)),
-                    node.target is t.product,
-                )
-                found = found.union(*map(_memories, g.args(node)[-1]))
+                levels = self._deeper(levels, self.nest(loops))
+                multiplying = node.target is t.product
+                found |= self._for_hints(g.args(node)[-1])
             fresh = {(x, levels, multiplying): None for x in t.operands(node)}
             queue += [x for x in fresh if x not in seen]
             seen.update(fresh)
         return found
+
+    def _for_hints(self, hints: Nodes) -> set[str]:
+        for node in t.cone(*hints):
+            if node.target is t.pinned and node not in self.kept:
+                self._keep(node)
+        used = t.cone(*hints, ends=self.kept)
+        reads = {g.name(x.args[0]) for x in used if x.target is ops.read}
+        return reads | {self.kept[x] for x in used if x in self.kept}
 
     def _deeper(self, levels: Levels, loops: Axes) -> Levels:
         for axis in loops:
@@ -207,7 +213,3 @@ class Schedule:
     def _keep(self, node: fx.Node) -> None:
         name = self.kept[node] = f"temporary {len(self._temporaries)}"
         self._temporaries[node] = Store(name, (), node, (), (), False, g.location(node))
-
-
-def _memories(hint: fx.Node) -> set[str]:
-    return {g.name(x.args[0]) for x in t.cone(hint) if x.target is ops.read}

@@ -50,7 +50,7 @@ position = _op("position", lambda axis, axes: TileType(axes, i64))
 fold = _op("fold", _fold_type)
 product = _op("product", _product_type)
 in_tile = _op("in_tile", lambda value, combine, over: value.meta["type"])  # Only in hints.
-pinned = _op("pinned", lambda value: value.meta["type"])  # All its users must see the same bits.
+pinned = _op("pinned", lambda value: value.meta["type"])  # Its users must get it from memory.
 # It has no closed form. If it is `opaque`, it may depend on more than its sources.
 unknown = _op("unknown", lambda kind, why, opaque, *sources: kind)
 

@@ -199,6 +199,45 @@ def test_bounds_from_the_tile_let_both_kernels_skip():
     assert ["matters" in x for x in graphs[-2:]] == [True, True]
 
 
+@lw.kernel(LOOPED)
+def windows(a: Memory[M, K], b: Memory[N, K], starts: Memory[M], y: Memory[M]):
+    start, column = lw.read(starts), lw.self_index(N)
+    near = (column >= lw.min(start, M)) & (column < lw.max(start, M) + 9)
+
+    @lw.iterate(N, [Register[M](0.0)], where=near)
+    def total(acc):
+        score = lw.tanh(lw.mma(lw.read(a), lw.read(b), Register[M, N](0)))
+        return acc + lw.sum(lw.select((column >= start) & (column < start + 9), score, 0), N)
+
+    lw.write(total, y)
+
+
+def window_inputs():
+    return torch.randn(200, 16), torch.randn(300, 16), torch.arange(200) // 3 * 4
+
+
+def test_bounds_from_memory_are_turned_round():
+    def twin(a, b, starts):
+        place = torch.arange(300) - starts[:, None]
+        return ((a @ b.T).tanh() * ((place >= 0) & (place < 9))).sum(1)
+
+    graphs = check(windows, twin, *window_inputs())
+    (by_column,) = (x for x in graphs if x.startswith("kernel windows_db"))
+    assert by_column.count("matters") == 2
+
+
+@pytest.mark.full
+def test_turned_bounds_skip_tiles_and_keep_tma():
+    a, b, starts = window_inputs()
+    with lw.emulate("interpreter"):
+        launches = lw.function(windows, {"y": "a"}).launches(
+            a.bfloat16(), b.bfloat16().requires_grad_(), starts
+        )
+    compiled = lw.compile(launches[-1][0], *launches[-1][1], target="sm_90a")
+    assert compiled.name == "windows_db" and "Workgroups claim" in compiled.remarks[0]
+    assert not [x for x in compiled.remarks if "No TMA" in x or "No tile skipping" in x]
+
+
 def test_a_scale_for_each_tile():
     @lw.kernel([WorkgroupConstraint(M), WorkgroupConstraint(N, 8)])
     def normalized(x: Memory[M, N], y: Memory[M, N]):
