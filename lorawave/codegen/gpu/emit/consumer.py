@@ -84,12 +84,12 @@ class Consumer(Emitter):
     def is_tight(self, region: fx.Graph) -> bool:
         """Whether its inner loops need the registers that would keep its own values."""
         nested = any(x.target is ops.loop for x in region.nodes)
-        return nested and self.solution.crowded and bool(self.solution.tma_loads)
+        return nested and self.solution.crowded and self.group.vendor.forgets
 
     def derive_again(self, node: fx.Node) -> None:
         """Recomputes the indices before `node`, so that no register carried them through a loop."""
         position = self.allocation.position
-        if self.solution.tma_loads:
+        if self.group.vendor.forgets:
             self.derive(x for x in self.indices if position[x] < position[node])
 
     def derive(self, nodes: Iterable[fx.Node]) -> None:

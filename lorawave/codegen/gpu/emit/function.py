@@ -31,6 +31,8 @@ def emit_function(allocation: Allocation, symbol: str) -> abi.Function:
     ir = Ir()
     ir.locate(program.location)
     vendor = _VENDORS[target.driver](ir, program.exact, target)
+    short = target.matrix.name == "mma.sync" and (solution.crowded or solution.resident)
+    vendor.forgets = bool(solution.tma_loads or short)
     group = Workgroup(
         vendor,
         Arguments(ir, program, solution.spec, on_cpu=False, join=vendor.join),

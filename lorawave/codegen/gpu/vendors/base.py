@@ -24,6 +24,7 @@ class Vendor(Arithmetic, abc.ABC):
     """Global accesses take a byte `offset` from an i64 address, and a `guard` that may be None."""
 
     scope = ""  # What LLVM calls the whole device.
+    forgets = False  # Whether registers are so short that indices are derived again after a loop.
 
     def __init__(self, ir: Ir, exact: bool, target: GpuTarget) -> None:
         super().__init__(ir, exact)
@@ -39,7 +40,7 @@ class Vendor(Arithmetic, abc.ABC):
         return self.ir.intrinsic("roundeven.f32", x)
 
     def opaque(self, value: Value) -> Value:
-        """`value`, with its origin hidden from the optimiser where that is worth doing."""
+        """`value`, with its origin hidden from the optimiser if it `forgets`."""
         return value
 
     def join(self, low: Value, high: Value) -> Value:

@@ -183,7 +183,7 @@ class Nvidia(Vendor):
     def opaque(self, value: Value) -> Value:
         return (
             ptx(self.ir, "shfl.sync.bfly.b32 %out, %0, 0, 31, -1;", value, results=["i32"])[0]
-            if self.consumers
+            if self.forgets
             else value
         )
 
