@@ -157,9 +157,7 @@ EVERY = [(target, *problem) for target in INSTRUCTIONS for problem in PROBLEMS]
 @pytest.mark.parametrize(
     ("target", "forward", "size"), [case if case in BRIEF else full(*case) for case in EVERY]
 )
-def test_forward_and_backward(target, forward, size, request):
-    if (target, forward, size) == ("sm_80", padded_t5_with_dropout, 128):
-        request.applymarker(pytest.mark.xfail(reason="attention_dq spills 68 bytes", strict=True))
+def test_forward_and_backward(target, forward, size):
     assert_clean(target, forward, size)
 
 
