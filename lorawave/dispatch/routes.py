@@ -19,7 +19,7 @@ from lorawave import jit
 from lorawave.dispatch.plan import Plan, Rehearsal, Results, settings
 from lorawave.dispatch.schema import ARGUMENTS, Schema
 from lorawave.dsl.errors import ArgumentError, DerivativeError
-from lorawave.runtime import private
+from lorawave.runtime import neuron, private
 from lorawave.runtime.binding import unreadable
 from lorawave.runtime.signatures import BySignature, addresses, picker
 
@@ -97,7 +97,7 @@ class Routine(abc.ABC):
         facts = types, settings(), tuple(self._others_of(values))
         if (plan := self._plans.get(facts, tensors, addresses(tensors))) is not None:
             return plan
-        if plain_only and any(x.is_meta or unreadable(x) for x in tensors):
+        if plain_only and any(x.is_meta or _is_lazy(x) or unreadable(x) for x in tensors):
             return None
 
         def make() -> Plan:
@@ -112,6 +112,8 @@ class Routine(abc.ABC):
             for x in values:
                 if isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None:
                     raise _no_tangent(self.name)
+        elif any(map(_is_lazy, values)):
+            return self._node.apply(*values, self.body)
         elif private.transformed():
             return _present(self._node.apply(*values, self._through_op))
         return _present(self._through_op(values))
@@ -175,6 +177,11 @@ def _node(routine: Routine) -> Any:
 def autograd_function(name: str, methods: Mapping[str, Callable[..., Any]]) -> Any:
     members = {key: staticmethod(x) for key, x in methods.items()} | {"generate_vmap_rule": True}
     return type(name.title().replace("_", ""), (torch.autograd.Function,), members)
+
+
+def _is_lazy(value: Any) -> bool:
+    """torch-xla's tensors have no true strides for a plan, and no views inside a custom op."""
+    return isinstance(value, Tensor) and value.device.type == neuron.LAZY
 
 
 def _no_tangent(name: str) -> DerivativeError:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lorawave.codegen.targets import NEURON
 from lorawave.compiled import emulation
 from lorawave.dispatch import operator
 from lorawave.dsl.errors import DerivativeError
@@ -29,6 +30,7 @@ from lorawave.kernels.unseen import tame_unseen, zero_padding
 from lorawave.ops import dropout
 from lorawave.ops.arguments import check_tensor, invalid, with_unit_stride
 from lorawave.ops.bias import Buckets, t5_buckets
+from lorawave.runtime import neuron
 from lorawave.runtime.launch import target_of
 
 # Up to this size, float32 scores are so nearly exact that the rounding of the output, which `delta`
@@ -334,7 +336,7 @@ def _key_gradients(shared: tuple[Any, ...], gradients: list[Any], options: Any) 
     (batch, heads, queries, _), (_, groups, keys, _) = shared[0].shape, shared[1].shape
     causal = options.left is None and options.right is not None
     count = _parts(head_parts, batch * groups, heads // groups, queries, keys, causal)
-    if count == 1:
+    if count == 1 or emulation.target in NEURON or neuron.holds(shared[0]):  # It has two cores.
         return attention_dkv(*shared, *gradients, None, options)
     each = -(-heads // (groups * count))
     count = -(-heads // (groups * each))

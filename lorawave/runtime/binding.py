@@ -18,6 +18,7 @@ from lorawave.dsl.errors import ArgumentError
 from lorawave.dsl.graph import MOST_NUMBERED, SMALL, Blocks, Program
 from lorawave.dsl.sized import Rule, size_of, sources, spelled
 from lorawave.dsl.types import DTYPE_NAMES, DTYPES, MemoryType, i64, show_axes, wrap
+from lorawave.runtime import neuron
 from lorawave.runtime.private import holds_its_values
 
 
@@ -156,7 +157,7 @@ def unreadable(tensor: Tensor) -> str | None:
         room = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
     except RuntimeError:
         return "has no memory of its own, as inside torch.func's transforms"
-    if max(room, 0) < span(tensor):
+    if max(room, 0) < span(tensor) and tensor.device.type != neuron.LAZY:
         return "has no memory: its storage was freed, as FSDP does between a module's calls"
     return None
 

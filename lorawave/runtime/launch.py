@@ -14,6 +14,7 @@ from lorawave.codegen import targets
 from lorawave.codegen.abi import Entry
 from lorawave.dsl.errors import ArgumentError, ResourceError, TargetError
 from lorawave.dsl.types import i64, wrap
+from lorawave.runtime import neuron
 from lorawave.runtime.binding import Call, strides
 
 Launch = Callable[[Sequence[torch.Tensor], Sequence[int], Sequence[Any]], None]
@@ -92,8 +93,8 @@ def target_of(device: torch.device) -> str:
     """The name of the target whose code runs on `device`. The error says why there is none."""
     if device.type == "cpu":
         return "cpu"
-    if device.type == "neuron":
-        return "trn2"
+    if device.type in (neuron.NATIVE, neuron.LAZY):
+        return neuron.target(device)
     if device.type != "cuda":
         raise ArgumentError(
             f"Kernels run on CPU and GPU tensors, but these are on the device '{device}'."

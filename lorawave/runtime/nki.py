@@ -23,7 +23,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lorawave.dsl.errors import ArgumentError, ArtifactError, TargetError
+from lorawave.codegen.nki.primitives import LONGEST
+from lorawave.dsl.errors import ArgumentError, ArtifactError, ResourceError, TargetError
 from lorawave.dsl.graph import SMALL
 from lorawave.runtime import neuron
 from lorawave.runtime.binding import Call, Interface
@@ -109,6 +110,12 @@ class NkiModule:
                     f"'{self.interface.name}' was compiled for {name} below {SMALL}, but it is "
                     f"{value}. Compile it with an example that is as large."
                 )
+        for axis, size in call.sizes.items():
+            if size > LONGEST:
+                raise ResourceError(
+                    f"'{self.interface.name}' got {size} elements along {axis}, but the limit on "
+                    f"{self.target} is {LONGEST}."
+                )
         run = self.simulate if call.device.type == "cpu" else self._on_device
         outputs = [name for name in self.interface.memories if name in self.interface.written]
 
@@ -128,6 +135,17 @@ class NkiModule:
 
         return launch
 
+    def trace(self, call: Call) -> Counts:
+        """The program's size and memory for a call, whose tensors are not touched."""
+        from lorawave.emulators.nki import Module
+
+        values: dict[str, Any] = dict(call.scalars)
+        for name, x in call.tensors.items():
+            like = _packed(x.detach().to("meta").permute(self.orders[name]))
+            values[name] = to_numpy(torch.empty_like(like, device="cpu"))
+        loaded = Module(self.source, f"<nki {self.function}>", min(self.cores, neuron.cores()))
+        return loaded.trace(self.function, *(values[name] for name in self.parameters))
+
     def simulate(self, *arguments: Any) -> Any:
         """Takes and gives CPU tensors."""
         arrays = (to_numpy(x) if isinstance(x, Tensor) else x for x in arguments)
@@ -140,7 +158,12 @@ class NkiModule:
 
     @functools.cached_property
     def _on_device(self) -> Callable[..., Any]:
-        return imported(self)
+        if self.cores < neuron.cores() and "keep_values=True" in self.source:
+            raise TargetError(
+                f"'{self.interface.name}' was saved for one core, and two would race on its "
+                f"results. Save it again, or set {neuron.CORES_VARIABLE}=1."
+            )
+        return neuron.on_all_cores(imported(self))
 
 
 def simulator(module: NkiModule) -> Callable[..., Any]:
@@ -160,14 +183,16 @@ def simulator(module: NkiModule) -> Callable[..., Any]:
 
 
 def imported(module: NkiModule) -> Callable[..., Any]:
-    """The kernel, with AWS's own `nki` package. This has never been run."""
+    """The kernel, with AWS's own `nki` package. This has met only a mock of it."""
     file, source = f"<nki {module.function} {_digest(module.source)[:12]}>", module.source
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
     scope: dict[str, Any] = {"__name__": module.function}
     try:
         exec(compile(source, file, "exec", dont_inherit=True), scope)
     except ImportError as error:
-        raise TargetError(f"Running on a Neuron device needs AWS's nki package: {error}") from None
+        raise TargetError(
+            f"Running on a Neuron device needs AWS's nki package, 0.8.0 or later: {error}"
+        ) from None
     return scope[module.function]
 
 
@@ -177,7 +202,8 @@ def _digest(text: str) -> str:
 
 def _packed(tensor: Tensor) -> Tensor:
     """As NKI takes it: contiguous, with a dimension, and in a dtype that NKI has."""
-    flat = tensor.contiguous().reshape(-1).as_strided([tensor.numel()], [1])
+    flat = tensor.contiguous().reshape(-1)
+    flat = flat if flat.stride() == (1,) else flat.as_strided([flat.numel()], [1])
     if tensor.dtype == torch.int64:
         return flat.view(torch.int32).view(*tensor.shape, 2)
     flat = flat.view(torch.uint8) if tensor.dtype == torch.bool else flat

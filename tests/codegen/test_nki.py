@@ -65,7 +65,7 @@ def assert_calls_bind(source):
     for call in ast.walk(ast.parse(source)):
         if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute):
             owner, name = getattr(call.func.value, "id", None), call.func.attr
-            if name not in ("append", "fetch", "index"):
+            if owner != "math" and name not in ("append", "fetch", "index"):
                 function = f"{packages.get(owner, 'nki.language.NkiTensor')}.{name}"
                 signature(function).bind(*call.args, **{k.arg: k.value for k in call.keywords})
                 assert owner != "nisa" or not call.args

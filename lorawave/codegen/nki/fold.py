@@ -20,13 +20,13 @@ from torch import fx
 
 from lorawave.codegen.nki import primitives as p
 from lorawave.codegen.nki.host import GIVEN, VARIABLES, Host, steps
+from lorawave.codegen.nki.primitives import FAR
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.types import f32, i1, i32, i64, is_integer
 from lorawave.passes.ranges import Interval, Linear
 from lorawave.passes.rewrite import Rewriter
 
-FAR = (1 << 30) - 1  # No register holds more. An axis is at most half as long.
 _LARGEST_STEP = 255  # In an access pattern a step has 16 bits, and may span 128 positions.
 _LARGEST_UNIT = 1 << 20  # A mask's edge is compared in f32.
 
@@ -81,13 +81,17 @@ def _within(interval: Interval, limit: int = FAR) -> bool:
 
 
 class Fold(Rewriter):
-    """`held` has nodes as registers hold them. Those that are `counted` need no tile for that."""
+    """`held` has nodes as registers hold them. Those that are `exact` need no tile for that.
+
+    If their range is also known to fit, they are `counted`, and their tiles come from registers.
+    """
 
     def __init__(self, program: g.Program) -> None:
         super().__init__(program)
         self.host = Host(program)
         self.ranges = self.host.ranges
         self.held: dict[fx.Node, fx.Node] = {}
+        self.exact: set[fx.Node] = set()
         self.counted: set[fx.Node] = set()
 
     def visit(self, node: fx.Node) -> Any:
@@ -108,6 +112,8 @@ class Fold(Rewriter):
         elif g.is_elementwise(node) and not ops.axes(node) and (text := self.in_register(node)):
             operands = [x for x in g.args(node) if isinstance(x, fx.Node)]
             self.held[node] = b.emit(p.scalar, text, tuple(map(self.register, operands)))
+            if all(x in self.exact or x in self.host for x in operands):
+                self.exact.add(node)
             if self.fits(node) and all(x in self.counted or x in self.host for x in operands):
                 return self.as_tile(node)
         return self.clone(node)
@@ -140,8 +146,10 @@ class Fold(Rewriter):
         if op is ops.cast:
             keeps = dtype != i1 and self.ranges.fits(operands[0], dtype)
             return "{0} != 0" if dtype == i1 else "{0}" if keeps else None
-        if op in _CLAMPS or not all(map(self.fits, (node, *operands))):
-            return _CLAMPS.get(op)
+        if op in _CLAMPS:
+            return _CLAMPS[op]
+        if not all(map(self.fits, (node, *operands))):
+            return f"checked({_TEMPLATES[op]})" if self.is_scaled(node) else None
         sign = "//" if op in (ops.floordiv, ops.shr) else "%"
         if 0 < p.divisor(node) <= FAR:
             return f"{{0}} {sign} {p.divisor(node)}"
@@ -149,7 +157,17 @@ class Fold(Rewriter):
             return f"{{0}} {sign} most({{1}}, 1)" + " * ({1} != 0)" * (sign == "//")
         return (_BOOLS_IN_REGISTERS.get(op) if dtype == i1 else None) or _IN_REGISTERS.get(op)
 
+    def is_scaled(self, node: fx.Node) -> bool:
+        """Whether it is a count times a size or an argument, or a sum with such a product."""
+        operands = node.all_input_nodes
+        known = [x for x in operands if x in self.host and self.fits(x)]
+        scales = node.target is ops.mul and [g.literal(x) for x in known] == [None]
+        wraps = self.ranges.interval(node)[0] == torch.iinfo(i64).min or ops.dtype(node) != i64
+        plain = scales or node.target in (ops.add, ops.sub)
+        return plain and not wraps and all(x in self.exact or x in known for x in operands)
+
     def as_tile(self, node: fx.Node) -> fx.Node:
+        self.exact.add(node)
         self.counted.add(node)
         tile = self.b.emit(p.to_tile, self.held[node], i1 if ops.dtype(node) == i1 else i32)
         return p.Term(self.b, tile).to(ops.dtype(node)).node
@@ -173,7 +191,7 @@ class Fold(Rewriter):
             return None
         unit, fixed = math.gcd(*moving.terms.values()) or 1, form - moving
         moving = Linear({x: n // unit for x, n in moving.terms.items()})
-        if not _within(self.ranges.bounds(moving)):
+        if not _within(self.ranges.bounds(moving)) and not self.is_checked(moving):
             if not _within(self.ranges.bounds(fixed), FAR // 2):
                 fixed = Linear({x: n for x, n in form.terms.items() if ops.axes(x)})
                 unit, moving = 1, form - fixed
@@ -183,13 +201,21 @@ class Fold(Rewriter):
                 return None
         return Line(fixed, unit, moving)
 
+    def is_checked(self, form: Linear) -> bool:
+        """Whether registers can hold it, if the sizes and arguments that scale it are small."""
+        rest = Linear({x: n for x, n in form.terms.items() if self.fits(x) or abs(n) > 1})
+        exact = all(x in self.exact for x in form.terms) and not form.constant
+        return exact and _within(self.ranges.bounds(rest))
+
     def moving(self, line: Line) -> fx.Node:
         form, interval = line.moving, self.ranges.bounds(line.moving)
         small = all(_within(self.ranges.bounds(Linear({x: n}))) for x, n in form.terms.items())
         alone = [abs(n) for n in form.terms.values()] == [1]
-        if form.constant or not (alone or (small and _within(interval))):
-            return self.loaded(p.total(self.b, form, self.new, i64).node, interval)
         text = self.sum(form, [f"{{{n}}}" for n in range(len(form.terms))])
+        if form.constant or not (alone or (small and _within(interval))):
+            if not self.is_checked(form):
+                return self.loaded(p.total(self.b, form, self.new, i64).node, interval)
+            text = f"checked({text})"
         return self.b.emit(p.scalar, text, tuple(map(self.register, form.terms)))
 
     def is_affine(self, form: Linear) -> bool:

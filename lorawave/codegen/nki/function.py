@@ -32,7 +32,7 @@ _SCRATCH = {i1: "test", i32: "ints"}
 class Function:
     def __init__(self, plan: Plan, reserved: Iterable[str]) -> None:
         self.plan, self.program = plan, plan.program
-        self.source = Source([*reserved, *VARIABLES, "nki", "nisa", "nl", "lnc", "psum"])
+        self.source = Source([*reserved, *VARIABLES, "nki", "nisa", "nl", "lnc", "math", "psum"])
         self.tiles: dict[fx.Node, dict[Partition, Tile]] = defaultdict(dict)
         self.texts: dict[fx.Node, str] = {}  # Of memories, and of what Python computes.
         self.sizes: dict[str, str] = {}  # The variable for each axis's size.

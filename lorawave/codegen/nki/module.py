@@ -13,7 +13,6 @@ from torch import fx
 
 from lorawave.codegen.nki import primitives as p
 from lorawave.codegen.nki.emit import Emitter
-from lorawave.codegen.nki.fold import FAR
 from lorawave.codegen.nki.function import Function
 from lorawave.codegen.nki.layout import DTYPES
 from lorawave.codegen.nki.plan import Plan
@@ -108,9 +107,7 @@ class _Printer:
             largest = f"max({', '.join(small)})" if len(small) > 1 else small[0]
             checks.append(f"{largest} < 2**{g.SMALL.bit_length() - 1}")
         if long := [text for axis, text in f.sizes.items() if axis in program.wide]:
-            checks.append(f"max({', '.join(long)}, 0) < 2**{(FAR // 2).bit_length()}")
-        memories = [name for x, name in self.parameters.items() if g.is_memory(x)]
-        checks.append(f"max(elements(x.shape) for x in {sequence(memories)}) < 2**31 - 1")
+            checks.append(f"max({', '.join(long)}, 0) <= {p.LONGEST}")
         for check in checks:
             f.source.line(f"assert {check}")
 
@@ -195,6 +192,7 @@ class _Printer:
             for line in _IMPORTS.splitlines()
             if any(f"{line.split()[-1]}." in part for part in parts)
         ]
+        imports = ["import math", ""] * any("math." in part for part in parts[1:]) + imports
         title = f'"""The kernel {self.name} of {prose(origin)}, compiled to NKI by lorawave."""'
         return "\n\n\n".join([f"{title}\n\n" + "\n".join(imports), *parts]) + "\n"
 

@@ -10,6 +10,7 @@ which that fails get a flat index, which is computed on chip, and an indirect DM
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ from lorawave.dsl import ops
 from lorawave.dsl.types import i1, i32, i64, union
 from lorawave.passes.ranges import Linear
 
-_NOWHERE = (1 << 31) - 1  # No memory has so many elements, so a DMA skips this flat index.
+_NOWHERE = (1 << 31) - 1  # A DMA skips this flat index: `transfers` takes no larger memory.
 _FEW = 8  # A line is cut wherever a memory's edge could fall. It needs few cuts, or wide pieces.
 
 
@@ -74,12 +75,16 @@ class _Places(Fold):
         return [x for x in masks if ops.axes(x) and not self.tests(x)]
 
     def regular(self, form: Linear, node: fx.Node) -> Line | None:
+        """A mask's edge that a size or an argument scales is taken to move by whole tiles."""
         if len(ops.axes(node)) != 1 or not (line := self.line(form)):
             return None
         tile = Linear({x: n for x, n in line.fixed.terms.items() if ops.axes(x)})
         low, high = self.ranges.bounds(tile)
-        few = line.unit >= _FEW or high - low <= _FEW * line.unit
-        return line if few or not line.moving.terms else None
+        hopeful = ops.dtype(node) == i1
+        factors = (n for x, n in line.moving.terms.items() if not (hopeful and self.is_scaled(x)))
+        unit = line.unit * math.gcd(*factors)
+        few = not 0 < unit < _FEW or high - low <= _FEW * unit
+        return line if few else None
 
     def tests(self, mask: fx.Node) -> list[Line]:
         """Lines that are all positive exactly where the mask is true, if there are any."""

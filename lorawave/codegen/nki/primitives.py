@@ -19,6 +19,8 @@ from lorawave.dsl.types import TileType, i1, i32, i64, union
 from lorawave.passes.ranges import Linear
 
 SIGN = -(1 << 31)  # The top bit of an i32.
+FAR = (1 << 30) - 1  # No register holds more, so that the sum of two fits.
+LONGEST = FAR // 2  # Of an axis.
 
 Steps = tuple[tuple[str, int], ...]
 """A linear function of the positions in a tile: each axis with its factor."""

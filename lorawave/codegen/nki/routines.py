@@ -1,31 +1,34 @@
 # mypy: ignore-errors
 """NKI source. Each function is copied into the emitted modules that call it, and never imported."""
 
+import math
+
 import nki.isa as nisa
 import nki.language as nl
 import nki.lnc as lnc
 
 
 class Number:
-    """A scalar of the device that lies in [low, high]. What that decides costs no instruction."""
+    """A scalar of the device: a multiple of `step` in [low, high]. What that decides is free."""
 
-    def __init__(self, scalar, low, high):
-        self.scalar, self.low, self.high = scalar, low, high
+    def __init__(self, scalar, low, high, step=1):
+        self.scalar, self.low, self.high, self.step = scalar, low, high, step
 
     def __add__(self, other):
-        low, high = ends(other)
-        return Number(self.scalar + raw(other), self.low + low, self.high + high)
+        (low, high), step = ends(other), math.gcd(self.step, factor(other))
+        return Number(self.scalar + raw(other), self.low + low, self.high + high, step)
 
     def __sub__(self, other):
-        low, high = ends(other)
-        return Number(self.scalar - raw(other), self.low - high, self.high - low)
+        (low, high), step = ends(other), math.gcd(self.step, factor(other))
+        return Number(self.scalar - raw(other), self.low - high, self.high - low, step)
 
     def __rsub__(self, other):
-        return Number(raw(other) - self.scalar, other - self.high, other - self.low)
+        step = math.gcd(self.step, other)
+        return Number(raw(other) - self.scalar, other - self.high, other - self.low, step)
 
     def __mul__(self, other):
-        corners = [x * y for x in ends(self) for y in ends(other)]
-        return Number(self.scalar * raw(other), min(corners), max(corners))
+        corners, step = [x * y for x in ends(self) for y in ends(other)], self.step * factor(other)
+        return Number(self.scalar * raw(other), min(corners), max(corners), step)
 
     def __neg__(self):
         return 0 - self
@@ -76,6 +79,17 @@ def ends(value):
 
 def raw(value):
     return value.scalar if isinstance(value, Number) else wrap(value, 32)
+
+
+def factor(value):
+    return value.step if isinstance(value, Number) else abs(value)
+
+
+def checked(value):
+    """For a product with a size or an argument, which only their values show to be small."""
+    fits = not isinstance(value, Number) or max(-value.low, value.high) < 2**30
+    assert fits, "an index or a loop's bound reaches 2**30"
+    return value
 
 
 def ordered(a, b, strictly):
@@ -142,13 +156,6 @@ def wrap(number, bits):
     return (number + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1)
 
 
-def elements(shape):
-    count = 1
-    for size in shape:
-        count *= size
-    return count
-
-
 def divide_among_cores(*counts):
     """Given the tiles along each axis, says for each whether the cores divide it. One is."""
     idle = [count % 2 / count for count in counts]
@@ -162,7 +169,7 @@ def wait_for_both(memory):
 
 def new_output(like, name, keep_values):
     """A result. It starts as a copy if the kernel reads it, or may leave some of it unwritten."""
-    size = elements(like.shape)
+    size = math.prod(like.shape)
     if size == 0:
         return like
     output = nl.ndarray(like.shape, dtype=like.dtype, buffer=nl.shared_hbm, name=name)
@@ -177,7 +184,7 @@ def new_output(like, name, keep_values):
 
 def own_copy(output, like):
     """Where the second core only repeats the first one's work, it does so on a copy of its own."""
-    if nl.program_id() == 0 or elements(like.shape) == 0:
+    if nl.program_id() == 0 or math.prod(like.shape) == 0:
         return output
     spare = nl.ndarray(like.shape, dtype=like.dtype, buffer=nl.private_hbm)
     nisa.dma_copy(dst=spare, src=like)
@@ -186,7 +193,7 @@ def own_copy(output, like):
 
 def each_tile(memory, body):
     """Calls `body(tile's shape, place)` in a loop over all of a memory. The cores take turns."""
-    size = elements(memory.shape)
+    size = math.prod(memory.shape)
     width = max(n for n in range(1, 513) if size % n == 0)
     rows = range(128 * nl.program_id(), 128 * nl.program_id() + 128)
 
@@ -197,7 +204,7 @@ def each_tile(memory, body):
 
 def second_sum(output, name):
     """Zeros for the second core to add to, since no addition in memory is atomic."""
-    if nl.num_programs() == 1 or elements(output.shape) == 0:
+    if nl.num_programs() == 1 or math.prod(output.shape) == 0:
         return output
     zeros = nl.ndarray(output.shape, dtype=output.dtype, buffer=nl.shared_hbm, name=name)
 
@@ -232,31 +239,33 @@ def needs(line, at, size):
     """
     low, high = ends(line.by)
     first, last = -(at // line.unit), high if size is None else (size - 1 - at) // line.unit
+    step = factor(line.by) or 1
+    first, last = -(-first // step) * step, last // step * step
     if max(first, low) > min(last, high):
         return None
-    return (first if first > low else None, last if last < high else None)
+    return (first if first > low else None, last if last + step <= high else None)
 
 
-def runs(lines, positions, least_step):
+def runs(lines, length, least_step):
     """Cuts positions into evenly spaced runs, each of which is wholly inside a memory or outside.
 
     Each line comes with its dimension's size and stride. A run is [start, count, offset, step,
     what it needs of each line].
     """
     found = []
-    for start, position in enumerate(positions):
+    for position in range(length):
         limits = [needs(line, line.fixed[position], size) for line, size, _ in lines]
         if None in limits:
             continue
         offset = sum(line.fixed[position] * stride for line, _, stride in lines)
-        if found and found[-1][0] + found[-1][1] == start and found[-1][4] == limits:
+        if found and found[-1][0] + found[-1][1] == position and found[-1][4] == limits:
             _, count, first, step, _ = run = found[-1]
             if count == 1 and offset - first >= least_step:
                 run[3] = step = offset - first
             if offset == first + count * step:
                 run[1] += 1
                 continue
-        found.append([start, 1, offset, 1, limits])
+        found.append([position, 1, offset, 1, limits])
     return found
 
 
@@ -277,59 +286,91 @@ def transfers(tile, memory, index, dims, tests, rows, least_step):
     `rows` adds an offset for each partition. What lies outside the memory is left out: by Python
     if it can tell, and else by an offset that makes the DMA skip it. Neither takes a branch.
     """
-    size = elements(memory.shape)
-    lines, origin = {dim: [] for dim in (None, *dims, *range(len(tile.shape)))}, 0
+    lines, moves = {dim: [] for dim in (None, *dims, *range(len(tile.shape)))}, []
     for n, (at, dim) in enumerate(zip((*index, *tests), dims)):
-        if not isinstance(at, Moved):
-            at = Moved([0], 1, at) if dim is None else Moved(at, 1, 0)
+        if dim is None:
+            at = Moved([0], 1, at) if isinstance(at, Number) else Moved([at], 1, 0)
+        elif not isinstance(at, Moved):
+            at = Moved(at, 1, 0)
+        elif not isinstance(at.by, Number):
+            at = Moved([x + at.unit * at.by for x in at.fixed], 1, 0)
         if n >= len(index):
             lines[dim].append((Moved([x - 1 for x in at.fixed], at.unit, at.by), None, 0))
         else:
-            stride = elements(memory.shape[n + 1 :])
+            stride = math.prod(memory.shape[n + 1 :])
             lines[dim].append((at, memory.shape[n], stride))
-            origin = at.by * (at.unit * stride) + origin
-    blocks = max([len(line.fixed) // 128 for line, _, _ in lines[0]], default=0)
-    found = []
-    for block in range(max(blocks, 1) if size else 0):  # The second dimension may count blocks.
-        part = tile[:, block] if blocks > 1 else tile
-        boxes = [([], inside(lines[None], run[4])) for run in runs(lines[None], [0], 0)]
-        for dim, length in enumerate(part.shape):
-            start = 128 * block * (dim == 0)
-            pieces = runs(lines[dim], range(start, start + length), least_step)
-            if dim == 0 and rows is not None:
-                pieces = [[0, length, 0, 1, []]]
-            pieces = [(run, inside(lines[dim], run[4])) for run in pieces]
-            boxes = [([*box, run], held + more) for box, held in boxes for run, more in pieces]
-        for box, held in boxes:
-            offset = origin + sum(run[2] for run in box)
-            for test in held:
-                offset = either(test, offset, size)
-            place = window(memory, [[step, count] for _, count, _, step, _ in box], offset, rows)
-            found.append((part[tuple(slice(run[0], run[0] + run[1]) for run in box)], place, held))
+            moves += [(at.by, at.unit * stride)] if isinstance(at.by, Number) else []
+    lanes = max([len(line.fixed) for line, _, _ in lines[0]], default=tile.shape[0])
+    boxes = [([], run[2], inside(lines[None], run[4])) for run in runs(lines[None], 1, 0)]
+    for dim, length in enumerate([lanes, *tile.shape[1 + (lanes > 128) :]]):
+        found = runs(lines[dim], length, least_step)
+        if dim == 0 and rows is not None:
+            found = [[0, length, 0, 1, []]]
+        pieces = [
+            (spans, offset, more)
+            for run, more in [(run, inside(lines[dim], run[4])) for run in found]
+            for spans, offset in in_blocks(*run[:4], dim == 0 and lanes > 128)
+        ]
+        boxes = [
+            (a + b, at + offset, held + more) for a, at, held in boxes for b, offset, more in pieces
+        ]
+    if not boxes or math.prod(memory.shape) == 0:
+        return []
+    # The device's offsets have 32 bits, so they count rows that are as long as they can be.
+    width = math.gcd(math.prod(memory.shape), *(step for _, step in moves)) if rows is None else 1
+    table = memory.reshape((math.prod(memory.shape) // width, width))
+    assert table.shape[0] < 2**31 - 1, "this access needs offsets of more than 32 bits"
+    origin, found = sum(by * (step // width) for by, step in moves), []
+    for spans, offset, held in boxes:
+        row = origin + offset // width
+        for test in held:
+            row = either(test, row, table.shape[0])
+        place = window(
+            table, [[step, count] for _, count, step in spans], row, offset % width, rows
+        )
+        found.append((tile[tuple(slice(start, start + n) for start, n, _ in spans)], place, held))
     return found
 
 
-def window(memory, pattern, offset, rows):
-    """A view of a memory's elements. One that starts past their end is skipped."""
-    column = memory.reshape((elements(memory.shape), 1))
-    if rows is None and isinstance(offset, Number):
-        return column.ap(pattern=pattern, scalar_offset=offset.scalar, indirect_dim=0)
+def in_blocks(start, count, offset, step, is_blocked):
+    """Cuts a run into boxes. Each has an offset, and (start, count, step) for its dimensions.
+
+    Rows beyond the 128 partitions take a second dimension, which counts blocks.
+    """
+    if not is_blocked:
+        return [([(start, count, step)], offset)]
+    found = []
+    while count:
+        block, lane = divmod(start, 128)
+        lanes = min(128 - lane, count)
+        blocks = count // 128 if lanes == 128 else 1
+        found.append(([(lane, lanes, step), (block, blocks, 128 * step)], offset))
+        taken = lanes * blocks
+        start, count, offset = start + taken, count - taken, offset + taken * step
+    return found
+
+
+def window(table, pattern, row, column, rows):
+    """A view of a table's elements. One that starts below its last row is skipped."""
+    if not isinstance(row, Number):
+        row, column = None, row * table.shape[1] + column
     if rows is None:
-        return memory.ap(pattern=pattern, offset=offset)
-    if isinstance(offset, Number):
+        scalar = None if row is None else row.scalar
+        return table.ap(pattern=pattern, offset=column, scalar_offset=scalar, indirect_dim=0)
+    if row is not None:
         moved = nl.ndarray(rows.shape, dtype=nl.int32, buffer=nl.sbuf)
-        spread(moved, offset)
+        spread(moved, row)
         nisa.tensor_tensor(dst=moved, data1=moved, data2=rows, op=nl.add)
-        rows, offset = moved, 0
+        rows = moved
     rows = rows.view(nl.uint32)
-    return column.ap(pattern=pattern, offset=offset, vector_offset=rows, indirect_dim=0)
+    return table.ap(pattern=pattern, offset=column, vector_offset=rows, indirect_dim=0)
 
 
 def load(dst, src, index, dims, tests=(), rows=None):
     """Reads a tile. Without `rows`, it has zeros where nothing is read. See `transfers`."""
     found = transfers(dst, src, index, dims, tests, rows, least_step=0)
-    sure = sum(elements(part.shape) for part, _, held in found if not held)
-    if rows is None and sure < elements(dst.shape):
+    sure = sum(math.prod(part.shape) for part, _, held in found if not held)
+    if rows is None and sure < math.prod(dst.shape):
         nisa.memset(dst=dst, value=0)
     for part, place, held in found:
         mode = nisa.oob_mode.skip if held or rows is not None else nisa.oob_mode.error
@@ -347,9 +388,11 @@ class Cache:
     """Keeps tiles in SBUF, by the steps of loops. The steps that find no room share a last slot."""
 
     def __init__(self, tiles, counts, room):
-        self.tiles, self.counts, self.slots = tiles, counts, min(elements(counts), room)
+        self.tiles, self.counts, self.slots = tiles, counts, min(math.prod(counts), room)
         self.filled, *self.kept = [
-            nl.ndarray((shape[0], self.slots + 1, elements(shape[1:])), dtype=dtype, buffer=nl.sbuf)
+            nl.ndarray(
+                (shape[0], self.slots + 1, math.prod(shape[1:])), dtype=dtype, buffer=nl.sbuf
+            )
             for shape, dtype in [((1, 1), nl.int32), *tiles]
         ]
         nisa.memset(dst=self.filled, value=0)
@@ -362,7 +405,7 @@ class Cache:
             slot = nisa.scalar_alu(data1=slot, data2=self.slots, op=nl.minimum)
 
         def part(tile):
-            pattern = [[elements(tile.shape[1:]), tile.shape[0]], [1, tile.shape[2]]]
+            pattern = [[math.prod(tile.shape[1:]), tile.shape[0]], [1, tile.shape[2]]]
             return tile.ap(pattern=pattern, scalar_offset=slot, indirect_dim=1)
 
         def fill():
