@@ -92,10 +92,7 @@ def test_operands_that_hardware_cannot_copy(losses, target, loss):
     found = losses(gemm, *operands("gather"), target=target)
     assert_are(found, rf"lw.read\(a, .* # {loss} .*'a'.*: the read is no rectangle")
     found = losses(gemm, *operands(depth=251), target=target)
-    kinds = [
-        f"{kind} .*'{x}'.* Pad K to a multiple of 8" for x in "ab" for kind in (loss, "Scalar")
-    ]
-    assert_are(found, *kinds)
+    assert_are(found, *(f"{loss} .*'{x}'.* Pad K to a multiple of 8" for x in "ab"))
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
@@ -116,7 +113,7 @@ def shift(x: lw.Memory[N], out: lw.Memory[M], by: int, index: lw.Const):
         (lambda i, by: i + by, torch.empty(64), "its tiles may start anywhere along N"),
         (lambda i, by: 3 * i, torch.empty(64), "neighbours in the tile are no neighbours along N"),
         (lambda i, by: i, torch.empty(128)[::2], "no dimension of it has stride 1"),
-        (lambda i, by: i, torch.empty(65)[1:], "its address, .* no multiple of 16 bytes"),
+        (lambda i, by: i, torch.empty(65)[1:], None),
     ],
 )
 def test_scalar_accesses_are_those_in_the_code(index, x, reason):

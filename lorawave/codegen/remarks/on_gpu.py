@@ -25,6 +25,11 @@ def remarks(allocation: Allocation, resources: Mapping[str, int]) -> Iterator[Re
     solution = allocation.solution
     copied = {g.args(x)[0] for x in solution.nodes if x.target is copy_async}
     copied |= {*solution.tma_loads, *solution.tma_stores}
+    for node in (x for x in solution.nodes if x.target in (ops.read, ops.write)):
+        forms = [solution.at[node]] if node.target is ops.write else solution.made[node]
+        layouts = (x for x in forms if isinstance(x, Layout))
+        if all(solution.boxes.unaligned(node, x, solution.target.wave) for x in layouts):
+            copied.add(node)
     yield from accesses.remarks(solution.boxes.ranges, solution.spec, True, copied)
     yield from _tensor_cores(solution)
     yield from _tma(solution) if solution.target.tma else _prefetching(solution)

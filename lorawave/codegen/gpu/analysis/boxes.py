@@ -7,14 +7,15 @@ from typing import NamedTuple
 from torch import fx
 
 from lorawave.codegen.abi import ALIGNMENT, Specialization
-from lorawave.codegen.gpu.analysis.layout import Tile
+from lorawave.codegen.gpu.analysis.layout import Layout, Tile
 from lorawave.codegen.gpu.analysis.products import sources
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
-from lorawave.dsl.types import f32, i32, i64
+from lorawave.dsl.types import f32, i1, i32, i64, union
 from lorawave.passes.ranges import INTERLEAVED, Linear, Ranges
 
 _MAX_RANK, _MAX_ROWS = 5, 256  # TMA's limits
+_LONGEST_RUN = 16  # Two have a bit for each element in one word.
 _LONGEST_FORESEEN = 256  # Elements of a row that the producer's warp reduces.
 
 
@@ -25,6 +26,14 @@ class Box(NamedTuple):
     origin: tuple[Linear, ...]
     dims: tuple[int, int]
     tile: Tile
+
+
+class Runs(NamedTuple):
+    """A thread holds `length` neighbours along `axis`, and so many `lanes` follow each other."""
+
+    axis: str
+    length: int
+    lanes: int
 
 
 class Boxes:
@@ -51,6 +60,28 @@ class Boxes:
         steps = {self.ranges.step(indices[minor].at, x) for x in ops.axes(indices[minor].at)}
         found = next((n for n in (1, *INTERLEAVED) if n in steps), 1)
         return 1 if g.name(memory) in self.written else found
+
+    def unaligned(self, access: fx.Node, layout: Layout, wave: int) -> Runs | None:
+        """The runs of a read or a write that vectors serve, though its memory is not aligned."""
+        memory, indices = g.args(access)[:2]
+        (minor, aligned, _), dtype = self.spec.storage[g.name(memory)], ops.dtype(memory)
+        if aligned or minor is None or access.target is ops.atomic_add or dtype in (i1, i64):
+            return None
+        if len(self.ranges.form(indices[minor].at).within_tile().terms) > 1:
+            return None  # A diagonal's elements are read only once.
+        others = union(*(ops.axes(x.at) for dim, x in enumerate(indices) if dim != minor))
+        held = layout.count(union(others, ops.axes(indices[minor].at)), self.program.extents)
+        for axis in (x for x in ops.axes(indices[minor].at) if x not in others):
+            length, lanes = min(layout.run(axis, self.program.extents[axis]), _LONGEST_RUN), 1
+            while lanes < wave and layout.bits[lanes.bit_length() - 1] == (axis, length * lanes):
+                lanes *= 2
+            # Shifting pays over enough elements. A write also shuffles, and stores its ends singly.
+            writes = access.target is ops.write
+            worth = length >= 4 and held >= (16 if writes and length < 8 else 8)
+            worth &= not writes or lanes >= 4
+            if worth and self.ranges.step(indices[minor].at, axis) == 1:
+                return Runs(axis, length, lanes)
+        return None
 
     def box(self, access: fx.Node) -> Box | None:
         memory, indices = g.args(access)[:2]

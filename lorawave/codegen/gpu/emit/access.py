@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
+from lorawave.codegen.gpu.analysis.boxes import Runs
 from lorawave.codegen.gpu.analysis.layout import Layout, Offsets
 from lorawave.codegen.gpu.emit.elements import Element, Shifted, literal, shifted
 from lorawave.codegen.gpu.emit.shared import SharedTile, access_type, packed, unpacked, widest
+from lorawave.codegen.gpu.emit.unaligned import UnalignedRun
 from lorawave.codegen.gpu.emit.workgroup import Fragment, Workgroup
 from lorawave.codegen.gpu.solve import spanned
 from lorawave.codegen.gpu.vendors.nvidia import ptx
@@ -84,6 +86,26 @@ class Access:
                 offset,
                 group.ir.every([owns, guard]),
             )
+
+    def read_unaligned(self, runs: Runs) -> Fragment:
+        found = dict[Offsets, Element]()
+        for run, keys, wanted in self._unaligned(runs):
+            found |= zip(keys, run.read(wanted, self.checked[self.storage.minor or 0]))
+        return Fragment(
+            self.axes, self.dtype, self.layout, {key: found[key] for key in self.positions}
+        )
+
+    def write_unaligned(self, runs: Runs, value: Fragment, mask: Fragment) -> None:
+        ir, group = self.group.ir, self.group
+        for run, keys, wanted in self._unaligned(runs):
+            tests = defaultdict[Value | None, int](int, {group.owns(self.layout): -1})
+            for n, key in enumerate(keys):
+                if not literal(kept := mask.at(self.positions[key])):
+                    tests[group.elements.value(kept)] |= 1 << n
+            for test, bits in tests.items():
+                if test is not None:
+                    wanted = ir.select(test, wanted, ir.op("arith.andi", wanted, ~bits))
+            run.write([value.at(self.positions[key]) for key in keys], wanted, runs.lanes)
 
     def atomic_add(self, value: Fragment, mask: Fragment) -> None:
         group, owns = self.group, self.group.owns(self.layout)
@@ -169,6 +191,30 @@ class Access:
                     self.group.ir.every(tests),
                     keys,
                 )
+
+    def _unaligned(self, runs: Runs) -> Iterator[tuple[UnalignedRun, list[Offsets], Value]]:
+        """Each run, its elements, and a bit for each of them that is in range."""
+        ir, minor, n = self.group.ir, self.storage.minor or 0, self.axes.index(runs.axis)
+        self.buffer = None  # A vector may begin before the memory, and so outside its buffer.
+        for key in (key for key in self.positions if key[n] % runs.length == 0):
+            row = [self._index(dim, key) for dim in range(len(self.dims))]
+            first, wanted = row[minor], ir.constant((1 << runs.length) - 1, "i32")
+            if self.checked[minor]:
+                at = self.group.elements.value(first)
+                size = ir.resize(self.group.arguments.size(self.dims[minor]), at.type)
+                ends = (ir.op("arith.maxsi", ir.sub(end, at), 0) for end in (0, size))
+                low, high = (ir.resize(ir.op("arith.minsi", x, runs.length), "i32") for x in ends)
+                below = ir.add(ir.op("arith.shli", 1, high), -1)
+                wanted = ir.op("arith.andi", below, ir.op("arith.shli", -1, low))
+            tests = [
+                self._in_range(d, x, 0) for d, x in enumerate(row) if self.checked[d] and d != minor
+            ]
+            wanted = ir.select(inside, wanted, 0) if (inside := ir.every(tests)) else wanted
+            row[minor] = Shifted(first.base, first.offset % runs.length, first.dtype)
+            offset = (first.offset - row[minor].offset) * self.dtype.itemsize
+            run = UnalignedRun(self.group, self.dtype, runs.length, self._address(row), offset)
+            keys = [(*key[:n], key[n] + step, *key[n + 1 :]) for step in range(runs.length)]
+            yield run, keys, wanted
 
     def _in_range(self, dim: int, index: Shifted, along: int) -> Value:
         ir = self.group.ir

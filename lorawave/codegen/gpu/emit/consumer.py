@@ -124,9 +124,11 @@ class Consumer(Emitter):
         value, mask = self.fragment(source, layout), self.fragment(condition, layout)
 
         def by_threads() -> None:
-            getattr(self.access(node, layout), g.op(node).name)(
-                value, self.fragment(condition, layout)
-            )
+            access, kept = self.access(node, layout), self.fragment(condition, layout)
+            if runs := self.solution.boxes.unaligned(node, layout, self.group.target.wave):
+                access.write_unaligned(runs, value, kept)
+            else:
+                getattr(access, g.op(node).name)(value, kept)
 
         def at_edge() -> None:
             """With indices of its own, or their tests would be hoisted into every tile's path."""

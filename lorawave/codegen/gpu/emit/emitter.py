@@ -116,6 +116,8 @@ class Emitter(abc.ABC):
     def compute(self, node: fx.Node, layout: Layout) -> Fragment:
         """A node whose elements come from the operands' in the same place, or in the same wave."""
         if node.target is ops.read:
+            if runs := self.solution.boxes.unaligned(node, layout, self.group.target.wave):
+                return self.access(node, layout).read_unaligned(runs)
             return self.access(node, layout).read(self.solution.boxes.step(node))
         if node.target is ops.cumsum:
             return Scan(self.group, node, self.fragment(g.args(node)[0], layout)).finish()

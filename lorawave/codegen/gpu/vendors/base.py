@@ -106,9 +106,16 @@ class Vendor(Arithmetic, abc.ABC):
 
     def exchange(self, value: Value, lanes: int, wave: int) -> Value:
         """The 32-bit `value` of the lane whose number differs in the bits `lanes`."""
+        return self._shuffle("xor", value, self.ir.constant(lanes, "i32"), wave)
+
+    def fetch(self, value: Value, lane: Value, wave: int) -> Value:
+        """The 32-bit `value` of that lane."""
+        return self._shuffle("idx", value, lane, wave)
+
+    def _shuffle(self, mode: str, value: Value, lane: Value, wave: int) -> Value:
         ir, result = self.ir, self.ir.fresh(value.type)
-        operands = f"{value}, {ir.constant(lanes, 'i32')}, {ir.constant(wave, 'i32')}"
-        ir.statement(f"{result}, {ir.fresh('i1')} = gpu.shuffle xor {operands} : {value.type}")
+        operands = f"{value}, {lane}, {ir.constant(wave, 'i32')}"
+        ir.statement(f"{result}, {ir.fresh('i1')} = gpu.shuffle {mode} {operands} : {value.type}")
         return result
 
     def barrier(self, memory_too: bool) -> None:

@@ -234,6 +234,10 @@ class Nvidia(Vendor):
             self.ir, "shfl.sync.bfly.b32 %out, %0, %1, 31, -1;", value, lanes, results=[value.type]
         )[0]
 
+    def fetch(self, value: Value, lane: Value, wave: int) -> Value:
+        text = "shfl.sync.idx.b32 %out, %0, %1, 31, -1;"
+        return ptx(self.ir, text, value, lane, results=[value.type])[0]
+
     def barrier(self, memory_too: bool) -> None:
         if self.consumers:
             ptx(self.ir, "bar.sync 1, %0;", self.consumers)

@@ -1,0 +1,117 @@
+"""Aligned vector accesses to rows that may start anywhere, such as those of odd length.
+
+A thread's run of neighbours then straddles aligned vectors. A read loads all of those, and shifts
+their bytes into place:
+
+    memory     |a b c d|e f g h|i j k l|
+    threads       b c d e, f g h i           each loads two vectors, and drops one element in front
+
+A write shifts the other way, after taking the start of the next lane's run. What fills no whole
+vector, at the ends of a wave's share or of the row or beside a masked element, is stored singly.
+Which elements take part is a set of bits, the lowest for the run's first.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from lorawave.codegen.gpu.emit.elements import Element
+from lorawave.codegen.gpu.emit.shared import access_type, packed, unpacked, widest
+from lorawave.codegen.gpu.emit.workgroup import Workgroup
+from lorawave.codegen.mlir.ir import Value
+
+
+class UnalignedRun:
+    """`length` neighbours from `address + offset` on. The offset is a multiple of their bytes."""
+
+    def __init__(
+        self, group: Workgroup, dtype: torch.dtype, length: int, address: Value, offset: int
+    ) -> None:
+        self.group, self.ir, self.dtype, self.length = group, group.ir, dtype, length
+        self.address, self.offset = address, offset
+        self.count = min(widest(dtype), length)  # In a vector.
+        self.width, self.vectors = self.count * dtype.itemsize, length // self.count
+
+    def read(self, wanted: Value, cut: bool) -> list[Element]:
+        """Loads only vectors that hold a `wanted` element. In a `cut` run, the others are 0."""
+        ir, skew = self.ir, self._skew(self.address)
+        start = ir.sub(self.address, ir.resize(skew, "i64", signed=False))
+        needed, words = ir.op("arith.shli", wanted, ir.div(skew, self.dtype.itemsize)), []
+        for n in range(self.vectors + 1):
+            guard = ir.compare("ne", ir.op("arith.andi", needed, self._bits(n)), 0)
+            kind, count = access_type(self.dtype, self.count)
+            words += self.group.vendor.load(start, self.offset + n * self.width, kind, count, guard)
+        words = self._shifted(words, skew)
+        if cut:
+            whole = ir.compare("eq", wanted, (1 << self.length) - 1)
+            words = ir.branch(whole, lambda: words, lambda: self._zeroed(words, wanted))
+        return unpacked(self.group.elements, words, self.dtype, self.length)
+
+    def write(self, run: Sequence[Element], wanted: Value, lanes: int) -> None:
+        """So many `lanes` in a row hold runs that follow each other."""
+        ir, group, size = self.ir, self.group, self.dtype.itemsize
+        place = ir.op("arith.andi", group.thread, lanes - 1)
+
+        def neighbour(value: Value, step: int) -> Value:
+            lane = ir.op("arith.andi", ir.add(group.thread, step), group.target.wave - 1)
+            return group.vendor.fetch(value, lane, group.target.wave)
+
+        def bits_of_neighbour(bits: Value, step: int) -> Value:
+            exists = ir.compare("ult", ir.add(place, step), lanes)
+            return ir.select(exists, neighbour(bits, step), 0)
+
+        own, skew = packed(group.elements, run, self.dtype), self._skew(ir.sub(0, self.address))
+        start, each = ir.add(self.address, ir.resize(skew, "i64", signed=False)), self.width // 4
+        words = self._shifted([*own, *(neighbour(x, 1) for x in own[:each])], skew)
+        following = ir.op("arith.shli", bits_of_neighbour(wanted, 1), self.length)
+        ready = ir.op("arith.shrui", ir.op("arith.ori", wanted, following), ir.div(skew, size))
+        done = ir.constant(0, "i32")
+        for n in range(self.vectors):
+            whole = ir.compare("eq", ir.op("arith.andi", ready, self._bits(n)), self._bits(n))
+            group.vendor.store(words[n * each :][:each], start, self.offset + n * self.width, whole)
+            done = ir.select(whole, ir.op("arith.ori", done, self._bits(n)), done)
+        done = ir.op("arith.shli", done, ir.div(skew, size))
+        earlier = ir.op("arith.shrui", bits_of_neighbour(done, -1), self.length)
+        left = ir.op(
+            "arith.andi", wanted, ir.op("arith.xori", ir.op("arith.ori", done, earlier), -1)
+        )
+        with ir.when(ir.compare("ne", left, 0)):
+            for n, element in enumerate(unpacked(group.elements, own, self.dtype, self.length)):
+                single = packed(group.elements, [element], self.dtype)
+                group.vendor.store(single, self.address, self.offset + n * size, self._has(left, n))
+
+    def _skew(self, address: Value) -> Value:
+        return self.ir.op("arith.andi", self.ir.resize(address, "i32"), self.width - 1)
+
+    def _bits(self, vector: int) -> int:
+        return (1 << self.count) - 1 << vector * self.count
+
+    def _has(self, bits: Value, n: int) -> Value:
+        return self.ir.compare("ne", self.ir.op("arith.andi", bits, 1 << n), 0)
+
+    def _shifted(self, words: list[Value], skew: Value) -> list[Value]:
+        """A run's words, from those of one more vector with `skew` bytes too many in front."""
+        ir, join = self.ir, self.group.vendor.join
+        for step in (n for n in (2, 1) if 4 * n < self.width):
+            moves = self._has(skew, step + 1)
+            words = [ir.select(moves, later, x) for x, later in zip(words, words[step:])]
+        if self.dtype.itemsize == 4:
+            return words[:-1]
+        count = ir.resize(ir.mul(ir.op("arith.andi", skew, 3), 8), "i64", signed=False)
+        pairs = map(join, words, words[1:])
+        return [ir.resize(ir.op("arith.shrui", pair, count), "i32") for pair in pairs]
+
+    def _zeroed(self, words: Sequence[Value], wanted: Value) -> list[Value]:
+        ir, each, bits = self.ir, 4 // self.dtype.itemsize, 8 * self.dtype.itemsize
+
+        def kept(word: Value, n: int) -> Value:
+            others = ~((1 << bits) - 1 << n % each * bits)
+            cleared = 0 if each == 1 else ir.op("arith.andi", word, others)
+            return ir.select(self._has(wanted, n), word, cleared)
+
+        return [
+            functools.reduce(kept, range(n * each, (n + 1) * each), x) for n, x in enumerate(words)
+        ]
