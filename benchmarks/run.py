@@ -29,7 +29,7 @@ import torch
 from layers import int4, output, qkv
 from measure import BRIEF_TIME, COMPILE, HOST, MEMORY, Result, Row, measure
 from overheads import attention_launch, cold_compile
-from workloads import attention, decoding, dense_attention, float8_gemm, gemm, lora, loss
+from workloads import attention, decoding, dense_attention, float8_gemm, gemm, lora, loss, odd_rows
 
 import lorawave as lw
 
@@ -127,6 +127,7 @@ ROWS = [
     projection_row("output", True, False, None),
     projection_row("output", True, True, None),
     Row("cuda", "GEMM 8192x8192x8192", 1.05, partial(gemm, size=8192)),
+    Row("cuda", "odd rows 8192x50257", None, partial(odd_rows, shape=(8192, 50257))),
     Row("cuda", "float8 GEMM 8192x8192x8192", 1.05, partial(float8_gemm, size=8192)),
     Row(
         "cuda",

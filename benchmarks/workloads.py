@@ -234,6 +234,23 @@ def gemm(device: str, size: int, alone: bool = False) -> Workload:
     return Workload({"lorawave": ours, **peers}, lambda: (ours(), a @ b.T))
 
 
+def odd_rows(device: str, shape: tuple[int, int]) -> Workload:
+    """An elementwise kernel on rows of odd length. Its yardstick has them one element shorter."""
+    M, N = lw.symbols("M N")
+
+    @lw.kernel([lw.WorkgroupConstraint(N), lw.WorkgroupConstraint(M)])
+    def double(x: lw.Memory[M, N], y: lw.Memory[M, N]) -> None:
+        lw.write(2 * lw.read(x), y)
+
+    def call(x: Tensor, y: Tensor) -> Tensor:
+        double(x, y)
+        return y
+
+    x = torch.randn(shape, device=device, dtype=_dtype(device))
+    ours, even = (partial(call, z, torch.empty_like(z)) for z in (x, x[:, 1:].contiguous()))
+    return Workload({"lorawave": ours, "aligned rows": even}, lambda: (ours(), 2 * x))
+
+
 def float8_gemm(device: str, size: int) -> Workload:
     """The same kernel on float8 operands."""
     kernel = runpy.run_path(str(PLAYGROUND / "gemm.py"))["gemm"]

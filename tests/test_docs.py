@@ -1,6 +1,9 @@
 """Runs the Python examples of the docs. A page's examples share one scope, in order."""
 
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -53,6 +56,34 @@ def test_examples_run_in_the_interpreter(name):
     with lw.emulate("interpreter") as launched:
         run(ROOT / "docs" / f"{name}.md")
     assert launched
+
+
+def shell(command, folder):
+    """As a user would, with the environment's programs on the path."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    options = {"cwd": folder, "env": os.environ | {"PATH": path}, "text": True}
+    return subprocess.run(command, shell=True, capture_output=True, **options)
+
+
+@pytest.mark.full
+def test_iree_runs_the_saved_file_as_shown(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run(page := ROOT / "docs" / "language.md")
+    shown = re.search(r"(?s)```sh\n(iree-run-module.*?)```\s*It prints `(.*?)`", page.read_text())
+    done = shell(shown[1], tmp_path)
+    assert shown[2] in done.stdout, done.stderr
+
+
+@pytest.mark.full
+def test_a_lit_test_works_outside_the_repository(tmp_path):
+    pytest.importorskip("lit.main")
+    text = (ROOT / "docs" / "debugging.md").read_text()
+    for name, source in re.findall(r"(?s)```py\n# (\S+\.py)\n(.*?)```", text):
+        (tmp_path / name).write_text(source)
+    done = shell("lit -v .", tmp_path)
+    assert "PASS: kernels :: double.py" in done.stdout, done.stdout + done.stderr
+    (tmp_path / "double.py").write_text(source.replace("st.global.v4", "wgmma"))
+    assert "FAIL: kernels :: double.py" in shell("lit .", tmp_path).stdout
 
 
 def test_the_reference_names_everything_public():
