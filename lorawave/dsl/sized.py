@@ -19,7 +19,7 @@ from lorawave.dsl.errors import DefinitionError
 
 Rule: TypeAlias = int | str | Sequence[Any]  # A number, an axis, or an op with two rules.
 
-_LARGEST = 1 << 60
+LARGEST = 1 << 60
 _FOLDS = {sympy.Mul: "mul", sympy.Mod: "mod", sympy.Min: "minimum", sympy.Max: "maximum"}
 _OPS: dict[str, tuple[str, Callable[[int, int], int]]] = {
     "add": ("({0} + {1})", operator.add),
@@ -59,7 +59,7 @@ def rule_of(size: Any) -> Rule:
     def visit(e: Any) -> Rule:
         if e.is_Symbol:
             return e.name
-        if e.is_Integer and abs(e) <= _LARGEST:
+        if e.is_Integer and abs(e) <= LARGEST:
             return int(e)
         if e.is_Add:
             first, *rest = sorted(e.as_ordered_terms(), key=lambda x: x.could_extract_minus_sign())

@@ -16,7 +16,7 @@ from torch import Tensor
 from lorawave.codegen.abi import ALIGNMENT, NEAR_BYTES, Specialization, Storage
 from lorawave.dsl.errors import ArgumentError
 from lorawave.dsl.graph import MOST_NUMBERED, SMALL, Blocks, Program
-from lorawave.dsl.sized import Rule, size_of, sources, spelled
+from lorawave.dsl.sized import LARGEST, Rule, size_of, sources, spelled
 from lorawave.dsl.types import DTYPE_NAMES, DTYPES, MemoryType, i64, show_axes, wrap
 from lorawave.runtime import neuron
 from lorawave.runtime.private import holds_its_values
@@ -78,6 +78,10 @@ class Interface:
         for axis, rule in self.rules.items():
             if sizes.setdefault(axis, size := size_of(rule, sizes)) != size:
                 raise self._broken_rule(axis, sizes, tensors)
+            if size > LARGEST:
+                raise ArgumentError(
+                    f"In '{self.name}', {axis} would be {size}, which is over 2**60."
+                )
         for name in self.written:
             layout = zip(tensors[name].shape, tensors[name].stride())
             if any(n > 1 and step == 0 for n, step in layout) and tensors[name].numel():

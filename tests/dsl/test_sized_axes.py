@@ -135,6 +135,31 @@ def test_a_tensor_must_have_the_size():
         pairs(x, gated, torch.ones(2, 4, 3))
 
 
+def test_a_size_has_a_limit():
+    @lw.kernel([TilingConstraint(T)], sizes={T: N**4})
+    def long(x: Memory[N]):
+        lw.iterate(T)(lambda: lw.write(1, x, {N: lw.self_index(T)}))
+
+    with pytest.raises(ArgumentError, match=r"T would be 1\d+, which is over 2\*\*60"):
+        long(torch.empty(100000))
+
+
+@pytest.mark.full
+def test_an_exported_module_follows_dynamic_sizes(tmp_path):
+    total = lw.function(paged, outputs={"out": "cache"})
+
+    class Paged(torch.nn.Module):
+        def forward(self, table, cache):
+            return total(table, cache)
+
+    calls = [paged_call(pages, 16, torch.empty(0)) for pages in (7, 2, 30)]
+    free = {1: torch.export.Dim("pages")}
+    exported = lw.export(Paged(), *calls[0][0][:2], dynamic_shapes=(free, None))
+    exported.save(path := tmp_path / "paged.vmfb")
+    found = stock_runtime.run(path, "main", [x[:2] for x, _ in calls], "local-task")
+    assert_equal(found, [x for _, x in calls])
+
+
 @pytest.mark.parametrize(
     ("sizes", "message"),
     [
