@@ -70,6 +70,8 @@ class Lifted:
         self.stores: list[Store] = []
         self._new: dict[fx.Node, Any] = {}
         self._loops: list[_Loop] = []
+        # For a tile that a stepped loop carried along its own axis: that axis, and its reduction.
+        self._gathered: dict[tuple[fx.Node, ops.Op], tuple[str, fx.Node]] = {}
         self._guards: Nodes = ()
         self._hints: Nodes = ()
         parameters = [
@@ -166,6 +168,8 @@ class Lifted:
                 return b.spread(new[0], self._whole(new[1]))
             case ops.reduce:
                 value, combine, over = new
+                if (found := self._gathered.get((value, combine))) and found[0] in over:
+                    value, over = found[1], t.without(over, found[:1])
                 value = self._inside(value, over, ops.identity(combine, ops.dtype(value)))
                 return b.folded(value, combine, over, self._hints)
             case ops.cumsum if new[1] in self.stepped or new[1] in self.program.held:
@@ -266,21 +270,39 @@ class Lifted:
         ]
         updates, results = self._region(body, before), []
         b.location = line
+        used = (x for x in t.cone(*inits, *updates) if x.target in (ops.read, t.unknown))
+        sources = [x for x in used if x not in before]
         for init, old, new in zip(inits, before, updates):
             combine, terms = self._terms(old, new)
-            if combine is None or loop.axis in ops.axes(init) or set(before) & set(t.cone(*terms)):
-                self.recurrent.add(loop.axis)
-                kind = TileType(t.without(ops.axes(new), steps), ops.dtype(new))
-                sources = (x for x in t.cone(*inits, *updates) if x.target in (ops.read, t.unknown))
-                own = (x for x in sources if x not in before)
-                results.append(b.emit(t.unknown, kind, why, False, *own))
+            plain = combine is not None and set(before).isdisjoint(t.cone(*terms))
+            if combine and plain and loop.axis not in ops.axes(init):
+                results.append(self._total(combine, init, terms, loop.runs, steps))
                 continue
-            total = b.converted(init, ops.dtype(terms[0])) if terms else init
-            for term in terms:
-                term = b.masked(term, loop.runs, ops.identity(combine, ops.dtype(term)))
-                total = b.emit(combine, total, b.folded(term, combine, steps, self._hints))
-            results.append(b.converted(total, ops.dtype(init)))
+            kind = TileType(t.without(ops.axes(new), steps), ops.dtype(new))
+            results.append(
+                b.emit(t.unknown, kind, why, False, *sources, b.constant(len(b.graph.nodes), i64))
+            )
+            start = g.literal(init)
+            if combine and plain and start is not None and (start == 0 or combine is not ops.add):
+                own = self._whole([loop.axis])
+                total = self._total(combine, g.bare(init), terms, loop.valid, own)
+                self._gathered[results[-1], combine] = (
+                    loop.axis,
+                    b.spread(total, t.without(kind.axes, own)),
+                )
+            else:
+                self.recurrent.add(loop.axis)
         return results
+
+    def _total(
+        self, combine: ops.Op, init: fx.Node, terms: list[fx.Node], valid: Nodes, over: Axes
+    ) -> fx.Node:
+        b = self.b
+        total = b.converted(init, ops.dtype(terms[0])) if terms else init
+        for term in terms:
+            term = b.masked(term, valid, ops.identity(combine, ops.dtype(term)))
+            total = b.emit(combine, total, b.folded(term, combine, over, self._hints))
+        return b.converted(total, ops.dtype(init))
 
     def _terms(self, old: fx.Node, new: fx.Node) -> tuple[ops.Op | None, list[fx.Node]]:
         """How a step changes a carried value, if it only combines it with other terms."""

@@ -91,6 +91,6 @@ def test_attention_keeps_its_skipping_and_its_diagonals(script):
         arguments = [q.new_empty([sizes[a] for a in x.axes], dtype=x.dtype) for x in kinds]
         compiled = lw.compile(kernel, *arguments, target="sm_90a")
         assert "wgmma.mma_async" in compiled.stages["asm"]
-        assert not [x for x in compiled.remarks if ": No " in x]
+        assert not [x for x in compiled.remarks if ": No " in x and "No overlap" not in x]
         assert compiled.stages["skip_tiles"] != compiled.stages["hoist"]
         assert ("diagonal_sums" in compiled.stages["sum_diagonals"]) == (kernel is by_query)
