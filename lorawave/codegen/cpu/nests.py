@@ -73,7 +73,7 @@ class Nests:
 
         def body(position: Value, carried: list[Value]) -> list[Value]:
             if backwards:
-                last = ir.mul(ir.div(ir.sub(ir.value(length, "i64"), 1), width), width)
+                last = ir.mul(ir.div(ir.add(ir.value(length, "i64"), -1), width), width)
                 position = ir.sub(last, position)
             inner = point.moved(axis, position)
             if axis == along:
