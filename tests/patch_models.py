@@ -63,8 +63,10 @@ def base_model(kind, implementation=None, **settings):
         implementation = "eager"
     tokens = dict(vocab_size=VOCABULARY, pad_token_id=0, bos_token_id=1, eos_token_id=1)
     settings = sizes | tokens | dict(decoder_start_token_id=0) | _SPECIAL.get(kind, {}) | settings
-    if kind == "falcon":  # It works this out.
-        del settings["head_dim"]
+    if kind == "falcon":
+        del settings["head_dim"]  # It works this out.
+        if not hasattr(transformers.models.falcon.modeling_falcon, "ALL_ATTENTION_FUNCTIONS"):
+            pytest.skip("This Falcon bypasses the attention interface.")
     config = transformers.AutoConfig.for_model(kind, **settings)
     auto = transformers.AutoModelForCausalLM
     if config.is_encoder_decoder:

@@ -100,7 +100,8 @@ def _is_table(bias: Any) -> bool:
 
 
 def _mpnet(module: Any, attend: Attend, given: Given) -> Any:
-    x, bias = given["hidden_states"], given.get("position_bias")
+    x: Tensor = given["hidden_states"]
+    bias: Any = given.get("position_bias")
     q, k, v = (_heads(f(x), module.attention_head_size) for f in (module.q, module.k, module.v))
     bias = ops.T5Bias(bias, bidirectional=True) if _is_table(bias) else bias
     settings = _settings(given["attention_mask"], q, None, _chance(module.dropout))
