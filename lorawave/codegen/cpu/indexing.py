@@ -8,9 +8,10 @@ from lorawave.codegen import abi
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.types import is_integer
-from lorawave.passes.ranges import INTERLEAVED, Ranges
+from lorawave.passes.ranges import INTERLEAVED, Linear, Ranges
 
 _CHEAP_OPS = 8
+TABLE = 16  # So many elements are looked up in registers.
 LONGEST_FUSION = 80  # Tiles that one nest computes from each other. The emitter recurses on them.
 
 
@@ -29,13 +30,35 @@ class Indexing:
             if g.is_tile(node) and ops.axes(node):
                 self._classify(node)
 
-    def run_step(self, access: fx.Node, axis: str) -> int | None:
+    def run_step(self, access: fx.Node, axis: str) -> float | None:
         """The step in memory along `axis`, if whole vectors can reach its elements."""
         memory, indices = g.args(access)[:2]
         moving = [dim for dim, index in enumerate(indices) if axis in ops.axes(index.at)]
         minor = self.spec.storage[g.name(memory)].minor
-        step = self.ranges.step(indices[minor].at, axis) if moving == [minor] else None
-        return step if step == 1 or (step in INTERLEAVED and access.target is ops.read) else None
+        if moving != [minor]:
+            return None
+        step = self.ranges.step(indices[minor].at, axis)
+        if step == 1 or access.target is not ops.read:
+            return 1 if step == 1 else None
+        return step if step in INTERLEAVED else self._fraction(indices[minor].at, axis)
+
+    def _fraction(self, index: fx.Node, axis: str) -> float | None:
+        """1 / n for `i // n`, if a vector starts with the first of n lanes that share an element."""
+        terms = [(x, n) for x, n in self.ranges.form(index).terms.items() if axis in ops.axes(x)]
+        if [(x.target, n) for x, n in terms] != [(ops.shr, 1)]:
+            return None
+        position, shift = g.args(terms[0][0])
+        n, form = 2 ** (g.literal(shift) or 0), self.ranges.form(position)
+        along = Linear({x: k for x, k in form.terms.items() if axis in ops.axes(x)})
+        runs = self.ranges.step(position, axis) == 1 and (form - along).is_multiple(n)
+        return 1 / n if runs and n in INTERLEAVED else None
+
+    def is_lookup(self, read: fx.Node) -> bool:
+        """Whether it can reach only the first `TABLE` elements of a vector of 32-bit ones."""
+        memory, (index, *others) = g.args(read)[:2]
+        dense = not others and self.spec.storage[g.name(memory)].minor == 0
+        low, high = self.ranges.interval(index.at)
+        return dense and ops.dtype(read).itemsize == 4 and 0 <= low <= high < TABLE
 
     def _classify(self, node: fx.Node) -> None:
         tiles = tile_operands(node)

@@ -2,7 +2,8 @@
 
 A run of neighbours is one plain vector access when all of it is in range, which scalar arithmetic
 decides, and a masked one otherwise. A read of every second or fourth element loads the run that
-they lie in. Any other vector is gathered or scattered.
+they lie in, and one that repeats each element loads a shorter run. A small table is loaded whole,
+and permuted. Any other vector is gathered or scattered.
 """
 
 from __future__ import annotations
@@ -11,10 +12,11 @@ from collections.abc import Callable, Sequence
 
 from torch import fx
 
+from lorawave.codegen.cpu.indexing import TABLE
 from lorawave.codegen.cpu.nests import Evaluate, Nests, Point, lane_numbers, shuffle, splat
 from lorawave.codegen.cpu.scratch import element_pointer, from_memory, to_memory
 from lorawave.codegen.mlir.arguments import Arguments
-from lorawave.codegen.mlir.ir import Value, memory_type
+from lorawave.codegen.mlir.ir import Value, element_type, memory_type
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 
@@ -31,8 +33,9 @@ class Memory:
     def read(self, node: fx.Node, point: Point) -> Value:
         ir, dtype = self.ir, ops.dtype(node)
         step, phase = self._stepping(node, point)
-        width = point.width and point.width * (step or 1)
-        zero = splat(ir, ir.constant(0, memory_type(dtype)), width)
+        width = point.width and int(point.width * (step or 1))
+        looks_up = width and not step and self.nests.plan.indexing.is_lookup(node)
+        zero = splat(ir, ir.constant(0, memory_type(dtype)), TABLE if looks_up else width)
 
         def load(pointer: Value, mask: Value | None) -> list[Value]:
             if mask is None:
@@ -40,18 +43,32 @@ class Memory:
             name = "gather" if pointer.type.startswith("vector") else "load"
             return [ir.effect(_masked(name, [pointer, mask, zero], zero.type), zero.type)]
 
+        if looks_up:
+            return from_memory(ir, self._looked_up(node, point, load), dtype)
         (found,) = self._access(node, point, load, [zero])
         if width and width != point.width:
-            found = shuffle(ir, found, found, range(phase, width, step))
+            picks = [phase + int(lane * step) for lane in range(point.width or 0)]
+            found = shuffle(ir, found, found, picks)
         return from_memory(ir, found, dtype)
 
-    def _stepping(self, node: fx.Node, point: Point) -> tuple[int, int]:
+    def _looked_up(self, node: fx.Node, point: Point, load: Access) -> Value:
+        """LLVM makes one permutation of these lanes."""
+        ir, (memory, (index,)) = self.ir, g.args(node)
+        pointer = ir.pointer(self.arguments.address(g.name(memory)), 0)
+        limits = ir.constant(0, "i64"), self.arguments.size(ops.axes(memory)[0])
+        (table,) = self._run(Point(width=TABLE), pointer, None, limits, load)
+        places, kind = ir.resize(self.evaluate(index.at, point), "i32"), element_type(table.type)
+        picks = (ir.extract(places, lane) for lane in range(point.width or 0))
+        texts = (f"llvm.extractelement {table}[{pick} : i32] : {table.type}" for pick in picks)
+        return ir.vector([ir.pure(text, kind) for text in texts])
+
+    def _stepping(self, node: fx.Node, point: Point) -> tuple[float, int]:
         """The step between the lanes' elements, or 0 for no run, and their place in a step."""
         indexing = self.nests.plan.indexing
         if point.along is None or not (step := indexing.run_step(node, point.along)):
             return 0, 0
         (index,) = (x.at for x in g.args(node)[1] if point.along in ops.axes(x.at))
-        return step, indexing.ranges.form(index).constant % step
+        return step, int(indexing.ranges.form(index).constant % step)
 
     def store(self, node: fx.Node, point: Point) -> None:
         """A `write`, or at a scalar point an `atomic_add`."""
@@ -90,7 +107,7 @@ class Memory:
             at = ir.resize(self.evaluate(index.at, point if width else first), "i64")
             size, stride = arguments.size(axis), arguments.stride(name, dim)
             at = ir.add(at, -phase) if moves else at
-            if (index.checked or run > 1) and moves and run:
+            if (index.checked or run != 1) and moves and run:
                 limits = ir.sub(0, at), ir.sub(size, at)
             elif index.checked:
                 tests.append(ir.compare("ult", at, splat(ir, size, width)))
@@ -105,10 +122,9 @@ class Memory:
         mask = ir.every([test for test in tests if _is_vector(test)])
 
         def inside() -> list[Value]:
-            if run > 1:  # Only the memory's ends limit it.
-                return self._run(
-                    Point(width=run * (point.width or 1)), pointer, None, limits, access
-                )
+            if run not in (0, 1):  # Only the memory's ends limit it.
+                whole = Point(width=int(run * (point.width or 1)))
+                return self._run(whole, pointer, None, limits, access)
             if run:
                 return self._run(point, pointer, mask, limits, access)
             if point.width is None:

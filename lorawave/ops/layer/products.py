@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lorawave import jit
+from lorawave.codegen.sizes import fitted
 from lorawave.codegen.targets import GPUS, NEURON
 from lorawave.compiled import emulation
 from lorawave.kernels import few, formats, tuning
@@ -21,6 +23,7 @@ from lorawave.runtime import private
 from lorawave.runtime.launch import target_of
 
 NO_EPILOGUE = Epilogue()
+_LONGEST_STEP = 16384
 
 
 class _Machine(NamedTuple):
@@ -48,6 +51,18 @@ def one_by_one(x: Any) -> bool:
     return bool(most := _machine(x).single_tokens) and x.shape[0] <= most and x.stride(1) == 1
 
 
+def _for_rows(kernel: jit.Kernel, x: Tensor) -> jit.Kernel:
+    """A CPU reads a weight much faster from end to end, so there one step takes a whole row."""
+    if _machine(x).processors or type(features := x.shape[1]) is not int:
+        return kernel
+    return _in_steps(kernel, fitted(_LONGEST_STEP, max(features, 1)))
+
+
+@functools.cache
+def _in_steps(kernel: jit.Kernel, features: int) -> jit.Kernel:
+    return kernel.tuned({kernels.K: features}, "cpu")
+
+
 def _slabs(x: Any, outputs: int, least: int) -> tuple[int, int]:
     if not (processors := _machine(x).processors):
         return 1, 0
@@ -70,7 +85,7 @@ def dense(linear: Linear, dtype: torch.dtype) -> Tensor:
 def down(x: Any, parts: Sequence[Down]) -> None:
     """`lora_down`."""
     if one_by_one(x):
-        return few.token_down(x, *parts)
+        return _for_rows(few.token_down, x)(x, *parts)
     count, size = _slabs(x, parts[0].down.shape[1], tuning.THIN_SLAB)
     if count == 1:
         return kernels.lora_down(x, *parts)
@@ -102,7 +117,8 @@ def up(
         weight, codes = None, packed.for_kernels(weight, linear.packing)
     along_rows = weight is None or (isinstance(weight, Tensor) and weight.stride(1) == 1)
     if one_by_one(x) and along_rows and len(adapters) < 2 and not others:
-        return few.token_up(x, weight, codes, y, then, *adapters)
+        kernel = _for_rows(few.token_up, x) if codes is None else few.token_up
+        return kernel(x, weight, codes, y, then, *adapters)
     (count, size), rest = _slabs(x, y.shape[1], tuning.WIDE_SLAB), [*adapters, None, None, None]
     in_place = count > 1 if codes is None else size > 0 and x.shape[0] <= tuning.FEW_TOKENS
     if not in_place:
