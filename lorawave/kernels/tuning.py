@@ -12,12 +12,13 @@ THIN_RANK = 32  # up to this rank. Above it, a workgroup covers twice as many.
 SLAB_TOKENS = 256  # A slab is a multiple of this, and so of every target's tile.
 FEATURE_WAVES = 4
 
-# Up to so many tokens, on a GPU and elsewhere, each takes a pass over the weight.
-SINGLE_TOKENS = {True: 2, False: 4}
 FEW_TOKENS = 64  # Up to here a GPU decodes a packed weight in the product. It is the least tile.
 # The fewest features in a slab of a contraction: of a thin product, and of one with a weight.
 THIN_SLAB, WIDE_SLAB = 256, 512
 NORM_SLABS = 8  # The most that DoRA's norm has. Each of its workgroups adds them again.
+
+# Above this rank, and from so many tokens, a GPU rounds an adapter once and not in every tile.
+ROUNDED_RANK, ROUNDED_TOKENS = 64, 1024
 
 ATOMIC_RANK = 32  # Beyond it, atomic adds to B's gradient cost more than a pass over the tokens.
 
@@ -62,6 +63,16 @@ def slabs(tokens: int, features: int, rank: int) -> tuple[int, int]:
     wanted = max(1, SLAB_WORKGROUPS * covered // max(features, covered))
     size = max(1, -(-tokens // (wanted * SLAB_TOKENS))) * SLAB_TOKENS
     return max(1, -(-tokens // size)), size
+
+
+def one_by_one(tokens: int, elements: int, packed: bool, processors: int) -> bool:
+    """Whether each token takes a pass over a weight of so many elements. 0 processors are a CPU's.
+
+    On a GPU that saves a launch, which is worth some more passes over a small weight.
+    """
+    if not processors:
+        return tokens <= (3 if packed else 8)
+    return tokens <= 2 or (tokens <= 16 and tokens * elements <= processors << 17)
 
 
 def slab_size(features: int, count: int) -> int:

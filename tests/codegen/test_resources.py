@@ -12,6 +12,7 @@ from lorawave.codegen import targets
 from lorawave.codegen.resources import find_ptxas, ptxas_log
 from lorawave.ops import layer as halves
 from lorawave.ops.layer import Dropout, Heads, Hidden, Linear, Norm, Output
+from lorawave.ops.packed import Packing
 
 INSTRUCTIONS = {
     "sm_90a": "wgmma.mma_async",
@@ -133,7 +134,8 @@ def compiled_for(target, forward):
 
 def faults(kernel):
     assembly = kernel.stages["asm"]
-    if " mma(" in kernel.stages["graph"] and INSTRUCTIONS[kernel.target] not in assembly:
+    multiplies = " mma(" in kernel.stages["graph"] and kernel.name != "dora_gain"  # It is float32.
+    if multiplies and INSTRUCTIONS[kernel.target] not in assembly:
         yield f"has no {INSTRUCTIONS[kernel.target]}"
     if kernel.target.startswith("gfx"):
         spilled = kernel.resources["spill_bytes"]
@@ -203,6 +205,37 @@ def short_lora(tokens):
 def test_tiles_for_grids_that_do_not_fill_a_gpu(processors, forward, size):
     processors(None)
     assert_clean("sm_90a", forward, size)
+
+
+def four_bit(outputs, features):
+    """NF4's layout, with double quantisation."""
+    blocks, byte = outputs * features // 64, torch.uint8
+    nested = torch.zeros(256), torch.zeros(-(-blocks // 256)), torch.zeros(())
+    scales = torch.zeros(blocks, dtype=byte), torch.zeros(16), *nested
+    packing = Packing("four_bit", (outputs, features), (64,), *scales)
+    return ops.PackedWeight(torch.zeros(32 * blocks, 1, dtype=byte), packing)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("target", ["sm_90a", "gfx942"])
+@pytest.mark.parametrize(
+    ("tokens", "packed", "dora", "rank"),
+    [
+        *((tokens, packed, False, 16) for tokens in (1, 32) for packed in (False, True)),
+        (4096, True, True, 16),
+        (4096, False, False, 256),
+    ],
+)
+def test_variants_of_lora(processors, target, tokens, packed, dora, rank):
+    def forward(width):
+        inputs = leaves(layer(tokens, width, width, rank, BF16), "cpu")
+        inputs["weight"] = four_bit(width, width) if packed else inputs["weight"].detach()
+        magnitude = torch.ones(width, requires_grad=True) if dora else None
+        return ops.lora_linear(**inputs, dropout_p=0.1, seed=1, magnitude=magnitude)
+
+    processors(None)
+    with lw.emulate(target):
+        assert_clean(target, forward, 4096)
 
 
 def assert_clean(target, forward, size):

@@ -30,7 +30,7 @@ def float8(weight, block=(32, 16), dtype=torch.float8_e4m3fn, kind=F32):
     return packed, codes.float() * spread
 
 
-def assert_packed_matches(place, pack, inputs, **options):
+def assert_packed_matches(place, pack, inputs, frozen=(), **options):
     """The twin gets the weight as its own library decodes it."""
     packed, decoded = pack(inputs.pop("weight").to(place.device))
 
@@ -38,7 +38,7 @@ def assert_packed_matches(place, pack, inputs, **options):
         weight = packed if library is ops else decoded.to(x.dtype)
         return library.lora_linear(x, weight, scaling=2.0, seed=3, **rest, **options)
 
-    assert_matches(call, inputs, place)
+    assert_matches(call, inputs, place, frozen)
     twin = reference.packed.unpacked(*packed, F32)
     torch.testing.assert_close(twin, decoded, rtol=1e-5, atol=0)
 
@@ -87,9 +87,10 @@ def test_float8_weights(place, options, tokens):
 
 @on_gpus
 @pytest.mark.parametrize("pack", [lambda x: four_bit(x, compress_statistics=True), float8])
-@pytest.mark.parametrize("tokens", [1, 9, 70])
+@pytest.mark.parametrize("tokens", [1, 20, 70])
 def test_packed_weights_on_gpus(place, pack, tokens):
-    assert_packed_matches(place, pack, layer(tokens, 192, 72, 8, BF16))
+    """The backward pass has only `unpack` to add, which 70 tokens run forward too."""
+    assert_packed_matches(place, pack, layer(tokens, 192, 72, 8, BF16), ("x", "lora_a", "lora_b"))
 
 
 def test_few_tokens_never_write_the_weight_out():
@@ -178,10 +179,10 @@ def test_single_tokens(place, tokens, dtype):
 
 
 @on_gpus
-@pytest.mark.parametrize(("tokens", "p"), [(2, 0.1), (9, 0.0), (70, 0.1)])
+@pytest.mark.parametrize(("tokens", "p"), [(2, 0.1), (17, 0.0), (70, 0.1)])
 def test_a_contraction_is_cut_when_tiles_are_few(place, processors, tokens, p):
     processors(None)
-    inputs = layer(tokens, 1096, 1032 if tokens == 9 else 520, 8, BF16)
+    inputs = layer(tokens, 1096, 1032 if tokens == 17 else 520, 8, BF16)
     assert_adapter_matches(place, inputs, p, ("weight",))
     given = leaves(inputs, "cpu") | {"weight": inputs["weight"]}
     names = kernels_of(place.name, lambda: ops.lora_linear(**given).sum().backward())

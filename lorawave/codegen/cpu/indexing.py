@@ -43,7 +43,7 @@ class Indexing:
         return step if step in INTERLEAVED else self._fraction(indices[minor].at, axis)
 
     def _fraction(self, index: fx.Node, axis: str) -> float | None:
-        """1 / n for `i // n`, if a vector starts with the first of n lanes that share an element."""
+        """1 / n for `i // n`, if every vector starts at a multiple of n."""
         terms = [(x, n) for x, n in self.ranges.form(index).terms.items() if axis in ops.axes(x)]
         if [(x.target, n) for x, n in terms] != [(ops.shr, 1)]:
             return None

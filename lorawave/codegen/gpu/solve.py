@@ -250,7 +250,7 @@ class Solution:
             if isinstance(tile := self.anchor.get(source), Tile):
                 return list(tile.order)
             if source.target is ops.read:
-                return self._order(source, axes)
+                return self._order(_before_lookups(source), axes)
         accesses = [
             x
             for x in self.nodes
@@ -445,6 +445,13 @@ class Solution:
             return f"  # {' | '.join(map(str, self.made[node]))}{converted}"
 
         return g.show(self.program.name, self.program.graph, note)
+
+
+def _before_lookups(read: fx.Node) -> fx.Node:
+    """A table has no order for the places that were read from elsewhere. That read has."""
+    places = (x for index in g.args(read)[1] for x in sources(index.at))
+    inner = (x for x in places if x.target is ops.read and ops.axes(x) == ops.axes(read))
+    return next(map(_before_lookups, inner), read)
 
 
 def spanned(node: fx.Node) -> Axes:

@@ -62,7 +62,7 @@ def _mlp(given: Inputs) -> Results:
     z, last = norms.forward(rows(x), hidden.norm, hidden.up.dtype), output.linear
     (up, gate), before = linears.project(z, [hidden.up, hidden.gate])
     activation, h = _activation(hidden, up, gate), torch.empty_like(up, dtype=last.dtype)
-    if last.a is None or last.several or products.one_by_one(h):
+    if last.a is None or last.several or products.one_by_one(h, len(last.a)):
         kernels.activate(activation, h)
         (kept,) = linears.thin(h, [last])
     else:

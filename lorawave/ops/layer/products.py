@@ -26,36 +26,32 @@ NO_EPILOGUE = Epilogue()
 _LONGEST_STEP = 16384
 
 
-class _Machine(NamedTuple):
-    """`processors` is 0 unless it is a GPU."""
+def _processors(x: Any) -> int | None:
+    """Those of x's GPU, or 0 on a CPU.
 
-    single_tokens: int = 0
-    processors: int = 0
-
-
-def _machine(x: Any) -> _Machine:
-    """Nothing is few if `x` lies head by head, or its length is a symbol."""
-    if not isinstance(x, Tensor) or type(x.shape[0]) is not int:
-        return _Machine()
+    None where the usual kernels must run: on another machine, for a symbolic number of tokens, and
+    if `x` lies head by head.
+    """
+    if not isinstance(x, Tensor) or any(type(n) is not int for n in x.shape):
+        return None
     target = emulation.target if emulation.applies(x.device) else None
     if target is None and x.is_cuda and private.holds_its_values(x):
         target = target_of(x.device)
     if target is None or target not in GPUS:
-        return _Machine(tuning.SINGLE_TOKENS[False] * (x.is_cpu and target not in NEURON))
-    processors = jit.processors(x.device, target) or GPUS[target].processors
-    return _Machine(tuning.SINGLE_TOKENS[True], processors)
+        return 0 if x.is_cpu and target not in NEURON else None
+    return jit.processors(x.device, target) or GPUS[target].processors
 
 
-def one_by_one(x: Any) -> bool:
-    """Whether so few tokens each take a pass over a weight."""
-    return bool(most := _machine(x).single_tokens) and x.shape[0] <= most and x.stride(1) == 1
+def one_by_one(x: Any, outputs: int, is_packed: bool = False) -> bool:
+    """Whether so few tokens each take a pass over the weight."""
+    if (processors := _processors(x)) is None or x.stride(1) != 1:
+        return False
+    return tuning.one_by_one(x.shape[0], x.shape[1] * outputs, is_packed, processors)
 
 
 def _for_rows(kernel: jit.Kernel, x: Tensor) -> jit.Kernel:
     """A CPU reads a weight much faster from end to end, so there one step takes a whole row."""
-    if _machine(x).processors or type(features := x.shape[1]) is not int:
-        return kernel
-    return _in_steps(kernel, fitted(_LONGEST_STEP, max(features, 1)))
+    return kernel if _processors(x) else _in_steps(kernel, fitted(_LONGEST_STEP, x.shape[1] or 1))
 
 
 @functools.cache
@@ -63,10 +59,16 @@ def _in_steps(kernel: jit.Kernel, features: int) -> jit.Kernel:
     return kernel.tuned({kernels.K: features}, "cpu")
 
 
+def _rounded(matrix: Tensor, rank: int, x: Any) -> Tensor:
+    """An adapter's matrix. One that a tile has to round cannot go straight to the tensor cores."""
+    large = _processors(x) and rank > tuning.ROUNDED_RANK and x.shape[0] >= tuning.ROUNDED_TOKENS
+    return matrix.to(x.dtype) if large and x.dtype == torch.bfloat16 else matrix
+
+
 def _slabs(x: Any, outputs: int, least: int) -> tuple[int, int]:
-    if not (processors := _machine(x).processors):
+    if not (processors := _processors(x)):
         return 1, 0
-    return tuning.contraction_slabs(*map(int, (*x.shape, outputs)), least, processors)
+    return tuning.contraction_slabs(x.shape[0], x.shape[1], outputs, least, processors)
 
 
 def _partial(like: Tensor, count: int) -> Tensor:
@@ -84,9 +86,10 @@ def dense(linear: Linear, dtype: torch.dtype) -> Tensor:
 
 def down(x: Any, parts: Sequence[Down]) -> None:
     """`lora_down`."""
-    if one_by_one(x):
+    if one_by_one(x, rank := parts[0].down.shape[1]):
         return _for_rows(few.token_down, x)(x, *parts)
-    count, size = _slabs(x, parts[0].down.shape[1], tuning.THIN_SLAB)
+    parts = [each._replace(a=_rounded(each.a, rank, x)) for each in parts]
+    count, size = _slabs(x, rank, tuning.THIN_SLAB)
     if count == 1:
         return kernels.lora_down(x, *parts)
     slabs = [few.SlabDown(a, _partial(u, count), *rest) for a, u, *rest in parts]
@@ -116,9 +119,15 @@ def up(
     if linear.packing is not None:
         weight, codes = None, packed.for_kernels(weight, linear.packing)
     along_rows = weight is None or (isinstance(weight, Tensor) and weight.stride(1) == 1)
-    if one_by_one(x) and along_rows and len(adapters) < 2 and not others:
+    if (
+        along_rows
+        and len(adapters) < 2
+        and not others
+        and one_by_one(x, y.shape[1], weight is None)
+    ):
         kernel = _for_rows(few.token_up, x) if codes is None else few.token_up
         return kernel(x, weight, codes, y, then, *adapters)
+    adapters = [each._replace(b=_rounded(each.b, each.b.shape[1], x)) for each in adapters]
     (count, size), rest = _slabs(x, y.shape[1], tuning.WIDE_SLAB), [*adapters, None, None, None]
     in_place = count > 1 if codes is None else size > 0 and x.shape[0] <= tuning.FEW_TOKENS
     if not in_place:
