@@ -39,6 +39,9 @@ class Job(NamedTuple):
     dropout: float = 0.0
     checkpointing: bool = False
     packed: bool = False
+    nf4: bool = False
+    dora: bool = False
+    new_tokens: int = 0  # If so, it generates them in place of a training step.
 
     @property
     def is_t5(self) -> bool:
@@ -50,11 +53,13 @@ class Job(NamedTuple):
 
     @property
     def is_variant(self) -> bool:
-        return bool(self.dropout or self.checkpointing)
+        return bool(self.dropout or self.checkpointing or self.nf4 or self.dora or self.new_tokens)
 
     def suits(self, setup: str) -> bool:
         if setup == "floor":
             return not (self.is_t5 or self.has_experts or self.is_variant)
+        if setup == "liger":  # Its layers would compile again for every token.
+            return not self.new_tokens
         return not (setup == "unsloth" and self.is_t5)
 
     def memory(self, setup: str) -> int:
@@ -71,7 +76,8 @@ class Job(NamedTuple):
             sizes["dropout_rate"] = 0.0
         if self.has_experts:
             sizes |= dict(head_dim=64, moe_intermediate_size=32, num_experts=16)
-        return self._replace(config=self.config | sizes, length=self.length // 32)
+        lengths = dict(length=self.length // 32, new_tokens=self.new_tokens // 16)
+        return self._replace(config=self.config | sizes, **lengths)
 
 
 JOBS = {
@@ -83,6 +89,11 @@ JOBS = {
     "t5-short": Job("T5-base, 16 x 512", T5, 16, 512, (26, 13)),
     "moe": Job("Qwen3-MoE, 6 layers, 2 x 2048", MOE, 2, 2048, (30, 15)),
     "1b-dropout": Job("Llama-1B, 4 x 2048, dropout", LLAMA_1B, 4, 2048, (36, 17), dropout=0.05),
+    "8b-nf4": Job("Llama-8B in NF4, 2 x 2048", LLAMA_8B, 2, 2048, (45, 27), nf4=True),
+    "1b-dora": Job("Llama-1B, 4 x 2048, DoRA", LLAMA_1B, 4, 2048, (64, 50), dora=True),
+    "1b-generate": Job(
+        "Llama-1B, 8 x 1024, 64 new tokens", LLAMA_1B, 8, 1024, (8, 8), new_tokens=64
+    ),
     "1b-checkpoint": Job(
         "Llama-1B, 4 x 2048, checkpointing", LLAMA_1B, 4, 2048, (19, 7), checkpointing=True
     ),
@@ -112,6 +123,10 @@ GOALS = [
     Goal("t5-short", "ms", 0.35, ("peft",)),
     Goal("moe", "ms", 0.85, PEERS),
     Goal("moe", "gib", 1, ("unsloth",)),
+    Goal("8b-nf4", "ms", 0.85, ("unsloth",)),
+    Goal("1b-dora", "ms", 0.8, PEERS),
+    Goal("1b-generate", "ms", 0.6, ("peft", "unsloth")),
+    *(Goal(job, "gib", 1, ("unsloth",)) for job in ("8b-nf4", "1b-dora", "1b-generate")),
     Goal("1b-dropout", "ms", 1.05, ("lorawave",), "1b"),
     Goal("1b-checkpoint", "ms", 1, ("unsloth",)),
 ]

@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.profiler import ProfilerActivity, profile
 from training_jobs import Job
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, BitsAndBytesConfig
 
 ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
@@ -34,7 +34,16 @@ def _randomise(named: Iterable[tuple[str, nn.Parameter]]) -> None:
     """Values follow from the names, so that all set-ups should get the same loss and gradients."""
     for name, parameter in named:
         random = torch.Generator(parameter.device).manual_seed(zlib.crc32(name.encode()))
-        parameter.normal_(float("norm" in name), 0.02, generator=random)
+        if (state := getattr(parameter, "quant_state", None)) is None:
+            parameter.normal_(float("norm" in name or "magnitude" in name), 0.02, generator=random)
+            continue
+        from bitsandbytes.functional import quantize_4bit
+
+        weight = torch.empty(state.shape, dtype=DTYPE, device=parameter.device)
+        weight.normal_(0, 0.02, generator=random)
+        codes, found = quantize_4bit(weight, compress_statistics=True, quant_type="nf4")
+        parameter.data.copy_(codes)
+        vars(state).update(vars(found))
 
 
 def _save_blank(job: Job, folder: Path) -> None:
@@ -52,23 +61,39 @@ def _save_blank(job: Job, folder: Path) -> None:
         file.truncate(file.write(len(text).to_bytes(8, "little") + text) + size)
 
 
+def _adapter(job: Job) -> dict[str, Any]:
+    return dict(r=16, lora_alpha=16, lora_dropout=job.dropout, use_dora=job.dora)
+
+
+def _in_four_bits(job: Job) -> nn.Module:
+    _save_blank(job, folder := Path("model").absolute())
+    options = dict(quant_type="nf4", use_double_quant=True, compute_dtype=DTYPE)
+    bits = BitsAndBytesConfig(load_in_4bit=True, **{f"bnb_4bit_{k}": x for k, x in options.items()})
+    return AutoModelForCausalLM.from_pretrained(
+        folder, dtype=DTYPE, device_map=DEVICE, quantization_config=bits
+    )
+
+
 def _unsloth(job: Job, folder: Path) -> nn.Module:
     from unsloth import FastLanguageModel
 
     checkpointing = dict(use_gradient_checkpointing=job.checkpointing)
     base, _ = FastLanguageModel.from_pretrained(
-        str(folder), max_seq_length=job.length, dtype=DTYPE, load_in_4bit=False, **checkpointing
+        str(folder), max_seq_length=job.length, dtype=DTYPE, load_in_4bit=job.nf4, **checkpointing
     )
     _randomise(base.named_parameters())
     model = FastLanguageModel.get_peft_model(
-        base, r=16, lora_alpha=16, lora_dropout=job.dropout, target_modules=LINEARS, **checkpointing
+        base, target_modules=LINEARS, **_adapter(job), **checkpointing
     )
-    FastLanguageModel.for_training(model, **checkpointing)
+    if job.new_tokens:
+        FastLanguageModel.for_inference(model)
+    else:
+        FastLanguageModel.for_training(model, **checkpointing)
     return model
 
 
 def _peft(job: Job, compiled: bool) -> nn.Module:
-    base = _base(job, DEVICE)
+    base = _in_four_bits(job) if job.nf4 else _base(job, DEVICE)
     _randomise(base.named_parameters())
     if job.checkpointing:
         base.gradient_checkpointing_enable({"use_reentrant": False})
@@ -78,7 +103,7 @@ def _peft(job: Job, compiled: bool) -> nn.Module:
         apply = getattr(liger, f"apply_liger_kernel_to_{base.config.model_type}")
         apply(model=base, rope=False, rms_norm=False, swiglu=False)
     targets = "all-linear" if job.is_t5 else LINEARS
-    config = LoraConfig(r=16, lora_alpha=16, lora_dropout=job.dropout, target_modules=targets)
+    config = LoraConfig(target_modules=targets, **_adapter(job))
     if job.has_experts:
         config.target_modules = set(LINEARS[:4])
         config.target_parameters = ["experts.gate_up_proj", "experts.down_proj"]
@@ -101,6 +126,16 @@ def _training_step(model: nn.Module, job: Job) -> Callable[..., dict[str, float]
         inputs["position_ids"] = positions[None, : job.length]
         inputs["labels"] = ids.masked_fill(inputs["position_ids"] == 0, -100)
     inputs = {name: x.to(DEVICE) for name, x in inputs.items()}
+
+    def generation(checked: bool = False) -> dict[str, float]:
+        lengths = dict(min_new_tokens=job.new_tokens, max_new_tokens=job.new_tokens)
+        prompt = dict(input_ids=(ids := inputs["input_ids"]), attention_mask=torch.ones_like(ids))
+        model.generate(**prompt, **lengths, do_sample=False, pad_token_id=0)
+        return {}
+
+    if job.new_tokens:
+        model.eval()
+        return generation
 
     def step(checked: bool = False) -> dict[str, float]:
         with torch.autocast(DEVICE, torch.bfloat16, enabled=ON_GPU):

@@ -19,10 +19,11 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ON_GPU = torch.cuda.is_available()
 
 
-def fine_tune(steps, patched):
+def fine_tune(steps, patched, **loading):
     """Each step's loss."""
     set_seed(0)
-    model = AutoModelForCausalLM.from_pretrained(NAME, dtype="bfloat16" if ON_GPU else "float32")
+    dtype = "bfloat16" if ON_GPU else "float32"
+    model = AutoModelForCausalLM.from_pretrained(NAME, dtype=dtype, **loading)
     paragraphs = {" ".join(text.split()) for text in "\n\n".join(topics.values()).split("\n\n")}
     with tempfile.TemporaryDirectory() as folder:
         settings = SFTConfig(
@@ -54,13 +55,13 @@ def fine_tune(steps, patched):
     return torch.tensor([entry["loss"] for entry in trainer.state.log_history if "loss" in entry])
 
 
-def compare(ours, theirs):
+def compare(ours, theirs, rtol=2e-2 if ON_GPU else 1e-3):
     print("Mean loss of steps   patched  unpatched")
     for steps in torch.arange(len(ours)).chunk(5):
         span = f"{steps[0] + 1} to {steps[-1] + 1}"
         print(f"{span:>18} {ours[steps].mean():9.4f} {theirs[steps].mean():10.4f}")
     print(f"The largest difference in one step is {(ours - theirs).abs().max():.1e}.")
-    assert torch.allclose(ours, theirs, rtol=2e-2 if ON_GPU else 1e-3)
+    assert torch.allclose(ours, theirs, rtol=rtol)
 
 
 if __name__ == "__main__":

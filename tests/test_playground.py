@@ -13,6 +13,7 @@ FOLDER = Path(__file__).parent.parent / "playground"
 SCRIPTS = sorted({path.stem for path in FOLDER.glob("*.py")} - {"demo", "stages", "t5_layer"})
 SCRIPTS.remove("finetune_t5")  # It needs a download, and test_patch_compiled.py runs it.
 SCRIPTS.remove("finetune_trl")  # So does this, and test_trl.py runs it.
+SCRIPTS.remove("finetune_qlora")  # The same.
 SCRIPTS.remove("context_parallel")  # It needs torchrun, under which test_distributed.py runs it.
 
 

@@ -241,10 +241,17 @@ def test_stock_trainer_trains_and_evaluates(tmp_path, ran):
 
 
 @full
-def test_playground_fine_tune():
-    script = runpy.run_path(str(Path(__file__).parents[2] / "playground/finetune_trl.py"))
+@pytest.mark.parametrize("name", ["finetune_trl", "finetune_qlora"])
+def test_playground_fine_tune(name, monkeypatch, capsys):
+    if name == "finetune_qlora":
+        pytest.importorskip("bitsandbytes")
+    folder = Path(__file__).parents[2] / "playground"
+    model = runpy.run_path(str(folder / "finetune_trl.py"))["NAME"]
     try:
-        transformers.AutoModelForCausalLM.from_pretrained(script["NAME"])
+        transformers.AutoModelForCausalLM.from_pretrained(model)
     except OSError as error:
-        pytest.skip(f"{script['NAME']} is not available: {error}")
-    script["compare"](*(script["fine_tune"](5, patched) for patched in (True, False)))
+        pytest.skip(f"{model} is not available: {error}")
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setattr("sys.argv", [name, "5"])
+    runpy.run_path(str(folder / f"{name}.py"), run_name="__main__")
+    assert "fused 30 of 30 layers whole" in capsys.readouterr().out
