@@ -23,6 +23,7 @@ from pathlib import Path
 import charts
 import contention
 import derived
+import lora_shapes
 import shapes
 import sweep
 import torch
@@ -38,6 +39,7 @@ SMALL, CPU_HEADS, CPU_LINEAR = (16384, 1024, 1024), (1, 8, 2048, 64), (1024, 102
 TINY, CACHE = (128, 512, 512), (8, 8, 8192, 128)  # The cache is 256 MiB, five times an H100's L2.
 QKV, MERGED = (4, 2048, 4096, 32, 8, 128), (4, 32, 2048, 128)
 HEAD = (8192, 2048, 128256)  # Tokens, features and words.
+DRAWN = shapes, lora_shapes  # Each has random shapes, and a summary of them.
 FLEX_LENGTHS = (512, 4096, 16384)  # FlexAttention compiles anew for each.
 
 
@@ -142,6 +144,7 @@ ROWS = [
         partial(decoding, shape=CACHE, heads=32),
     ),
     *shapes.ROWS,
+    *lora_shapes.ROWS,
     *contention.ROWS,
     *derived.ROWS,
     memory_row(attention_row("cuda", LONG, True, 1.1)),
@@ -164,8 +167,13 @@ ROWS = [
 
 def selected(options: argparse.Namespace) -> list[Row]:
     """Host times come first, before the profiler has hooked the launches."""
-    table = [*shapes.ROWS, *contention.ROWS, *derived.ROWS] if options.dry_run else ROWS
-    drawn = [] if options.seed is None else list(shapes.random_rows(options.seed))
+    table = (
+        [*shapes.ROWS, *lora_shapes.ROWS, *contention.ROWS, *derived.ROWS]
+        if options.dry_run
+        else ROWS
+    )
+    sweeps = [] if options.seed is None else DRAWN
+    drawn = [row for each in sweeps for row in each.random_rows(options.seed)]
     rows = [
         row
         for row in table * options.table + sweep.ROWS * options.sweep + drawn
@@ -221,8 +229,8 @@ def parse() -> argparse.Namespace:
     add("--jobs", type=int, metavar="N", help="first compile in N processes; 8 with --seed")
     add("--json", type=Path, metavar="FILE", help="write every figure there")
     add("--sweep", action="store_true", help="add ratios over lengths and widths, and flag cliffs")
-    add("--seed", type=int, metavar="N", help="add 100 random shapes of attention")
-    add("--dry-run", action="store_true", help="run attention's shapes tiny, in the interpreter")
+    add("--seed", type=int, metavar="N", help="add 100 random shapes each of attention and LoRA")
+    add("--dry-run", action="store_true", help="run models' shapes tiny, in the interpreter")
     add("--charts", type=Path, metavar="DIR", help="measure and draw time and memory by length")
     add("--no-table", dest="table", action="store_false", help="leave the table's rows out")
     options = parser.parse_args()
@@ -264,8 +272,9 @@ def main() -> None:
         for path in files:  # After each row, so that an interrupted run keeps what it has.
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(report, indent=1) + "\n")
-    if options.seed is not None:
-        print(f"\n{shapes.summary(results)}")
+    for each in DRAWN:
+        if any(result.series == each.RANDOM for result in results):
+            print(f"\n{each.summary(results)}")
     if options.sweep:
         flagged = "\n".join(f"CLIFF {cliff}" for cliff in sweep.cliffs(results))
         print(f"\n{flagged or 'No point is more than 25% worse than its neighbours.'}")

@@ -14,10 +14,11 @@ pytestmark = pytest.mark.full
 
 def test_dry_run():
     pytest.importorskip("peft")
-    words = "attention", "held", "random 0"
+    words = "attention", "held", "lora-", "random 0", "random LoRA 0"
     command = [sys.executable, FOLDER / "run.py", "--dry-run", "--seed", "0", *words]
     out = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert "Geometric mean of 10 of 10 shapes" in out and "Left out" not in out
+    assert "of 10 shapes, at most 0" in out
 
 
 def test_random_shapes_cover_their_ranges(monkeypatch):

@@ -231,7 +231,7 @@ def test_variants_of_lora(processors, target, tokens, packed, dora, rank):
         inputs = leaves(layer(tokens, width, width, rank, BF16), "cpu")
         inputs["weight"] = four_bit(width, width) if packed else inputs["weight"].detach()
         magnitude = torch.ones(width, requires_grad=True) if dora else None
-        return ops.lora_linear(**inputs, dropout_p=0.1, seed=1, magnitude=magnitude)
+        return ops.lora_linear(**inputs, dropout_p=0.1 * (rank == 16), seed=1, magnitude=magnitude)
 
     processors(None)
     with lw.emulate(target):
