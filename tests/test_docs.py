@@ -19,6 +19,7 @@ MANY_KERNELS = [
     "loss",
     "models",
     "projections",
+    "qlora",
     "quantize",
     "tutorial",
 ]

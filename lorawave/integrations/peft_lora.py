@@ -90,7 +90,10 @@ def _fused(
         with placement.fetched(away):
             return _fused(layer, site, names, rows, x, False)
     a, p, doras = linear.a, linear.dropout.p, linear.magnitude is not None
-    if isinstance(base, FusedHead) and not doras and linear.several is None:
+    if isinstance(base, FusedHead) and (doras or linear.several is not None):
+        if (loss := base.__dict__.get(SITE)) is not None:
+            loss.decline("the head has DoRA, or adapters that the loss cannot take as one")
+    elif isinstance(base, FusedHead):
         adapter = layer, a, linear.b, linear.scaling, p
         if (logits := lazy_logits(base, x, linear.weight, linear.bias, adapter)) is not None:
             site.count()

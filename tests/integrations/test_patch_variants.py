@@ -160,7 +160,8 @@ def test_dora_drops_out_as_peft_does(transposed, interpreted):
     for each in (patched, plain):
         torch.manual_seed(1)
         (y := each(given := x.clone().requires_grad_())).square().sum().backward()
-        found.append({"y": y, "x": given.grad} | {k: p.grad for k, p in each.named_parameters()})
+        grads = {name: p.grad for name, p in each.named_parameters() if p.requires_grad}
+        found.append({"y": y, "x": given.grad} | grads)
     assert_same(*found)
 
 
@@ -215,6 +216,16 @@ def test_torch_compile(load, variant, whole, dynamic, interpreted):
         assert_same_step(plain, patched, batch(plain) | {"use_cache": False})
     assert "unpack" in {x.name for x in interpreted}
     assert not report.unfused and not report.layers.unfused
+
+
+@full
+def test_dora_on_the_head(interpreted):
+    model = peft.get_peft_model(
+        base_model("llama"), adapter(use_dora=True, target_modules=["lm_head"])
+    )
+    plain, patched, report = pair(model)
+    assert_same_step(plain, patched, batch(plain))
+    assert not report.unfused and "DoRA" in str(report.loss)
 
 
 def test_a_weight_that_is_not_ready_is_reported():
