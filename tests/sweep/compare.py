@@ -107,6 +107,10 @@ def _compare(kind, seed):
         "fused": sum(name in ran and name not in adapters for name in report.fused),
         "unreached": sum(name not in ran and name not in adapters for name in report.fused),
         "reasons": sorted(set(report.unfused.values())),
+        "experts": {
+            "calls": sum(report.experts.calls.values()),
+            "reasons": sorted(set(report.experts.unfused.values())),
+        },
     }
 
 
