@@ -273,14 +273,13 @@ def test_copies_and_unpatching(name, interpreted):
 
 @variants()
 def test_torch_compile(name, interpreted):
-    plain, patched, _ = pair(built(name))
+    plain, patched, report = pair(built(name))
     torch.compiler.reset()
     graphs, backend = [], torch._dynamo.lookup_backend("aot_eager")
     patched.compile(backend=lambda *x: graphs.append(x[0]) or backend(*x), fullgraph=True)
-    assert_same_step(plain, patched, batch(plain) | {"use_cache": False})
-    assert "lorawave.attention" in graphs[0].code and "softmax(" not in graphs[0].code.replace(
-        ".softmax(0)", ""
-    )
+    for length in (13, 18):  # The second makes the length symbolic.
+        assert_same_step(plain, patched, batch(plain, length=length) | {"use_cache": False})
+    assert all("lorawave.attention" in graph.code for graph in graphs) and not report.unfused
 
 
 @full

@@ -175,7 +175,7 @@ def test_torch_export(strict):
 
 
 @full
-@pytest.mark.parametrize("kind", ["t5", "llama"])
+@pytest.mark.parametrize("kind", ["t5", "llama", "bloom", "falcon", "gpt_oss"])
 def test_generate_under_torch_compile(place, kind):
     """On a GPU, transformers compiles the decoding step of a static cache without being asked."""
     plain, patched, _ = pair(base_model(kind).to(place.device))
