@@ -20,6 +20,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import ampere
 import charts
 import contention
 import derived
@@ -144,6 +145,7 @@ ROWS = [
         partial(decoding, shape=CACHE, heads=32),
     ),
     *shapes.ROWS,
+    *ampere.ROWS,
     *lora_shapes.ROWS,
     *contention.ROWS,
     *derived.ROWS,

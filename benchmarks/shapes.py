@@ -19,6 +19,7 @@ from workloads import Workload, _step
 from lorawave import ops, reference
 
 FA4, CUDNN, EFFICIENT = "FlashAttention 4", "cuDNN", "memory-efficient SDPA"
+FA2 = "FlashAttention 2"
 MASKS = "full", "causal", "window", "packed", "padded"
 RANDOM = "random shapes"
 _MOST_ELEMENTS = 1 << 27  # Of a random shape's queries, so that eight jobs fit one GPU.
@@ -151,6 +152,7 @@ def workload(device: str, case: Case, peers: Sequence[str], fastest: bool = Fals
 
     known = {
         FA4: peer(by_flash, flash_leaves),
+        FA2: peer(functools.partial(by_torch, SDPBackend.FLASH_ATTENTION), qkv),
         CUDNN: peer(functools.partial(by_torch, SDPBackend.CUDNN_ATTENTION), qkv),
         EFFICIENT: peer(functools.partial(by_torch, SDPBackend.EFFICIENT_ATTENTION), qkv),
     }
@@ -163,7 +165,7 @@ def _row(name: str, goal: float, case: Case, *peers: str) -> Row:
     return Row("cuda", f"attention {name}: {case}", goal, make)
 
 
-LLAMA_8B = Case(2, 32, 8, 4096, 128)
+LLAMA_8B, LLAMA_1B = Case(2, 32, 8, 4096, 128), Case(4, 32, 8, 2048, 64)
 ROWS = [
     _row("packed-16k", 1.0, Case(1, 32, 8, 16384, 128, "packed"), FA4),
     _row("decode-1x32k", 1.0, Case(1, 32, 8, 32768, 128, decodes=True), CUDNN, FA4),
@@ -171,7 +173,7 @@ ROWS = [
     _row("t5-encoder", 1.2, Case(8, 12, 12, 2048, 64, "full", table=True)),
     _row("t5-4k", 1.0, Case(4, 16, 16, 4096, 128, table=True)),
     _row("llama-8b", 0.95, LLAMA_8B),
-    _row("llama-1b", 0.95, Case(4, 32, 8, 2048, 64)),
+    _row("llama-1b", 0.95, LLAMA_1B),
     _row("phi-96", 0.95, Case(2, 32, 32, 4096, 96)),
     _row("window-1k", 0.95, Case(1, 32, 8, 8192, 128, "window"), FA4),
     _row("float32", 1.0, Case(4, 12, 12, 1024, 64, dtype=torch.float32), EFFICIENT),

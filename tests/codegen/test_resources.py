@@ -164,10 +164,17 @@ def test_forward_and_backward(target, forward, size):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("target", [name for name in targets.NAMES if name not in INSTRUCTIONS])
+@pytest.mark.parametrize("target", ["cpu", "sm_75", "sm_120", "gfx1100", "gfx1201", "trn2"])
 @pytest.mark.parametrize(("forward", "size"), [(attention_half, 0.1), (mlp_half, 0.1), (loss, 512)])
 def test_a_layer_and_the_loss_compile_for_the_other_targets(target, forward, size):
     assert len(compiled_for(target, lambda: forward(size))) > 3
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("target", ["gfx1100", "gfx1201"])
+@pytest.mark.parametrize("forward", [padded_t5_with_dropout, dense_bias])
+def test_attention_with_most_registers_does_not_spill_on_rdna(target, forward):
+    assert_clean(target, forward, 128)
 
 
 @pytest.mark.full

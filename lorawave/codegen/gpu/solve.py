@@ -323,7 +323,9 @@ class Solution:
             self.compact[node] = {x: y for x, y in compact.items() if y == self.anchor[node]}
             return [self.anchor[node]]
         if node.target is ops.read:
-            long = [x for x in compact if x.count(ops.axes(node), self.extents) >= _LONG_ROW]
+            # Operands that pass through a crowded kernel's registers leave rows less room.
+            least = _LONG_ROW // (2 if self.crowded and self.target.matrix.b else 1)
+            long = [x for x in compact if x.count(ops.axes(node), self.extents) >= least]
             self.compact[node] = {x: compact[x] for x in long}
             layouts = [compact[x] if x in long else x for x in layouts]
         return list(dict.fromkeys(layouts)) or ([self.plain(node)] if self.wanted[node] else [])
