@@ -59,7 +59,7 @@ def adapted(kind="qwen3_moe", **settings):
 
 
 def small():
-    return adapted(num_hidden_layers=1)
+    return adapted(num_hidden_layers=1, output_router_logits=False)  # Its hooks do not pickle.
 
 
 def experts_of(model):
@@ -224,6 +224,23 @@ def test_compiled_in_one_graph(kind, place):
     patched.base_model.model.model.layers[0].compile(backend="aot_eager", fullgraph=True)
     assert_same_step(plain, patched, batch(plain) | {"use_cache": False})
     assert not (report.unfused or report.experts.unfused or report.layers.unfused)
+
+
+@full
+@pytest.mark.parametrize("adapters", [False, True])
+def test_offloaded_weights(adapters, interpreter, tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+    plain = small() if adapters else mixture(num_hidden_layers=1)
+    patched = copy.deepcopy(plain)
+    places = {f"model.{name}": "cpu" for name in ("embed_tokens", "norm", "rotary_emb")}
+    places |= {"lm_head": "cpu", "model.layers.0": "disk"}
+    inner = patched.base_model.model if adapters else patched
+    accelerate.dispatch_model(inner, places, offload_dir=tmp_path)
+    report = lw.patch(patched)
+    for _ in range(2):
+        assert_same_logits(patched, plain, batch(plain))
+    assert_fused(report)
+    assert all(x.is_meta for x in experts_of(patched).parameters())
 
 
 def routed(module):

@@ -1,6 +1,7 @@
 """`routed_experts` against its twin, and the sort that it stands on."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -173,7 +174,10 @@ def test_no_value_is_read_on_the_host():
 
 
 @pytest.mark.full
-def test_torch_checks_the_operator(place):
+def test_torch_checks_the_operator(place, monkeypatch):
+    """Its check of tracing would compare saved rows that are arbitrary. The next test traces."""
+    others = "test_schema", "test_autograd_registration", "test_faketensor"
+    monkeypatch.setattr(torch.library, "opcheck", partial(torch.library.opcheck, test_utils=others))
     assert opchecked(lambda: gradients(ours, usual(place))) == 2
 
 
