@@ -134,9 +134,10 @@ def compiled_for(target, forward):
 
 def faults(kernel):
     assembly = kernel.stages["asm"]
+    instruction = INSTRUCTIONS.get(kernel.target, "v_wmma_f32")
     multiplies = " mma(" in kernel.stages["graph"] and kernel.name != "dora_gain"  # It is float32.
-    if multiplies and INSTRUCTIONS[kernel.target] not in assembly:
-        yield f"has no {INSTRUCTIONS[kernel.target]}"
+    if multiplies and instruction not in assembly:
+        yield f"has no {instruction}"
     if kernel.target.startswith("gfx"):
         spilled = kernel.resources["spill_bytes"]
     else:
