@@ -98,7 +98,8 @@ def _fused(
         if (logits := lazy_logits(base, x, linear.weight, linear.bias, adapter)) is not None:
             site.count()
             return logits
-    case = _trial, x.device, linear.dtype, a.dtype, a.shape[0], p > 0, doras
+    drops = 1 if p > 0 else 0  # Under torch.compile, only a branch makes it a constant.
+    case = _trial, x.device, linear.dtype, a.dtype, a.shape[0], drops, doras
     return site.attempt(case, lambda: run(linear, x), x)
 
 
@@ -261,7 +262,7 @@ def _operands(
 
 
 def _trial(
-    device: torch.device, dtype: torch.dtype, thin: torch.dtype, rank: int, drops: bool, doras: bool
+    device: torch.device, dtype: torch.dtype, thin: torch.dtype, rank: int, drops: int, doras: bool
 ) -> None:
     x = torch.zeros(64, 64, dtype=dtype, device=device, requires_grad=True)
     down, up = (x.new_zeros(n, dtype=thin, requires_grad=True) for n in ((rank, 64), (64, rank)))

@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from conftest import Place
 from operator_cases import (
     BF16,
     F16,
@@ -142,6 +143,19 @@ def test_a_llama_mlp(place, p):
 def test_a_llama_attention(place, p):
     parts = Parts(p=p).attention().normed()
     assert_matches(parts.attention_call(causal=True), parts.inputs, place, parts.base)
+
+
+@pytest.mark.parametrize("p", [0.0, full(0.1)])
+def test_layers_on_one_input_with_their_contractions_cut(monkeypatch, p):
+    """As on a GPU with few tokens. The adapters are rounded beforehand, as for a high rank."""
+    monkeypatch.setattr(layer.products, "_processors", lambda x: 132)
+    for name in ("ROUNDED_RANK", "ROUNDED_TOKENS"):
+        monkeypatch.setattr(layer.products.tuning, name, 0)
+    parts = Parts(tokens=(1, 20), width=1030, p=p).attention((66, 22), bias=True).normed()
+    with lw.emulate("interpreter") as launched:
+        assert_matches(parts.attention_call(causal=True), parts.inputs, Place("cpu"), parts.base)
+    names = {kernel.name for kernel in launched}
+    assert {"slab_down", "slab_up"} <= names and not {"lora_down", "lora_up"} & names
 
 
 @broadly
