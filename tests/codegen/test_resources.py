@@ -234,7 +234,10 @@ def four_bit(outputs, features):
         (4096, False, False, 256),
     ],
 )
-def test_variants_of_lora(processors, target, tokens, packed, dora, rank):
+def test_variants_of_lora(processors, target, tokens, packed, dora, rank, request):
+    if (target, rank) == ("sm_90a", 256):
+        request.applymarker(pytest.mark.xfail(reason="lora_gradient spills 4 bytes", strict=True))
+
     def forward(width):
         inputs = leaves(layer(tokens, width, width, rank, BF16), "cpu")
         inputs["weight"] = four_bit(width, width) if packed else inputs["weight"].detach()

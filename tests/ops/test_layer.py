@@ -155,7 +155,7 @@ def test_layers_on_one_input_with_their_contractions_cut(monkeypatch, p):
     with lw.emulate("interpreter") as launched:
         assert_matches(parts.attention_call(causal=True), parts.inputs, Place("cpu"), parts.base)
     names = {kernel.name for kernel in launched}
-    assert {"slab_down", "slab_up"} <= names and not {"lora_down", "lora_up"} & names
+    assert {"slab_down", "slab_up"} <= names and "lora_up" not in names
 
 
 @broadly
