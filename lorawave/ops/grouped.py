@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lorawave.codegen.targets import GPUS
 from lorawave.compiled import emulation
 from lorawave.kernels import grouped as kernels
 from lorawave.kernels import routing, tuning
@@ -44,10 +43,11 @@ class Routes(NamedTuple):
     def of(ids: Tensor, weights: Tensor, experts: int) -> Routes:
         """There are blocks enough for any routing: at worst, every expert's last has one row.
 
-        Tables are whole vectors long, or a kernel would be compiled for either alignment.
+        None is longer than the tokens need, or than four times an expert's even share. Tables are
+        whole vectors long, or a kernel would be compiled for either alignment.
         """
-        most = tuning.BLOCK_ROWS[ids.is_cuda]
-        size = torch.sym_min((torch.sym_max(ids.shape[0], 1) + 3) // 4 * 4, most)
+        usual = torch.sym_min((ids.numel() + experts - 1) // experts, (ids.shape[0] + 3) // 4)
+        size = torch.sym_min(4 * torch.sym_max(usual, 1), tuning.BLOCK_ROWS[ids.is_cuda])
         started = torch.sym_min(ids.numel(), experts)
         blocks = (started + (ids.numel() - started) // size + 3) // 4 * 4
         shapes = [blocks], [blocks], [experts], [experts], ids.shape, [blocks, size]
@@ -72,7 +72,7 @@ class Routes(NamedTuple):
         return rows
 
     def multiply(self, x: Tensor, weight: Tensor, *rest: Any) -> None:
-        on_cpu = x.is_cpu and emulation.target not in GPUS
+        on_cpu = x.is_cpu and emulation.target is None
         if on_cpu and self.places.numel() <= tuning.SINGLE_ROWS * weight.shape[0]:
             kernels.row_product(self.blocks, x, weight, *rest, by_row=True)
         else:

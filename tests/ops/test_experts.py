@@ -57,6 +57,13 @@ def test_adapters_on_frozen_experts(place):
     assert_matches(call, mixture((2, 150), 3, width=40, inner=24, dtype=BF16), place, WEIGHTS)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("dtype", [F32, BF16, F16])
+def test_few_tokens(place, dtype):
+    inputs = mixture(3, 8, width=1100, dtype=dtype, bias=True)
+    assert_matches(call, inputs, place, tuple(inputs.keys() - {"x", "ids"}))
+
+
 @broadly
 @pytest.mark.parametrize("dtype", [F32, BF16, full(F16)])
 def test_trained_experts_with_biases_and_a_clamped_gate(place, dtype, short_blocks):

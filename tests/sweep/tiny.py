@@ -146,7 +146,7 @@ def _shrunk(config, rules, derive):
         settings = {
             name: value
             for name, value in settings.items()
-            if name not in derived or type(value) is not int or "token" in name
+            if name not in derived or type(value) is not int or re.search("token|experts", name)
         }
     else:
         settings |= {name: x for name, x in _MISSING.items() if known.get(name, 0) is None}
