@@ -189,6 +189,17 @@ def test_generate_under_torch_compile(place, kind):
     assert torch.equal(found, generated(plain, inputs, tokens=12).sequences)
 
 
+def in_float64(model):
+    """Over a real vocabulary, torch's float32 softmax alone moves gradients by 1e-4 on the CPU."""
+
+    def causal_loss(logits, labels, **_):
+        return torch.nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:])
+
+    exact = copy.deepcopy(model).double()
+    exact.get_base_model().loss_function = causal_loss  # Its own would cast the logits.
+    return exact
+
+
 @full
 @pytest.mark.parametrize("name", [T5, SMOL])
 def test_pretrained_model(place, name):
@@ -208,7 +219,7 @@ def test_pretrained_model(place, name):
     labelled = inputs | {
         "labels": targets["input_ids"].masked_fill(targets["attention_mask"] == 0, -100)
     }
-    assert_same(step(patched, labelled), step(plain, labelled))
+    assert_same(step(patched, labelled), step(in_float64(plain), labelled))
     prompts = inputs if name == T5 else encoded(TEXTS, "left")
     for cache in ("dynamic", "static"):
         assert_same_generation(plain, patched, prompts, tokens=8, cache_implementation=cache)
