@@ -31,8 +31,8 @@ from lorawave.kernels.slabs import S, slab, slab_sum, thin_backward
 from lorawave.kernels.tuning import shipped
 
 
-def _weight(weight: lw.Memory | None, packed: Packed) -> Value:
-    return packed.tile(N, K) if weight is None else lw.read(weight)
+def _weight(weight: lw.Memory | None, packed: Packed | None) -> Value:
+    return lw.read(weight) if packed is None else packed.tile(N, K)
 
 
 def _dot(a: Value, b: Value, axis: Any) -> Value:
@@ -162,7 +162,7 @@ def slab_up(
 
     for term in present(other, last):
         step = lw.iterate(L, [total], **slab(slab_others))
-        total = step(lambda acc, term=term: lw.mma(*map(lw.read, term), acc))
+        total = step(lambda acc, y=term: lw.mma(lw.read(y.x), lw.read(y.weight), acc))
     lw.write(total, partial)
 
 

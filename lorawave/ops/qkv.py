@@ -119,7 +119,7 @@ def _project(given: Inputs) -> Results:
     kept = linears.thin(x, given[3:6])
     adapters = _as_one(given, [each.down for each in kept])
     split_heads(x, given.weight, adapters, given.bias, *parts, given.sizes[2], long)
-    return Results(*parts, *kept)
+    return Results._make([*parts, *kept])
 
 
 @_project.backward
@@ -129,7 +129,7 @@ def _(given: Inputs, results: Results, found: Results, wanted: frozenset[str]) -
     named = {name: adapter._replace(weight=weight) for name, adapter, weight in parts}
     grads = [
         heads.matrix(like.zero_() if grad is None else with_unit_stride(grad))
-        for grad, like in zip(found, _empty_heads(given))
+        for grad, like in zip(found[:3], _empty_heads(given))
     ]
     book = Gradients(wanted, named)
     layers = linears.Backward(book, named, results[3:], grads)

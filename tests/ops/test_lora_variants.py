@@ -68,7 +68,9 @@ def test_four_bit_weights_as_stored(place, options, tokens):
     assert_packed_matches(place, lambda x: four_bit(x, **options), inputs)
 
 
-@pytest.mark.parametrize(("tokens", "dtype"), [(2, BF16), (70, BF16), full(2, F16), full(70, F16)])
+@pytest.mark.parametrize(
+    ("tokens", "dtype"), [(2, BF16), full(70, BF16), full(2, F16), full(70, F16)]
+)
 def test_nf4_with_double_quantisation(place, tokens, dtype):
     inputs = layer(tokens, 576, 72, 8, dtype)
     assert_packed_matches(place, lambda x: four_bit(x, compress_statistics=True), inputs)
@@ -143,7 +145,7 @@ def assert_adapter_matches(place, inputs, p=0.0, frozen=()):
 
 
 @broadly
-@pytest.mark.parametrize("p", [0.0, 0.2, 1.0])
+@pytest.mark.parametrize("p", [0.0, 0.2, full(1.0)])
 @pytest.mark.parametrize(
     "sizes",
     [(300, 600, 70, 20, F32), (2, 40, 30, 3, BF16), (33, 40, 30, 8, F16), (0, 8, 8, 2, F32)],
@@ -154,6 +156,7 @@ def test_dora(place, sizes, p):
     assert_adapter_matches(place, inputs, p)
 
 
+@pytest.mark.full
 def test_dora_on_a_four_bit_weight(place):
     inputs = dora(70, 576, 72, 8, BF16)
     assert_packed_matches(place, lambda x: four_bit(x, compress_statistics=True), inputs)

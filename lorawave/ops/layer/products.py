@@ -92,7 +92,7 @@ def down(x: Any, parts: Sequence[Down]) -> None:
     count, size = _slabs(x, rank, tuning.THIN_SLAB)
     if count == 1:
         return kernels.lora_down(x, *parts)
-    slabs = [few.SlabDown(a, _partial(u, count), *rest) for a, u, *rest in parts]
+    slabs = [few.SlabDown(y.a, _partial(y.down, count), y.scaling, y.mask) for y in parts]
     few.slab_down(x, x.dtype, size, None, *slabs)
     sums.add([each.partial for each in slabs], [each.down for each in parts])
 
@@ -117,7 +117,7 @@ def up(
     """`lora_up` with this layer's weight."""
     weight, codes = linear.weight, None
     if linear.packing is not None:
-        weight, codes = None, packed.for_kernels(weight, linear.packing)
+        weight, codes = None, packed.for_kernels(linear.weight, linear.packing)
     along_rows = weight is None or (isinstance(weight, Tensor) and weight.stride(1) == 1)
     if (
         along_rows
