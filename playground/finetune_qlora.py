@@ -19,4 +19,4 @@ NF4 = BitsAndBytesConfig(
 if __name__ == "__main__":
     steps = int(sys.argv[1]) if len(sys.argv) > 1 else 200
     ours, theirs = (fine_tune(steps, patched, quantization_config=NF4) for patched in (True, False))
-    compare(ours, theirs, rtol=2e-2)  # TRL keeps a quantised model's adapters in bfloat16.
+    compare(ours, theirs)

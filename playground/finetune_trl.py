@@ -55,13 +55,13 @@ def fine_tune(steps, patched, **loading):
     return torch.tensor([entry["loss"] for entry in trainer.state.log_history if "loss" in entry])
 
 
-def compare(ours, theirs, rtol=2e-2 if ON_GPU else 1e-3):
+def compare(ours, theirs):
     print("Mean loss of steps   patched  unpatched")
     for steps in torch.arange(len(ours)).chunk(5):
         span = f"{steps[0] + 1} to {steps[-1] + 1}"
         print(f"{span:>18} {ours[steps].mean():9.4f} {theirs[steps].mean():10.4f}")
     print(f"The largest difference in one step is {(ours - theirs).abs().max():.1e}.")
-    assert torch.allclose(ours, theirs, rtol=rtol)
+    assert torch.allclose(ours, theirs, rtol=2e-2 if ON_GPU else 1e-3)
 
 
 if __name__ == "__main__":
