@@ -18,6 +18,12 @@ from lorawave.runtime.binding import Call, satisfies, specialize
 from lorawave.runtime.launch import run
 from lorawave.runtime.nki import NkiModule
 
+# The x86 extensions that compiled arithmetic can use. Linux's other flags serve the system.
+_INSTRUCTIONS = (
+    *("sse", "ssse", "pni", "avx", "amx", "apx", "fma", "f16c", "xop", "gfni", "mmx", "3dnow"),
+    *("bmi", "abm", "adx", "tbm", "popcnt", "movbe", "cmov", "cx", "lahf", "pclmul", "vpclmul"),
+)
+
 
 def load(path: str | os.PathLike[str]) -> LoadedKernel:
     """Opens a file that `CompiledKernel.save` wrote. It holds native code: trust its source."""
@@ -27,7 +33,9 @@ def load(path: str | os.PathLike[str]) -> LoadedKernel:
         return LoadedKernel(NkiModule.from_bytes(data, str(path)))
     artifact = Artifact.from_bytes(data, str(path))
     host = targets.host()
-    missing = sorted(set(artifact.extra.get("cpu", ())) - {host.machine, *host.features})
+    machine, *features = artifact.extra.get("cpu") or [host.machine]
+    used = (x for x in features if machine != "x86_64" or x.startswith(_INSTRUCTIONS))
+    missing = sorted({machine, *used} - {host.machine, *host.features})
     if "parameters" not in artifact.extra:
         raise ArtifactError(
             f"{path} is an entry of the cache. Write a kernel with its save method."

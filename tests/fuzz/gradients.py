@@ -31,15 +31,33 @@ class Rounded(torch.autograd.Function):
         return grad, None
 
 
+class RoundedBack(torch.autograd.Function):
+    """Torch rounds the gradient of a 16-bit product, as the derived kernels do."""
+
+    @staticmethod
+    def forward(ctx, x, dtype):
+        ctx.dtype = dtype
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.to(ctx.dtype).double(), None
+
+
 class Recorded(Workgroup):
     """`largest` gets the largest gradient of any value, by its dtype."""
 
     largest: dict
+    as_torch = False
 
     def compute(self, node):
         given = g.map_nodes(node.args, self.values.get)
         if node.target is ops.cast and given[1].is_floating_point:
             found = Rounded.apply(given[0], given[1])
+        elif node.target is ops.mma and self.as_torch:
+            self.operands, (a, b, acc) = node.args, given
+            product = ops.mma(self, a, b, torch.zeros_like(acc))
+            found = acc + RoundedBack.apply(product, ops.dtype(node.args[0]))
         elif node.target is ops.bitcast:
             found = given[0].detach().to(ops.dtype(node.args[0])).view(given[1])
         elif node.target in (ops.maximum, ops.minimum) and self.is_update(node):
@@ -70,7 +88,7 @@ class Recorded(Workgroup):
         return found
 
 
-def expected(kernel, tensors, scalars, grads, wanted):
+def expected(kernel, tensors, scalars, grads, wanted, as_torch=False):
     """With one tile for each axis whose tiles do not matter, so that ties are shared evenly."""
     program, _, call = kernel._bind([*tensors.values(), *scalars.values()])
     stepped, asked = lift(program).stepped, program.division.tile_sizes
@@ -79,7 +97,7 @@ def expected(kernel, tensors, scalars, grads, wanted):
     wide = {k: x.detach().double() if x.is_floating_point() else x for k, x in tensors.items()}
     leaves = [wide[name].requires_grad_() for name in wanted]
     attached = {name: SimpleNamespace(detach=lambda x=x: x) for name, x in wide.items()}
-    Recorded.largest = {}
+    Recorded.largest, Recorded.as_torch = {}, as_torch
     tiled = dataclasses.replace(program, sizes=held, tiles=tiles | held)
     interpret(tiled, attached | scalars, call.sizes, Recorded)
     used = [name for name in grads if wide[name].requires_grad]
@@ -116,6 +134,7 @@ def check_gradients(case, device="cpu"):
         return None
     kernel = case.kernel()
     right, largest = expected(kernel, tensors, case.scalars, grads, wanted)
+    usual, _ = expected(kernel, tensors, case.scalars, grads, wanted, as_torch=True)
     given = {name: tensors[name].to(device).requires_grad_(name in wanted) for name in inputs}
     kinds = kernel._definition.kinds
     sizes = {axis: n for x in case.buffers for axis, n in zip(kinds[x.name].axes, x.shape)}
@@ -132,16 +151,18 @@ def check_gradients(case, device="cpu"):
         return refusal
     if largest.get(lw.f16, 0) < 6e4:  # Else it overflows, as in torch.
         for name, ours in zip(wanted, found):
-            _compare(name, ours.cpu(), right[name], largest)
+            _compare(name, ours.cpu(), right[name], usual[name], largest)
     return None
 
 
-def _compare(name, found, right, largest):
-    """A product rounds its operand's gradient to the operands' dtype, and sums round in f32."""
+def _compare(name, found, right, usual, largest):
+    """It may be off by twice what torch's rounding does, and by its own last roundings."""
     coarsest = max(torch.finfo(dtype).eps for dtype in (*largest, found.dtype))
     known = right.isfinite() & right.to(found.dtype).isfinite()
     size = float(right[known].abs().max()) if known.any() else 0
     allowed = max(2 * coarsest, 1e-5) * size + 1e-6 * max(largest.values(), default=0)
+    if known.any():
+        allowed += 2 * float((usual - right)[known].nan_to_num(0, 0, 0).abs().max())
     if len(wrong := (known & ~((found.double() - right).abs() <= allowed)).nonzero()):
         at = tuple(wrong[0].tolist())
         raise WrongResult(
