@@ -80,6 +80,7 @@ def _sink_weight(sinks: Any, shift: Any, rest: Any) -> Value:
     return lw.exp(lw.read(sinks) - shift - rest)
 
 
+@shipped
 @lw.kernel([lw.WorkgroupConstraint(H, 1), lw.TilingConstraint(B, 1), lw.TilingConstraint(M, 4096)])
 def sink_gradient(
     sinks: lw.Memory[H],

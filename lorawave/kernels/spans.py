@@ -9,10 +9,12 @@ from typing import Any
 import lorawave as lw
 from lorawave.dsl.values import Value
 from lorawave.kernels.scores import B, F, M, N, Span, W
+from lorawave.kernels.tuning import shipped
 
 _OWN_LABEL = 1 << 30  # An id of smaller magnitude is its own label.
 
 
+@shipped
 @lw.kernel(
     [
         lw.WorkgroupConstraint(M, 64),

@@ -27,7 +27,7 @@ def holds(tensor: torch.Tensor) -> bool:
 def target(device: torch.device) -> str:
     """NKI's own variable decides, and else what the driver says of the first device."""
     if device.type == LAZY:
-        from torch_xla import runtime
+        from torch_xla import runtime  # type: ignore[import-not-found]
 
         if (kind := runtime.device_type()) != "NEURON":
             raise TargetError(f"Of torch-xla's devices, lorawave runs on Neuron, not on {kind}.")

@@ -149,10 +149,21 @@ def test_generated_kernels_agree_with_the_interpreter(launched, seed):
 
 
 @full
-def test_the_language_tests_pass(monkeypatch):
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "dsl/test_language*.py",
+        "dsl/test_scans.py",
+        *(f"ops/test_{name}.py" for name in ("layer", "loss", "experts", "lora_variants")),
+        "ops/test_attention_s[ip]*.py",
+    ],
+)
+def test_the_numeric_tests_pass(monkeypatch, pattern):
     monkeypatch.setenv("LORAWAVE_TEST_PLACES", "trn2")
-    files = sorted(ROOT.glob("tests/dsl/test_language*.py"))
-    done = subprocess.run([sys.executable, "-m", "pytest", "-q", *files], capture_output=True)
+    files = sorted((ROOT / "tests").glob(pattern))
+    quick = ["-m", "not full"] * pattern.startswith("ops")
+    command = [sys.executable, "-m", "pytest", "-q", "-k", "trn2", *quick, *files]
+    done = subprocess.run(command, capture_output=True)
     assert done.returncode == 0, done.stdout.decode()
 
 

@@ -48,7 +48,7 @@ def test_programs_do_not_grow_with_batch_tokens_or_heads(job):
     for sizes in others:
         assert [name for name, _ in sizes] == [name for name, _ in small]
         assert all(large[1] <= own[1] for large, own in zip(sizes, small))
-        assert sizes == small or "half" in job or "Packed" in job
+        assert sizes == small or "half" in job
 
 
 # Bounds and edges
@@ -80,6 +80,15 @@ def test_packed_attention_skips_the_other_documents(costs):
         ops.attention(q, k, v, segment_ids=torch.arange(512)[None] * documents // 512)
     one, four = (cost.matmul_flops for name, cost in costs if name == "attention")
     assert four * 4 == one
+
+
+@full
+def test_ignored_tokens_save_work(costs):
+    x, weight = torch.randn(1024, 512).bfloat16(), torch.randn(512, 512).bfloat16()
+    for counted in (1024, 256):
+        ops.linear_cross_entropy(x, weight, torch.where(torch.arange(1024) < counted, 3, -100))
+    every, few = (cost for name, cost in costs if name == "loss_exponentials")
+    assert few.matmul_flops * 4 == every.matmul_flops == 2 * 1024 * 512 * 512
 
 
 @pytest.mark.parametrize("stride", [1, 3, 8, 16])

@@ -21,8 +21,6 @@ from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.names import names
 
-_SPARE_SLOTS = 3  # One for the steps that find no room, and two for a tile's copies.
-
 
 class _Reuse(NamedTuple):
     across: fx.Node  # The loop before which the cache is emptied.
@@ -35,7 +33,7 @@ class Caches:
     def __init__(self, f: Function, room: int) -> None:
         self.f, self.reads = f, dict(_find(f.program, f.program.graph, []))
         slot = sum(tile.bytes + 4 for read in self.reads for tile in self._kept(read))
-        self.slots = room // max(slot, 1) - _SPARE_SLOTS
+        self.slots = room // max(slot, 1) - 1  # The steps that find no room share one more.
         self.reads = self.reads if self.slots > 0 else {}
         self._variables: dict[fx.Node, str] = {}
 

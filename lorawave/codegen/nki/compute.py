@@ -105,6 +105,8 @@ def keep_where(f: Function, node: fx.Node, partition: Partition) -> None:
     value, steps, offset, otherwise = g.args(node)
     source, dst = f.tile(value, partition), f.variable(node, partition)
     pattern, across = dst.layout.pattern(steps)
+    if offset.target is p.scalar:  # The routine then has a variable for a tile of conditions.
+        f.held["keep_where"] = max(f.held.get("keep_where", 0), 4 * dst.layout.elements)
     f.source.call(
         f"{dst.name} = keep_where",
         tile=source.name,

@@ -66,13 +66,17 @@ _LOGICAL = {ops.and_: "{0} and {1}", ops.or_: "{0} or {1}", ops.xor: "{0} != {1}
 _MIRRORED = {ops.lt: "{1} > {0}", ops.le: "{1} >= {0}"}
 _REDUCTIONS = {ops.add: "sum", ops.maximum: "max", ops.minimum: "min"}
 _MAY_WRAP = (ops.add, ops.sub, ops.mul, ops.floordiv, ops.neg, ops.abs_, ops.shl, ops.cast)
-_IN_REGISTERS = {
+_IN_REGISTERS: dict[ops.Op, str] = {
     **{op: _TEMPLATES[op] for op in (ops.add, ops.sub, ops.mul, ops.neg)},
     **{op: _TEMPLATES[op] for op in (ops.lt, ops.le, ops.eq, ops.ne)},
     ops.abs_: "most({0}, -{0})",
     ops.select: "either({0}, {1}, {2})",
 }
-_BOOLS_IN_REGISTERS = {ops.and_: "{0} * {1}", ops.or_: "most({0}, {1})", ops.xor: "{0} != {1}"}
+_BOOLS_IN_REGISTERS: dict[ops.Op, str] = {
+    ops.and_: "{0} * {1}",
+    ops.or_: "most({0}, {1})",
+    ops.xor: "{0} != {1}",
+}
 _CLAMPS = {ops.minimum: "least({0}, {1})", ops.maximum: "most({0}, {1})"}
 
 
@@ -109,9 +113,9 @@ class Fold(Rewriter):
                 return b.spread(b.emit(p.affine, steps(form), self.offset(form)), ops.axes(node))
         elif node.target is ops.select and ops.dtype(node).is_floating_point:
             return self.selection(node)
-        elif g.is_elementwise(node) and not ops.axes(node) and (text := self.in_register(node)):
+        elif g.is_elementwise(node) and not ops.axes(node) and (template := self.in_register(node)):
             operands = [x for x in g.args(node) if isinstance(x, fx.Node)]
-            self.held[node] = b.emit(p.scalar, text, tuple(map(self.register, operands)))
+            self.held[node] = b.emit(p.scalar, template, tuple(map(self.register, operands)))
             if all(x in self.exact or x in self.host for x in operands):
                 self.exact.add(node)
             if self.fits(node) and all(x in self.counted or x in self.host for x in operands):

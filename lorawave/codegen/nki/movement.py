@@ -50,7 +50,9 @@ def _parts(f: Function, access: fx.Node, tile: Tile) -> Iterator[tuple[str, dict
         texts, rank = list(map(f.text, places)), len(ops.axes(memory))
         where = {"index": sequence(texts[:rank])}
         where |= {"tests": sequence(texts[rank:])} if texts[rank:] else {}
-        where["dims"] = sequence(dims.index(*ops.axes(x)) if ops.axes(x) else None for x in places)
+        where["dims"] = sequence(
+            dims.index(ops.axes(x)[0]) if ops.axes(x) else None for x in places
+        )
         if not rows:  # Without a partition axis, the first partition stands for all.
             yield tile.name if layout.partition else f"{tile.name}[:1]", where
             return

@@ -114,7 +114,7 @@ class _Places(Fold):
 
         found = [b.constant(0, i32) if is_flat(x) else place(x, lines[x]) for x in ats]
         for mask in (x for x in masks if not is_flat(x)):
-            for test in (place(mask, line) for line in self.tests(mask) or [None]):
+            for test in [place(mask, line) for line in self.tests(mask)] or [self.register(mask)]:
                 found.append(b.emit(p.scalar, "{0}", (test,)) if ops.dtype(test) == i1 else test)
         if computed:
             kept = [index if is_flat(index.at) else None for index in indices]

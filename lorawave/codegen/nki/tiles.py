@@ -38,10 +38,11 @@ def candidates(program: g.Program, orders: Mapping[str, Sequence[int]]) -> Itera
     stores = [g.args(node) for node in nodes if node.target is ops.write and node.args[1]]
     if stores and not any(node.target is ops.matters for node in nodes):
         # The largest result gets long rows, unless that would coarsen the skipping of tiles.
-        memory, indices, *_ = max(stores, key=lambda store: elements(ops.axes(store[2])))
+        memory, indices, value, _ = max(stores, key=lambda store: elements(ops.axes(store[2])))
         summed = {axis for product in products for axis in ops.contracted(*g.args(product))}
         for axis in ops.axes(indices[orders[g.name(memory)][-1]].at)[:1]:
-            if chosen.get(axis) == PARTITIONS and axis not in summed:
+            vector = products and elements(ops.axes(value)) == PARTITIONS  # It has no rows.
+            if chosen.get(axis) == PARTITIONS and axis not in summed and not vector:
                 chosen[axis] = _WIDE if products else _STREAMED
     chosen = tiling.limited(program, chosen) if products else chosen
     for shape in sorted({ops.axes(node) for node in nodes if g.is_tile(node)}):
