@@ -16,9 +16,9 @@ ARGUMENTS = "Tensor[] tensors, SymInt[] integers, float[] floats, str[] words"
 TENSORS = Tensor, Tensor | None, Any
 Constant = Annotated[Any, "A tensor that never gets a gradient, or None."]
 
-_KINDS = {x: x.__name__ for x in (int, float, bool, str, tuple[int, ...])}
+_KINDS: dict[Any, str] = {x: x.__name__ for x in (int, float, bool, str, tuple[int, ...])}
 _KINDS |= {tuple[float, ...]: "floats"}
-_KINDS |= {kind | None: name for kind, name in _KINDS.items()}  # type: ignore[misc]
+_KINDS |= {kind | None: name for kind, name in _KINDS.items()}
 _LISTS = {"tensor": 0, "int": 1, "bool": 1, "tuple": 1, "float": 2, "floats": 2}
 _SEVERAL = "tuple", "floats"
 

@@ -7,7 +7,7 @@ than `act_fn(gate) * up` needs an entry here. Either way a tiny copy must agree 
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -111,7 +111,7 @@ def _agrees(module: Any, own: Any) -> bool:
             copy._parameters[f"{name}_bias"] = nn.Parameter(random(count, shape[0]))
     x = random(_TOKENS, _WIDTH) * torch.logspace(0, 5, _TOKENS)[:, None]
     weights, ids = random(_TOKENS, count).topk(min(count, 2))
-    gate_up, down, gate = parts(copy)  # type: ignore[str-unpack]
+    gate_up, down, gate = cast(Parts, parts(copy))
     found = reference.routed_experts(x, ids, weights, gate_up, down, gate=gate)
     expected = own.forward(copy, x, ids, weights)
     sizes = expected.norm(dim=1, keepdim=True)

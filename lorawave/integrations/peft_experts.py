@@ -23,6 +23,7 @@ from lorawave.ops import Experts
 
 def candidate(name: str, layer: Any) -> Candidate:
     *wrappers, experts = _chain(layer)
+    reason: str | None
     if layer.parameter_name not in WEIGHTS:
         reason = f"it adapts the parameter '{layer.parameter_name}', which is no expert's weight"
     elif is_replaced(layer):

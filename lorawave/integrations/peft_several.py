@@ -57,7 +57,8 @@ def by_row(
     held, key = vars(hook), [*map(id, weights), *scalings]
     if held.get("lorawave_key") != key:  # The weights are kept too, so that their ids stay theirs.
         held.update(lorawave_key=key, lorawave_joined=(weights, _joined(weights, scalings)))
-    return *held["lorawave_joined"][1], several
+    _, (a, b) = held["lorawave_joined"]
+    return a, b, several
 
 
 def _joined(weights: list[Tensor], scalings: list[Any]) -> tuple[Tensor, Tensor]:

@@ -63,8 +63,8 @@ def routed_experts(
     ):
         if not isinstance(value, kind):
             raise invalid(name, f"must be an ops.{kind.__name__}, not {type(value).__name__}")
-    gate_up = Experts(*gate_up[:4], number("gate_up.scaling", gate_up.scaling))  # type: ignore[call-arg]
-    down = Experts(*down[:4], number("down.scaling", down.scaling))  # type: ignore[call-arg]
+    gate_up = Experts(*gate_up[:4], number("gate_up.scaling", gate_up.scaling))
+    down = Experts(*down[:4], number("down.scaling", down.scaling))
     limit = None if gate.limit is None else number("gate.limit", gate.limit)
     alpha, shift = number("gate.alpha", gate.alpha), number("gate.shift", gate.shift)
     gate = Gate(gate.activation, bool(gate.interleaved), limit, alpha, shift)

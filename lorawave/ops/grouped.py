@@ -125,7 +125,8 @@ class Backward:
         self, routes: Routes, layer: Experts, kept: Kept, grad: Tensor, wanted: set[str]
     ) -> None:
         self.routes, self.layer, self.grad, self.wanted = routes, layer, grad, wanted
-        (self.down, self.b), self._ddown = kept, None
+        self.down, self.b = kept
+        self._ddown: Any = None
         self.needs_input = bool(wanted & {"a", "weight"})
 
     def ddown(self) -> Any:
