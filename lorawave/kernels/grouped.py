@@ -9,6 +9,7 @@ As in `linear.py`, an adapter is cut at its thin activation, and a transposition
 Every sum has one owner, so results are the same in every run.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import lorawave as lw
@@ -100,7 +101,11 @@ def grouped_product(
     lw.write(result, y, mask=live)
 
 
-row_product = grouped_product.tuned({T: 1, N: 32, K: 1024})
+@functools.cache
+def row_product(step: int) -> lw.Kernel:
+    """For `by_row`, with so many features to a step."""
+    return grouped_product.tuned({T: 1, N: 32, K: step, P: 16})
+
 
 _EACH_EXPERT = [lw.WorkgroupConstraint(K), lw.WorkgroupConstraint(E, 1), lw.TilingConstraint(W)]
 

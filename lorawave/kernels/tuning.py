@@ -35,7 +35,8 @@ LONG_SEQUENCE = 64  # Heads are stored as rectangles if the length is a multiple
 
 # The most rows in one of the experts' blocks, on a GPU and elsewhere: a product's tallest tile.
 BLOCK_ROWS = {True: 128, False: 256}
-SINGLE_ROWS = 3  # With no more for each expert on average, a CPU multiplies them one by one.
+SINGLE_ROWS = 3  # With no more for each expert on average, a CPU multiplies them one by one,
+ROW_STEP = 1024  # in steps of at most this many features.
 
 # The quantisers.
 SHARE_GROUPS = 8  # The most groups of a row that one workgroup walks.

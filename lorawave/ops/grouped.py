@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lorawave.codegen.sizes import fitted
 from lorawave.compiled import emulation
 from lorawave.kernels import grouped as kernels
 from lorawave.kernels import routing, tuning
@@ -74,7 +75,8 @@ class Routes(NamedTuple):
     def multiply(self, x: Tensor, weight: Tensor, *rest: Any) -> None:
         on_cpu = x.is_cpu and emulation.target is None
         if on_cpu and self.places.numel() <= tuning.SINGLE_ROWS * weight.shape[0]:
-            kernels.row_product(self.blocks, x, weight, *rest, by_row=True)
+            kernel = kernels.row_product(fitted(tuning.ROW_STEP, max(int(x.shape[2]), 1)))
+            kernel(self.blocks, x, weight, *rest, by_row=True)
         else:
             kernels.grouped_product(self.blocks, x, weight, *rest)
 
