@@ -154,6 +154,8 @@ class Fold(Rewriter):
             return _CLAMPS[op]
         if not all(map(self.fits, (node, *operands))):
             return f"checked({_TEMPLATES[op]})" if self.is_scaled(node) else None
+        if op in _MIRRORED and g.literal(g.args(node)[0]) is not None:
+            return _MIRRORED[op]
         sign = "//" if op in (ops.floordiv, ops.shr) else "%"
         if 0 < p.divisor(node) <= FAR:
             return f"{{0}} {sign} {p.divisor(node)}"
