@@ -188,6 +188,11 @@ def test_offsets_past_two_to_the_31(place):
     a.copy_(whole((5, 40), lw.u8, place, 100))
     out, tail = storage.as_strided((40, 5), (1, 2**30), 64), poisoned(40, lw.u8, place)
     transpose(a, out.fill_(0x55))
+    if place.name == "trn2":  # Its registers have 32 bits.
+        assert torch.equal(out, a.T)
+        with pytest.raises(lw.KernelError, match="elements along R"):
+            peek(storage, tail, 2**32)
+        return
     peek(storage, tail, 2**32)
     assert_equal([out, tail], [a.T, a[4]])
 
