@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lorawave.codegen import instructions as matrix
+from lorawave.codegen.instructions import MatrixInstruction
 from lorawave.dsl.errors import TargetError
 
 KIB = 1024
@@ -38,12 +39,12 @@ class GpuTarget:
     wave: int  # threads in a wave
     shared_bytes: int  # for one workgroup
     accumulators: int  # registers that a thread can spare for products' results and operands
-    matrix: matrix.MatrixInstruction
+    matrix: MatrixInstruction
     max_workgroups: int
     processors: int  # of a typical card, for when there is no device to ask
     multiplies: int  # 16-bit multiply-adds of one processor in a clock
     memory_bytes: int  # one processor's share of what global memory moves in a clock
-    wide_matrix: matrix.MatrixInstruction | None = None  # For the kernels whose tiles fill it.
+    wide_matrix: MatrixInstruction | None = None  # For the kernels whose tiles fill it.
     code: str = ""  # The architecture that its code is compiled for, if not its name.
     ptx: tuple[int, int] = (0, 0)  # The oldest version that has its instructions.
     tuned_as: str = ""  # It also takes the tunings for this target.
@@ -177,13 +178,13 @@ _ROWS = (
 # fmt: on
 GPUS = {target.name: target for target in _ROWS}
 # By compute capability, or else its first digit. Any other card from 8.0 on takes `sm_80`.
+# So does 12.0: the barriers of `sm_120` can fail in ways that only hardware shows.
 CAPABILITIES = {
     (7, 5): "sm_75",
     (8, 0): "sm_80_a100",
     9: "sm_90a",
     10: "sm_100",
     11: "sm_100",
-    (12, 0): "sm_120",
 }
 NEURON = {"trn2": NkiTarget("trn2", 192 * KIB)}
 NAMES = ("cpu", *GPUS, *NEURON)

@@ -31,7 +31,7 @@ from lorawave.kernels.slabs import S, slab, slab_sum, thin_backward
 from lorawave.kernels.tuning import shipped
 
 
-def _weight(weight: lw.Memory | None, packed: Packed | None) -> Value:
+def _weight(weight: Any, packed: Packed | None) -> Value:
     return lw.read(weight) if packed is None else packed.tile(N, K)
 
 

@@ -87,7 +87,7 @@ class _Carry(Rewriter):
 
 def _unmasked(term: fx.Node, body: fx.Graph, walked: Axes) -> tuple[fx.Node, list[fx.Node]]:
     """Without the masks that no step changes, which can wait until the end."""
-    masks = []
+    masks: list[fx.Node] = []
     while term.target is ops.select and g.literal(g.args(term)[2]) == 0:
         condition, kept = g.bare(g.args(term)[0]), g.args(term)[1]
         if condition.graph is body or set(walked) & set(ops.axes(condition)):

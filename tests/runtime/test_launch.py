@@ -111,7 +111,6 @@ def test_only_launches_on_the_default_stream_share_their_scratch(device, counter
         (None, {"major": 7, "minor": 0}, 13000, "compute capability 7.0"),
         (None, {"major": 8, "minor": 6}, 11080, "driver is for CUDA 11.8, but sm_80 .* 12.0"),
         (None, {"major": 9, "minor": 0}, 12040, "driver is for CUDA 12.4, but sm_90a .* 12.5"),
-        (None, {"major": 12, "minor": 0}, 12070, "driver is for CUDA 12.7, but sm_120 .* 12.8"),
         (
             "7.0",
             {"gcnArchName": "gfx906:xnack-"},
@@ -137,7 +136,7 @@ def test_a_gpu_without_a_target_says_why(monkeypatch, hip, card, version, cause)
     ("capability", "name"),
     [
         *{75: "sm_75", 80: "sm_80_a100", 86: "sm_80", 89: "sm_80", 90: "sm_90a"}.items(),
-        *{100: "sm_100", 103: "sm_100", 120: "sm_120", 121: "sm_80"}.items(),
+        *{100: "sm_100", 103: "sm_100", 120: "sm_80", 121: "sm_80"}.items(),
     ],
 )
 def test_a_cards_capability_gives_its_target(monkeypatch, capability, name):
