@@ -126,20 +126,15 @@ def in_float64(model):
 @pytest.mark.parametrize("whole", [True, False])
 @pytest.mark.parametrize("precision", ["bfloat16", "float32 around bfloat16", "autocast"])
 @pytest.mark.parametrize("variant", ["nf4", "dora", "nf4-dora", "nf4-bias"])
-def test_loss_and_every_gradient_are_as_accurate_as_peft(
-    load, place, variant, precision, whole, request
-):
+def test_loss_and_every_gradient_are_as_accurate_as_peft(load, place, variant, precision, whole):
     """The last two are what `prepare_model_for_kbit_training` leads to."""
     dtype = BF16 if precision == "bfloat16" else F32
     if variant == "dora" and precision == "float32 around bfloat16":
         pytest.skip("It takes a quantised weight.")
-    if (variant, precision) == ("dora", "bfloat16"):
-        reason = "PEFT keeps adapters in float32 here, and some gradients have 2.6 times its error"
-        request.applymarker(pytest.mark.xfail(reason=reason))
     model = load(variant, dtype=dtype, compute=BF16, device=place.device)
     plain, patched, report = pair(model if whole else by_modules(model))
     wide, ours, theirs = in_float64(plain), collections.Counter(), collections.Counter()
-    for _ in range(16):
+    for _ in range(80 if variant == "dora" else 16):  # Its ratios take longer to settle.
         exact = step(wide, inputs := batch(plain) | {"use_cache": False})
         for model, errors in ((patched, ours), (plain, theirs)):
             with torch.autocast(place.device, BF16, enabled=precision == "autocast"):
