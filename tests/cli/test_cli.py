@@ -126,7 +126,7 @@ def test_compile_explains_bad_input_in_one_line(run, arguments, wording):
 @pytest.mark.parametrize(
     ("source", "wording"),
     [
-        ("import lorawave as lw\nlw.TilingConstraint(3)", "wrong.py:2: TilingConstraint takes"),
+        ("import lorawave as lw\nlw.TilingConstraint(0.5)", "wrong.py:2: TilingConstraint takes"),
         ("\nundefined", "wrong.py:2: Importing wrong.py raised NameError"),
         ("\ndef (", "SyntaxError: invalid syntax (wrong.py, line 2)"),
     ],

@@ -327,7 +327,8 @@ def test_a_forked_child_runs_kernels_and_exits():
             lw.write(lw.read(x) * 2, x)
 
         torch.set_num_threads(2)
-        double(x := torch.ones(100))
+        with lw.runtime.progress.hidden():  # On a slow machine it would write to stderr.
+            double(x := torch.ones(100))
         if os.fork() == 0:
             signal.alarm(60)
             double(x)
