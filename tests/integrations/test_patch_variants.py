@@ -134,7 +134,7 @@ def test_loss_and_every_gradient_are_as_accurate_as_peft(load, place, variant, p
     model = load(variant, dtype=dtype, compute=BF16, device=place.device)
     plain, patched, report = pair(model if whole else by_modules(model))
     wide, ours, theirs = in_float64(plain), collections.Counter(), collections.Counter()
-    for _ in range(80 if variant == "dora" else 16):  # Its ratios take longer to settle.
+    for _ in range(80):  # The loss is one number, so the ratio of its errors is slow to settle.
         exact = step(wide, inputs := batch(plain) | {"use_cache": False})
         for model, errors in ((patched, ours), (plain, theirs)):
             with torch.autocast(place.device, BF16, enabled=precision == "autocast"):
