@@ -108,9 +108,13 @@ class Entry:
     counter_bytes: int = 0  # Before those. They are 0 at the launch, and again at its end.
     resources: dict[str, int] = field(default_factory=dict)
     resident: int = 1  # Workgroups that share a processor.
+    clusters: tuple[dict[str, int], ...] = ()  # Shapes in which it may share loads, best first.
+
+    def tile_counts(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        return {axis: max(1, -(-sizes[axis] // tile)) for axis, tile in self.grid.items()}
 
     def workgroups(self, sizes: Mapping[str, int]) -> int:
-        return math.prod(max(1, -(-sizes[axis] // tile)) for axis, tile in self.grid.items())
+        return math.prod(self.tile_counts(sizes).values())
 
     def room(self, workgroups: int) -> int:
         """The bytes of scratch memory for a launch."""
@@ -122,7 +126,7 @@ class Entry:
         storage = {name: Storage(*known) for name, known in spec["storage"].items()}
         spec = Specialization(**spec | {"storage": storage, "wide": tuple(spec["wide"])})
         data = data | {"specialization": spec, "slots": tuple(Slot(*s) for s in data["slots"])}
-        return cls(**data)
+        return cls(**data | {"clusters": tuple(data.get("clusters", ()))})
 
 
 class Function(NamedTuple):

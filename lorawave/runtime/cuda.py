@@ -11,7 +11,7 @@ from cuda.bindings import driver
 from lorawave.codegen.abi import Entry
 from lorawave.codegen.targets import GpuTarget
 from lorawave.dsl.errors import TargetError
-from lorawave.runtime.launch import Start
+from lorawave.runtime.launch import Grid, Start
 
 _FIRST_CUDA = {(8, 0): (12, 0), (8, 5): (12, 5), (8, 7): (12, 8)}  # For each version of PTX.
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
@@ -32,14 +32,19 @@ def _bind_context() -> None:
         _checked("use its context", *driver.cuCtxSetCurrent(context))
 
 
-def _early(shape: tuple[int, ...]) -> Any:
-    """Programmatic dependent launch, on the default stream."""
-    config, attribute = driver.CUlaunchConfig(), driver.CUlaunchAttribute()
-    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    attribute.value.programmaticStreamSerializationAllowed = 1
-    config.attrs, config.numAttrs = [attribute], 1
-    config.gridDimX, config.gridDimY, config.gridDimZ = shape[:3]
-    config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = shape[3:]
+def _config(entry: Entry, grid: Grid, early: bool) -> Any:
+    """For the default stream. `early` is programmatic dependent launch."""
+    config, overlap, cluster = driver.CUlaunchConfig(), *(driver.CUlaunchAttribute() for _ in "ab")
+    overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.value.programmaticStreamSerializationAllowed = 1
+    cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    (x, y), sides = grid.cluster, cluster.value.clusterDim
+    sides.x, sides.y, sides.z = x, y, 1
+    attributes = [overlap] * early + [cluster] * (x * y > 1)
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid.workgroups // y, y, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = entry.threads, 1, 1
+    config.sharedMemBytes = entry.resources["shared_bytes"]
     return config
 
 
@@ -63,12 +68,23 @@ class CudaDriver:
         _checked(what, *driver.cuFuncSetAttribute(function, limit, entry.resources["shared_bytes"]))
         return function
 
-    def starter(self, function: Any, entry: Entry, workgroups: int, early: bool = False) -> Start:
-        shape = workgroups, 1, 1, entry.threads, 1, 1, entry.resources["shared_bytes"]
+    def capacity(self, function: Any, entry: Entry, cluster: int) -> int:
+        """A cluster lies within one group of multiprocessors, and the groups differ in size."""
+        _bind_context()
+        config = _config(entry, Grid(cluster, (cluster, 1)), early=False)
+        status, clusters = driver.cuOccupancyMaxActiveClusters(function, config)
+        return cluster * clusters if status == _SUCCESS else 0
+
+    def starter(self, function: Any, entry: Entry, grid: Grid, early: bool = False) -> Start:
+        shape = grid.workgroups, 1, 1, entry.threads, 1, 1, entry.resources["shared_bytes"]
         launch: Any = functools.partial(driver.cuLaunchKernel, function, *shape)
-        if early:
-            config = _early(shape)
-            launch = lambda _, none, extra: driver.cuLaunchKernelEx(config, function, none, extra)  # noqa: E731
+        if early or grid.cluster != (1, 1):
+            config = _config(entry, grid, early)
+
+            def launch(stream: Any, none: int, extra: int) -> Any:
+                if not early:
+                    config.hStream = stream
+                return driver.cuLaunchKernelEx(config, function, none, extra)
 
         def start(stream: int, extra: int) -> None:
             if launch(stream or _DEFAULT_STREAM, 0, extra)[0] != _SUCCESS:

@@ -18,7 +18,7 @@ from lorawave.dsl.types import i64, wrap
 from lorawave.emulators.lanes import LaneProgram, Region
 from lorawave.runtime.artifact import Artifact
 from lorawave.runtime.binding import Call, span
-from lorawave.runtime.launch import Launch, Slots, grid
+from lorawave.runtime.launch import Launch, Slots, clustered, grid
 
 # For axes left to the target. It is unlike any target's, which exposes dependence on it.
 _TILE = 48
@@ -52,6 +52,7 @@ class LaneLauncher:
 
     def prepare(self, call: Call) -> Launch:
         count = grid(self.entry, call, self.target.max_workgroups, _PROCESSORS)
+        count, cluster = clustered(self.entry, call, count, lambda size: size * _PROCESSORS)
         pack = Slots(self.entry, call).pack
 
         def launch(
@@ -66,9 +67,8 @@ class LaneLauncher:
                 for name, tensor in zip(self.interface.memories, tensors)
             ]
             slots = pack(at, scalars)
-            self.program.launch(
-                count, [scratch.data_ptr()], struct.unpack(f"<{len(slots) // 4}I", slots), regions
-            )
+            constants = struct.unpack(f"<{len(slots) // 4}I", slots)
+            self.program.launch(count, [scratch.data_ptr()], constants, regions, cluster)
             if counter.any():
                 raise EmulationError("the kernel does not leave its counter of tiles at 0")
 

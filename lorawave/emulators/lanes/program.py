@@ -11,7 +11,7 @@ from iree.compiler import ir
 from lorawave.dsl.errors import EmulationError
 from lorawave.emulators.lanes.machine.matrix import AMD
 from lorawave.emulators.lanes.machine.memory import GlobalMemory, Region
-from lorawave.emulators.lanes.machine.team import run_workgroup
+from lorawave.emulators.lanes.machine.team import run_cluster
 from lorawave.emulators.lanes.machine.workgroup import Launch
 from lorawave.emulators.lanes.ops import Translator
 from lorawave.emulators.lanes.ops.translator import attribute
@@ -42,12 +42,13 @@ class LaneProgram:
         bindings: Sequence[int],
         constants: Sequence[int],
         regions: Sequence[Region],
+        cluster: tuple[int, int] = (1, 1),
     ) -> None:
-        """Runs the workgroups one after another. They may touch `regions` and nothing else."""
-        launch = Launch(workgroups, bindings, constants, GlobalMemory(regions))
+        """Runs the clusters one after another. They may touch `regions` and nothing else."""
+        launch = Launch(workgroups, bindings, constants, GlobalMemory(regions), cluster)
         with np.errstate(all="ignore"):
-            for index in range(workgroups):
-                run_workgroup(self._kernel, launch, index)
+            for first in range(0, workgroups, launch.cluster_size):
+                run_cluster(self._kernel, launch, first)
 
 
 def _find_function(op: ir.Operation, symbol: str) -> ir.Operation | None:

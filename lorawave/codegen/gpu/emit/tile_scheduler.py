@@ -50,6 +50,8 @@ class TileScheduler:
         self.number, self.size = (
             self.ir.resize(group.arguments.workgroup(what), "i32") for what in ("id", "count")
         )
+        if cluster := group.cluster:  # Its workgroups take a block of tiles as if that were one.
+            self.number, self.size = cluster.number, cluster.count
 
     def only_tile(self) -> Numbers:
         """For a grid with one workgroup per tile."""
@@ -154,21 +156,25 @@ class TileScheduler:
         """With `iteration` they seem to depend on it, so that no registers hold work done ahead."""
         ir, arguments = self.ir, self.group.arguments
         counts = {a: ir.resize(arguments.tile_count(a, n), "i32") for a, n in self.tiles.items()}
+        if cluster := self.group.cluster:
+            counts |= {a: ir.div(counts[a], n) for a, n in cluster.shape.items()}
         if iteration is None:
             return counts
         (zero,) = ptx(ir, "shr.u32 %out, %0, 31;", iteration, results=["i32"])
         return {axis: ir.add(count, zero) for axis, count in counts.items()}
 
     def _decode(self, number: Value, counts: Numbers) -> Numbers:
-        ir, numbers = self.ir, {}
+        ir, numbers, cluster = self.ir, {}, self.group.cluster
+        shape, place = (cluster.shape, cluster.place) if cluster else ({}, {})
         for n, (axis, count) in enumerate(counts.items()):
             numbers[axis] = number if n + 1 == len(counts) else ir.rem(number, count)
             number = ir.div(number, count)
         if self.grouped:
             across, down = list(counts)[:2]
             flat = ir.add(ir.mul(numbers[down], counts[across]), numbers[across])
-            left = ir.mul(ir.div(ir.div(flat, counts[down]), _GROUP), _GROUP)
-            width = ir.op("arith.minui", ir.sub(counts[across], left), _GROUP)
+            group = ir.div(ir.constant(_GROUP, "i32"), shape.get(across, 1))
+            left = ir.mul(ir.div(ir.div(flat, counts[down]), group), group)
+            width = ir.op("arith.minui", ir.sub(counts[across], left), group)
             within = ir.sub(flat, ir.mul(left, counts[down]))
             numbers |= {across: ir.add(left, ir.rem(within, width)), down: ir.div(within, width)}
-        return numbers
+        return numbers | {a: ir.add(ir.mul(numbers[a], shape[a]), place[a]) for a in shape}

@@ -9,6 +9,7 @@ import torch
 
 from lorawave.codegen.gpu.analysis.layout import Layout, Offsets
 from lorawave.codegen.gpu.emit.elements import Element, Elements, Flag, Shuffled, split
+from lorawave.codegen.gpu.emit.hopper.cluster import Cluster
 from lorawave.codegen.gpu.vendors.base import Vendor
 from lorawave.codegen.gpu.vendors.nvidia import ptx
 from lorawave.codegen.mlir.arguments import Arguments
@@ -47,6 +48,7 @@ class Workgroup:
     thread: Value
     shared: Value
     buffers: frozenset[str]  # The memories that are read through a buffer's descriptor.
+    cluster: Cluster | None = None
 
     def __post_init__(self) -> None:
         self.ir, self.elements, self._thread = self.vendor.ir, Elements(self.vendor), self.thread

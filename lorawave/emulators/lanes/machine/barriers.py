@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,6 +15,8 @@ from lorawave.emulators.lanes.values import I64, Fault, Lanes
 _NAMED_BARRIERS = 16
 _MBARRIER_LIMIT = 1 << 20  # bounds both arrival counts and pending bytes
 _MBARRIER_BYTES = b"mbarrier"  # stands for the opaque state, so that overwriting it shows
+
+Owner = Callable[[Threads, int, Lanes], "Barriers"]  # Finds those at an address, for some waves.
 
 
 @dataclass
@@ -108,13 +110,15 @@ class Barriers:
             raise Fault(f"the mbarrier at shared address {address} was overwritten")
         return self._mbarriers[address]
 
-    def signal(self, team: Threads, address: Lanes, arrivals: Lanes, nbytes: Lanes) -> None:
+    def signal(
+        self, team: Threads, address: Lanes, arrivals: Lanes, nbytes: Lanes, owner: Owner | None
+    ) -> None:
         """Each active thread announces `nbytes`, and then arrives `arrivals` times."""
         addresses, arrivals, nbytes = map(team.gather, (address, arrivals, nbytes))
         for at in set(addresses.tolist()):
             chosen = addresses == at
             waves = np.unique(team.active.waves[chosen])
-            self.mbarrier(team, at, waves).update(
+            (owner(team, at, waves) if owner else self).mbarrier(team, at, waves).update(
                 self._clocks.release(waves), int(arrivals[chosen].sum()), int(nbytes[chosen].sum())
             )
 

@@ -14,7 +14,7 @@ import numpy as np
 from lorawave.dsl.errors import Location
 from lorawave.emulators.lanes.values import I64, Fault, Lanes
 
-AGENTS = 256
+AGENTS = 512
 WAVES_PER_WARP_GROUP = 4
 _TICK = 1 << 32
 _ALWAYS = 1 << 61  # what a wave knows of itself
@@ -23,14 +23,19 @@ UNWRITTEN = (1 << 63) - 1
 
 
 class Clocks:
-    def __init__(self, waves: int, sites: Sequence[Location | None]) -> None:
-        self._waves = waves
+    """Of a cluster's `workgroups`, which have so many `waves` each."""
+
+    def __init__(self, waves: int, sites: Sequence[Location | None], workgroups: int = 1) -> None:
+        self._each, self._waves = waves, (waves := waves * workgroups)
         self._sites = sites
         self.readers = self._agents = waves + -(-waves // WAVES_PER_WARP_GROUP)
         self.known = np.zeros((self.readers, AGENTS), I64)
         self.known[range(waves), range(waves)] = _ALWAYS
         self.now = _TICK
         self.settled = 0  # every wave is ordered after all stamps up to this one
+
+    def waves_of(self, rank: int) -> Lanes:
+        return np.arange(self._each) + rank * self._each
 
     def tensor_cores(self, wave: int) -> int:
         """The agent that reads for the `wgmma` instructions of `wave`'s warp group."""
@@ -60,7 +65,7 @@ class Clocks:
 
     def settle(self) -> None:
         """Notes that all waves have met. That says nothing of copies that report to mbarriers."""
-        if self._agents == self.readers:
+        if self._agents == self.readers and self._each == self._waves:
             self.settled = self.now - 1
 
     def unordered(self, stamps: Lanes, agents: Lanes) -> Lanes:
@@ -69,7 +74,8 @@ class Clocks:
 
     def name(self, agent: int) -> str:
         if agent < self._waves:
-            return f"wave {agent}"
+            rank, wave = divmod(agent, self._each)
+            return f"wave {wave}" + f" of rank {rank}" * (self._each < self._waves)
         if agent < self.readers:
             return f"the wgmma of warp group {agent - self._waves}"
         return "a TMA copy"

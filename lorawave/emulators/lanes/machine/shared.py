@@ -10,6 +10,8 @@ from lorawave.emulators.lanes.machine.clocks import AGENTS, IN_FLIGHT, UNWRITTEN
 from lorawave.emulators.lanes.machine.memory import WIDEST, accumulate, misaligned, pieces
 from lorawave.emulators.lanes.values import I64, U8, Fault, Lanes, reinterpret
 
+WINDOW = 1 << 24  # From the addresses of one workgroup of a cluster to the next one's.
+
 
 class Access(NamedTuple):
     """One instruction's checked accesses: rows of memory seen as a table `width` bytes wide."""
@@ -60,7 +62,10 @@ class _History:
 
 
 class SharedMemory:
-    def __init__(self, base: int, size: int, clocks: Clocks) -> None:
+    """In a cluster, its addresses start at `window`. `waves` are its workgroup's, as agents."""
+
+    def __init__(self, base: int, size: int, clocks: Clocks, rank: int = 0) -> None:
+        self.window, self.waves = rank * WINDOW, clocks.waves_of(rank)
         self._base, self._size, self._clocks = base, size, clocks
         end = base + size + -size % WIDEST
         self._bytes = np.zeros(end, U8)
@@ -73,6 +78,7 @@ class SharedMemory:
         self, addresses: Lanes, size: int, alignment: int, agents: Lanes, site: int
     ) -> Access:
         """Checks bounds and alignment. `agents` is one agent, or one for each address."""
+        addresses = addresses - self.window if self.window else addresses
         for address in (int(addresses.min()), int(addresses.max())):
             if not 0 <= address - self._base <= self._size - size:
                 raise Fault(

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from lorawave.dsl.errors import EmulationError, Location
 from lorawave.emulators.lanes.machine.barriers import Barriers
 from lorawave.emulators.lanes.machine.clocks import Clocks
+from lorawave.emulators.lanes.machine.cluster import Cluster, Member
 from lorawave.emulators.lanes.machine.shared import SharedMemory
 from lorawave.emulators.lanes.machine.threads import Threads, Wait
 from lorawave.emulators.lanes.machine.workgroup import Launch, Workgroup
@@ -39,20 +40,25 @@ class Kernel(NamedTuple):
     shared_bytes: int
 
 
-def run_workgroup(kernel: Kernel, launch: Launch, number: int) -> None:
+def run_cluster(kernel: Kernel, launch: Launch, start: int) -> None:
     """Runs each team until it must wait. The clocks find races whatever the order."""
 
     def error(message: str, team: Team) -> EmulationError:
+        number = team.workgroup.number
         return EmulationError(f"{message} (workgroup {number})", kernel.sites[team.site])
 
-    threads, size = kernel.threads, kernel.team_size
-    clocks = Clocks(threads // kernel.wave_size, kernel.sites)
-    shared = SharedMemory(kernel.shared_base, kernel.shared_bytes, clocks)
-    workgroup = Workgroup(launch, number, clocks, shared, Barriers(threads, clocks, shared))
-    teams = [
-        Team(workgroup, first, min(size, threads - first), kernel.wave_size)
-        for first in range(0, threads, size)
-    ]
+    threads, size, teams = kernel.threads, kernel.team_size, list[Team]()
+    clocks = Clocks(threads // kernel.wave_size, kernel.sites, launch.cluster_size)
+    cluster = Cluster(threads * launch.cluster_size, clocks)
+    for rank in range(launch.cluster_size):
+        shared = SharedMemory(kernel.shared_base, kernel.shared_bytes, clocks, rank)
+        barriers = Barriers(threads, clocks, shared)
+        cluster.members.append(Member(shared, barriers, {}))
+        workgroup = Workgroup(launch, start + rank, clocks, shared, barriers, cluster)
+        teams += [
+            Team(workgroup, first, min(size, threads - first), kernel.wave_size)
+            for first in range(0, threads, size)
+        ]
     running = {team: kernel.body(team) for team in teams}
     waits: dict[Team, Wait] = {}
     while running:
@@ -69,7 +75,11 @@ def run_workgroup(kernel: Kernel, launch: Launch, number: int) -> None:
             waits[team] = next(running[team])
         except StopIteration:
             del running[team]
+            cluster.leave(team)
             if team.queues["bulk"].pending:
                 raise error("the kernel ends without waiting for a TMA store", team) from None
         except Fault as fault:
             raise error(str(fault), team) from None
+    for team in teams:
+        if late := cluster.late_visit(team.workgroup.rank):
+            raise error(f"the workgroup may end before {late} has reached it", team)

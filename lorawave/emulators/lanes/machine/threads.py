@@ -87,7 +87,9 @@ class Threads:
         self.size, self.wave_size, self._shared, self._memory = size, wave_size, shared, memory
         self.threads = np.arange(first, first + size)
         self.lane = self.threads % self.wave_size
-        self.active = Active(np.ones(size, bool), self.threads // self.wave_size, self.wave_size)
+        self.active = Active(
+            np.ones(size, bool), shared.waves[self.threads // wave_size], wave_size
+        )
         self.site = 0
         self.queues: dict[str, AsyncGroups] = defaultdict(lambda: AsyncGroups(size))
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from lorawave.emulators.lanes.machine.barriers import Barriers
 from lorawave.emulators.lanes.machine.clocks import Clocks
+from lorawave.emulators.lanes.machine.cluster import Cluster
 from lorawave.emulators.lanes.machine.memory import GlobalMemory
 from lorawave.emulators.lanes.machine.shared import SharedMemory
 
@@ -16,6 +17,11 @@ class Launch(NamedTuple):
     bindings: Sequence[int]
     constants: Sequence[int]
     memory: GlobalMemory
+    cluster: tuple[int, int]
+
+    @property
+    def cluster_size(self) -> int:
+        return self.cluster[0] * self.cluster[1]
 
 
 class Workgroup(NamedTuple):
@@ -24,6 +30,11 @@ class Workgroup(NamedTuple):
     clocks: Clocks
     shared: SharedMemory
     barriers: Barriers
+    cluster: Cluster
+
+    @property
+    def rank(self) -> int:
+        return self.number % self.launch.cluster_size
 
     @property
     def memory(self) -> GlobalMemory:

@@ -69,7 +69,7 @@ def _allocate(out: Translator, op: ir.Operation, *sizes: Variable) -> str:
     if kind is None or out.shared_bytes:
         raise Fault("the emulator knows only one allocation, of bytes in workgroup memory")
     out.shared_bytes = int(kind[1])
-    return out.refer(np.int64(out.shared_base))
+    return f"{out.refer(np.int64(out.shared_base))} + team.workgroup.shared.window"
 
 
 @rule("memref.extract_aligned_pointer_as_index", "memref.assume_alignment")

@@ -113,7 +113,7 @@ def _read_operand(
     """The [size, K] matrix behind a descriptor. The read lasts until its group is waited for."""
     shared, clocks, waves = team.workgroup.shared, team.workgroup.clocks, team.active.distinct_waves
     addresses = _chunk_addresses(team.uniform(descriptor, "a wgmma descriptor"), size, transposed)
-    access = shared.access(addresses, 16, 16, readers, team.site)
+    access = shared.access(addresses + shared.window, 16, 16, readers, team.site)
     matrix = shared.hold(access).view(dtype).astype(F32)
 
     def finish(_: Lanes) -> None:

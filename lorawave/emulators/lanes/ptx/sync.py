@@ -102,7 +102,11 @@ def _mbarrier_init(statement: Statement) -> Form:
 
 
 def _signal(team: Team, address: Lanes, arrivals: Lanes = _ONE, nbytes: Lanes = _ZERO) -> None:
-    team.workgroup.barriers.signal(team, address, arrivals, nbytes)
+    team.workgroup.barriers.signal(team, address, arrivals, nbytes, None)
+
+
+def _arrive_anywhere(team: Team, address: Lanes) -> None:
+    team.workgroup.barriers.signal(team, address, _ONE, _ZERO, team.workgroup.cluster.owner)
 
 
 @instruction(rf"mbarrier\.arrive(){_MBARRIER}", since=80)
@@ -110,6 +114,8 @@ def _signal(team: Team, address: Lanes, arrivals: Lanes = _ONE, nbytes: Lanes = 
 def _mbarrier_arrive(statement: Statement, expects: str) -> Form:
     if statement.operands[:1] != (("_",),):
         raise Fault("the emulator knows mbarrier.arrive only with `_` for its result")
+    if "shared::cluster" in statement.opcode:
+        return Form(_arrive_anywhere, [ADDRESS], ANY)
     if expects:
         return Form(lambda team, at, nbytes: _signal(team, at, _ONE, nbytes), [ADDRESS, WORD], ANY)
     return Form(_signal, [ADDRESS, WORD][: max(1, len(statement.operands) - 1)], ANY)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lorawave.emulators.lanes.machine.shared import Access, swizzle
+from lorawave.emulators.lanes.machine.shared import Access, SharedMemory, swizzle
 from lorawave.emulators.lanes.machine.team import Team
 from lorawave.emulators.lanes.ptx.syntax import Statement
 from lorawave.emulators.lanes.ptx.table import (
@@ -69,12 +69,12 @@ class _TensorMap(NamedTuple):
             inside = np.logical_and.outer((positions >= 0) & (positions < size), inside)
         return addresses[inside], inside.ravel()
 
-    def in_shared(self, team: Team, address: int, wave: int) -> Access:
+    def in_shared(self, shared: SharedMemory, team: Team, address: int, wave: int) -> Access:
         if address % 128:
             raise Fault(f"misaligned TMA box: shared address {address} is no multiple of 128")
         nbytes = int(np.prod(self.box)) * self.dtype.itemsize
         chunks = swizzle(np.arange(address, address + nbytes, 16), self.span)
-        return team.workgroup.shared.access(chunks, 16, 16, wave, team.site)
+        return shared.access(chunks, 16, 16, wave, team.site)
 
 
 def _require(condition: object, rule: str) -> None:
@@ -153,25 +153,33 @@ def _publish(statement: Statement) -> Form:
 
 
 @instruction(
-    rf"cp\.async\.bulk\.tensor\.([1-5])d\.{SHARED}\.global(?:\.tile)?\.mbarrier::complete_tx::bytes",
+    rf"cp\.async\.bulk\.tensor\.([1-5])d\.{SHARED}\.global(?:\.tile)?\.mbarrier::complete_tx::bytes"
+    r"(\.multicast::cluster)?",
     since=90,
 )
-def _load(statement: Statement, rank: str) -> Form:
-    def run(team: Team, to: Lanes, tensor: Sequence[Lanes], mbarrier: Lanes) -> None:
+def _load(statement: Statement, rank: str, multicast: str | None) -> Form:
+    """A multicast goes to the same places in each workgroup that has a bit in its mask."""
+
+    def run(team: Team, to: Lanes, tensor: Sequence[Lanes], *rest: Lanes) -> None:
         workgroup, clocks = team.workgroup, team.workgroup.clocks
-        for _, wave, tensor_map, corner, (at, signal) in _copies(team, tensor, to, mbarrier):
+        for _, wave, tensor_map, corner, (at, signal, *mask) in _copies(team, tensor, to, *rest):
             addresses, inside = tensor_map.elements(corner)
-            size = tensor_map.dtype.itemsize
+            size, bits = tensor_map.dtype.itemsize, mask[0] if mask else 1 << workgroup.rank
             data = np.zeros(len(inside), f"u{size}")
             data[inside] = workgroup.memory.load(addresses, size, size).view(data.dtype)[:, 0]
-            barrier = workgroup.barriers.mbarrier(team, signal, np.array([wave]))
-            stamp = clocks.stamp(barrier.agent, team.site)
-            workgroup.shared.store(tensor_map.in_shared(team, at, wave), data, stamp)
-            released = clocks.release([wave])
-            released[barrier.agent] = clocks.tick()
-            barrier.update(released, nbytes=-data.nbytes)
+            for receiver in (n for n in range(16) if bits >> n & 1):
+                shared, barriers, visits = workgroup.cluster.member(receiver)
+                moved = shared.window - workgroup.shared.window
+                barrier = barriers.mbarrier(team, signal + moved, np.array([wave]))
+                stamp = clocks.stamp(barrier.agent, team.site)
+                shared.store(tensor_map.in_shared(shared, team, at + moved, wave), data, stamp)
+                visits |= {barrier.agent: stamp} if moved else {}
+                released = clocks.release([wave])
+                released[barrier.agent] = clocks.tick()
+                barrier.update(released, nbytes=-data.nbytes)
 
-    return Form(run, [ADDRESS, Slot(None, int(rank), address=True), ADDRESS])
+    mask = [Slot(TYPES["u16"])] * bool(multicast)
+    return Form(run, [ADDRESS, Slot(None, int(rank), address=True), ADDRESS, *mask])
 
 
 def _hold_until_waited_for(team: Team, access: Access, lane: int, wave: int) -> None:
@@ -191,7 +199,7 @@ def _store(statement: Statement, rank: str, adds: str) -> Form:
             if min(corner) < 0:
                 raise Fault(f"a TMA store cannot start at the negative coordinates {corner}")
             addresses, inside = tensor_map.elements(corner)
-            access = tensor_map.in_shared(team, at, wave)
+            access = tensor_map.in_shared(shared, team, at, wave)
             data = shared.hold(access).view(tensor_map.dtype).reshape(-1, 1)[inside]
             if adds:
                 memory.add(addresses, data)

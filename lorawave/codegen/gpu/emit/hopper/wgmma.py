@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from lorawave.codegen.gpu.analysis.layout import Layout, Offsets
 from lorawave.codegen.gpu.analysis.products import Product
+from lorawave.codegen.gpu.emit.hopper.cluster import OWN_ADDRESS
 from lorawave.codegen.gpu.emit.multiply import Operand, corners, moved, summed
 from lorawave.codegen.gpu.emit.shared import SharedTile
 from lorawave.codegen.gpu.emit.workgroup import Fragment, Workgroup
@@ -117,6 +118,7 @@ class WarpGroup:
                 [operand.at(moved(corner, by)) for by in product.offsets(unit.a)]
             )
         tile, address = operand.tile, operand.address
+        address = ir.op("arith.andi", address, OWN_ADDRESS) if self.group.cluster else address
         for n, bit in enumerate(product.c.bits[WARP_GROUP.bit_length() - 1 :]):
             if bit and bit[0] in tile.order:
                 step = tile.linear(dict.fromkeys(tile.order, 0) | {bit[0]: bit[1]})
