@@ -21,7 +21,7 @@ from torch import fx
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.dependence import dependence
-from lorawave.dsl.types import f32, i1, i64, union
+from lorawave.dsl.types import Axes, f32, i1, i64, union
 from lorawave.passes.rewrite import Rewriter
 
 _SHARED_DEPTH = 16  # Selections of one tile share its mask, through so many of them in a row.
@@ -50,6 +50,12 @@ def _padding_of(node: fx.Node, known: Mapping[fx.Node, _Padding | None]) -> _Pad
     values = g.map_nodes(node.args, lambda x: torch.tensor(filled[x].value, dtype=ops.dtype(x)))
     value, exact = g.op(node)(None, *values).item(), [x.exact for x in operands]
     return _Padding(value, value == 0 and (any if node.target is ops.mul else all)(exact))
+
+
+def _summed_along(factor: fx.Node, region: fx.Graph) -> Axes:
+    """By any of the region's products. They then share one masked copy of it."""
+    products = (x for x in factor.users if x.target is ops.mma and x.graph is region)
+    return union(*(ops.contracted(*g.args(x)) for x in products if factor in g.args(x)[:2]))
 
 
 class Masks(Rewriter):
@@ -91,8 +97,8 @@ class Masks(Rewriter):
                 return b.emit(ops.cumsum, self.filled(value, [axis], 0), axis, reverse)
         elif node.target is ops.mma:
             left, right, acc = g.args(node)
-            over = ops.contracted(left, right, acc)
-            return b.emit(ops.mma, *(self.filled(x, over, 0) for x in (left, right)), self.new[acc])
+            factors = (self.filled(x, _summed_along(x, node.graph), 0) for x in (left, right))
+            return b.emit(ops.mma, *factors, self.new[acc])
         elif node.target in ops.STORES:
             return b.emit(g.op(node), *self.operands(node)[:3], self.store_mask(node))
         return self.clone(node)
