@@ -1,6 +1,7 @@
-"""Attention's backward pass. Each kernel recomputes the scores and owns the sums that it writes.
+"""Attention's backward pass, which recomputes the scores. It takes one of two routes.
 
-`attention_dq` runs first: it also leaves each row's `delta` for the other two.
+attention_dq, which also leaves `delta`; attention_dkv      seven products, and no shared sum
+find_delta; attention_dkv, which adds to dq; round_dq       five
 """
 
 import functools
@@ -76,6 +77,34 @@ def find_ordinary(
     lw.write((found[0] < LARGE_EXPONENT) & (found[1] > 0), ordinary)
 
 
+def _delta(result: Value, grad: Value, for_lse: Any) -> Value:
+    return lw.sum(lw.cast(grad, lw.f32) * result, E) - for_lse
+
+
+_BY_ROW = [
+    lw.WorkgroupConstraint(M, 64),
+    lw.WorkgroupConstraint(H, 1),
+    lw.WorkgroupConstraint(B, 1),
+]
+
+
+@lw.kernel(_BY_ROW)
+def find_delta(
+    out: lw.Memory[B, H, M, E],
+    dout: lw.Memory[B, H, M, E],
+    dlse: lw.Memory[B, H, M] | None,
+    deltas: lw.Memory[B, H, M],
+    zeros: lw.Memory[B, H, M, D],
+) -> None:
+    lw.write(_delta(lw.read(out), lw.read(dout), lw.read(dlse) if dlse else 0), deltas)
+    lw.write(lw.Register[B, H, M, D](0), zeros)
+
+
+@lw.kernel(_BY_ROW)
+def round_dq(sums: lw.Memory[B, H, M, D], dq: lw.Memory[B, H, M, D], scale: float) -> None:
+    lw.write(lw.read(sums) * scale, dq)
+
+
 def _sink_weight(sinks: Any, shift: Any, rest: Any) -> Value:
     return lw.exp(lw.read(sinks) - shift - rest)
 
@@ -145,7 +174,7 @@ def attention_dq(
     scores, head, for_lse = Scores(options), shared_head(), lw.read(dlse) if dlse else 0
     row: Any = _read(rows, head, with_delta=False)  # First, as these take longest to arrive.
     result, query, grad = lw.read(out), lw.read(q), lw.read(dout)
-    row = row._replace(delta=lw.sum(lw.cast(grad, lw.f32) * result, E) - for_lse)
+    row = row._replace(delta=_delta(result, grad, for_lse))
     lw.write(row.delta, rows.delta, _line())
     if not (dq or dtable or dquery_table or dslopes or dcaptured):
         return
@@ -233,6 +262,8 @@ def attention_dkv(
     rows: Rows,
     dk: lw.Memory[B, P, N, D] | None,
     dv: lw.Memory[B, P, N, E] | None,
+    dq: lw.Memory[B, H, M, D, lw.f32] | None,
+    dtable: lw.Memory[H, R, lw.f32] | None,
     part_heads: int | None,
     options: Options,
 ) -> None:
@@ -240,6 +271,7 @@ def attention_dkv(
 
     With `part_heads`, only so many do, and `add_parts` follows. Otherwise a part is a key head.
     No key's gradient touches another's, so padding is hidden once, at the end.
+    It adds to `dq`, without the scale, and to `dtable`.
     """
     real, scores = options.key_mask, Scores(options._replace(key_mask=None), by_key=True)
     part, parts = scalar_index(P), 1 if part_heads is None else P // G
@@ -253,13 +285,22 @@ def attention_dkv(
         _, kept, dscore, *_ = scores.backward(query, key, value, grad, _read(rows, group))
         if dv:
             sums["dv"] = lw.mma(lw.cast(kept, dout.dtype), grad, sums["dv"])
+        if dq and real is not None:
+            dscore = lw.select(seen, dscore, 0)
+        if dtable:
+            entry = lw.clamp(scores.entry, 0, R - 1) if options.clamp else scores.entry
+            lw.atomic_add(dscore, dtable, {R: entry})
+        rounded = lw.cast(dscore, q.dtype)
         if dk:
-            sums["dk"] = lw.mma(lw.cast(dscore, q.dtype), query, sums["dk"])
+            sums["dk"] = lw.mma(rounded, query, sums["dk"])
+        if dq:
+            lw.atomic_add(lw.mma(rounded, key, lw.Register[B, H, M, D](0)), dq)
         return sums
 
     where = scores.window
     if real is not None:  # A read unlike the one at the end, which would else be kept until then.
-        some = lw.max(lw.cast(lw.read(real, {N: lw.minimum(lw.self_index(N), N)}), lw.i32), N) > 0
+        seen = lw.read(real, {N: lw.minimum(lw.self_index(N), N)})
+        some = lw.max(lw.cast(seen, lw.i32), N) > 0
         where = some if where is None else some & where
 
     def one_head(sums: Sums) -> Sums:

@@ -18,7 +18,9 @@ from lorawave.kernels.attention_backward import (
     attention_dbias,
     attention_dkv,
     attention_dq,
+    find_delta,
     find_ordinary,
+    round_dq,
     sink_gradient,
 )
 from lorawave.kernels.buckets import expand_buckets, fold_buckets
@@ -300,14 +302,19 @@ def backward(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) 
     lines = [row.flatten(0, 1) for row in (saved.shift, saved.rest, delta)]
     rows = Rows._make([*lines, ordinary, dlse is None])
     sums = _zeroed_sums(x.q, options) if "bias" in wanted else (None, None, None)
-    refine = x.q.dtype == torch.float32 and bool(x.q.shape[3] <= _NARROW_HEAD)
     spans = _spans(x) if saved.spans is None else saved.spans
-    by_query = _skipping(x, options, spans)
-    given = x.q, k, v, x.sinks, saved.out, dout, dlse
-    captured = _zeroed_captures(x, wanted)
-    attention_dq(
-        *given, rows, found["q"], *sums, _in_four_dimensions(captured.values()), refine, by_query
-    )
+    captured, added = _zeroed_captures(x, wanted), list[Any]([None, None])
+    if _adds_to_dq(x, options, wanted):
+        added = [
+            x.q.new_empty(x.q.shape, dtype=torch.float32),
+            sums[0] if sums[0] is None else sums[0][0],
+        ]
+        find_delta(saved.out, dout, dlse, delta, added[0])
+    else:
+        given = x.q, k, v, x.sinks, saved.out, dout, dlse, rows, found["q"], *sums
+        refine = x.q.dtype == torch.float32 and bool(x.q.shape[3] <= _NARROW_HEAD)
+        by_query = _skipping(x, options, spans)
+        attention_dq(*given, _in_four_dimensions(captured.values()), refine, by_query)
     for (name, total), like in zip(captured.items(), x.captured or ()):
         found[name] = None if total is None else total.to(like.dtype)
     if "sinks" in wanted:
@@ -316,7 +323,9 @@ def backward(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) 
     shared = x.q, k, v, dout, rows
     if wanted & {"k", "v"}:
         spans = spans if x.shares_segments and x.key_mask is None else _spans(x, by_key=True)
-        _key_gradients(shared, [found["k"], found["v"]], _skipping(x, options, spans))
+        _key_gradients(shared, [found["k"], found["v"]], added, _skipping(x, options, spans))
+    if added[0] is not None:
+        round_dq(added[0], found["q"], abs(options.scale))
     if "bias" in wanted and x.bias_shifts_rows:
         by_row = (
             torch.zeros_like(delta) if dlse is None else dlse.masked_fill(saved.lse.isneginf(), 0)
@@ -331,17 +340,25 @@ def backward(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) 
     return found
 
 
-def _key_gradients(shared: tuple[Any, ...], gradients: list[Any], options: Any) -> None:
+def _adds_to_dq(x: Inputs, options: Any, wanted: frozenset[str]) -> bool:
+    """Whether `attention_dkv` finds the gradients of q and of a table too."""
+    return False
+
+
+def _key_gradients(
+    shared: tuple[Any, ...], gradients: list[Any], added: list[Any], options: Any
+) -> None:
     """Parts are rounded to the gradients' dtype, as each head's share is in plain torch."""
     (batch, heads, queries, _), (_, groups, keys, _) = shared[0].shape, shared[1].shape
     causal = options.left is None and options.right is not None
     count = _parts(head_parts, batch * groups, heads // groups, queries, keys, causal)
     if count == 1 or emulation.target in NEURON or neuron.holds(shared[0]):  # It has two cores.
-        return attention_dkv(*shared, *gradients, None, options)
+        return attention_dkv(*shared, *gradients, *added, None, options)
     each = -(-heads // (groups * count))
     count = -(-heads // (groups * each))
     parts = [x if x is None else x.new_empty(batch, groups, count, *x.shape[2:]) for x in gradients]
-    attention_dkv(*shared, *(x if x is None else x.flatten(1, 2) for x in parts), each, options)
+    flat = (x if x is None else x.flatten(1, 2) for x in parts)
+    attention_dkv(*shared, *flat, *added, each, options)
     add_parts(*parts, *gradients)
 
 
