@@ -113,7 +113,8 @@ class Neighbourhood:
             return ()
         if not (self.products and self.program.division.tiled):
             return ()
-        return (2, 3, 4, 6) if self.target.tma else (1,)
+        rings = self.target.async_copy and not self.target.buffer_flags
+        return (2, 3, 4, 6) if self.target.tma else (1, 2, 3, 4) if rings else (1,)
 
     def _plausible(self, choice: Choice) -> bool:
         if isinstance(self.target, targets.CpuTarget):

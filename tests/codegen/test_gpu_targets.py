@@ -16,6 +16,7 @@ from tensors import assert_equal
 import lorawave as lw
 from lorawave.codegen.gpu.emit.access import Access
 from lorawave.codegen.gpu.vendors.base import Vendor
+from lorawave.codegen.gpu.vendors.nvidia import Nvidia
 from lorawave.codegen.resources import find_ptxas, ptxas_log
 from lorawave.codegen.targets import GPUS
 from lorawave.dsl.errors import EmulationError, TargetError
@@ -90,9 +91,22 @@ def test_a_dropped_mask_is_reported(target, planted, monkeypatch):
 @each(["sm_80", "gfx950"], brief=["gfx950"])
 def test_a_dropped_wait_for_copies_is_reported(target, planted, monkeypatch):
     for vendor in Vendor.__subclasses__():
-        monkeypatch.setattr(vendor, "wait_copies", lambda _: None)
+        monkeypatch.setattr(vendor, "wait_copies", lambda *_: None)
     with pytest.raises(EmulationError, match="still in flight"):
         emulated(planted, target)
+
+
+@pytest.mark.parametrize("stages", [3, full(4)])
+def test_a_deeper_ring_waits_for_its_oldest_copies_and_no_fewer(stages, planted, monkeypatch):
+    with lw.emulate("sm_80") as launched:
+        arguments, expected = operands()
+        planted.tuned({K: 32}, stages=stages)(*arguments)
+    assert_equal(arguments[2], expected)
+    assert f"cp.async.wait_group {2 * (stages - 2)};" in launched[0].stages["asm"]
+    wait = Nvidia.wait_copies
+    monkeypatch.setattr(Nvidia, "wait_copies", lambda self, n: wait(self, n and n + 1))
+    with pytest.raises(EmulationError, match="still in flight"):
+        emulated(planted.tuned({K: 16}, stages=stages), "sm_80")
 
 
 @each(["gfx942", "gfx950"], brief=["gfx950"])

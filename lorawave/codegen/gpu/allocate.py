@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch import fx
 
 from lorawave.codegen.gpu.analysis.layout import Layout, Tile
-from lorawave.codegen.gpu.ops import copy_async, is_for_next_step
+from lorawave.codegen.gpu.ops import copy_async, is_for_later_step
 from lorawave.codegen.gpu.solve import Solution
 from lorawave.codegen.tiling import round_up
 from lorawave.dsl import graph as g
@@ -20,9 +20,9 @@ WAVES = "#waves"  # The axis along which a reduction's waves leave their partial
 DESCRIPTOR_BYTES = 128
 DESCRIPTOR_WARPS = 8  # So many warps build descriptors at once.
 WARP_BYTES = 16 * 128  # The largest `Tile.warp_block`.
-_ENOUGH_STAGES, _MAX_STAGES = 3, 8
+_ENOUGH_STAGES, MAX_STAGES = 3, 8
 _QUEUE_SLOTS = 4
-_RESERVED_BYTES = 1024  # By the driver, for each workgroup.
+RESERVED_BYTES = 1024  # By the driver, for each workgroup.
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,15 @@ class _Buffer(NamedTuple):
     nbytes: int
     born: int
     dies: int
-    copied: (
-        bool  # A loop's last copy is still in flight after it. Only another copy waits for that.
-    )
+    # For a ring of copies, the start of its outermost loop. The last copies are still in flight
+    # after their loop, and only another ring waits for them.
+    copied_from: int | None
 
     def meets(self, other: _Buffer) -> bool:
-        return self.copied != other.copied or (other.born <= self.dies and self.born <= other.dies)
+        for ring, plain in ((self, other), (other, self)):
+            if ring.copied_from is not None and plain.copied_from is None:
+                return ring.copied_from <= plain.dies
+        return other.born <= self.dies and self.born <= other.dies
 
 
 def partial_tile(solution: Solution, node: fx.Node) -> tuple[Layout, Tile] | None:
@@ -110,7 +113,7 @@ class Allocation:
         workgroup, for which a hint of few stages can leave room."""
         solution = self.solution
         lone = self.rings and solution.threads == solution.target.matrix.threads
-        fits = 2 * self.nbytes + _RESERVED_BYTES <= solution.target.shared_bytes
+        fits = 2 * self.nbytes + RESERVED_BYTES <= solution.target.shared_bytes
         return 2 if lone and fits and solution.program.division.stages else 1
 
     def last_use(self, node: fx.Node) -> fx.Node:
@@ -129,16 +132,21 @@ class Allocation:
     def _buffers(self) -> list[_Buffer]:
         solution, found = self.solution, dict[Hashable, _Buffer]()
 
-        def add(key: Hashable, nbytes: int, born: int, dies: int, copied: bool = False) -> None:
-            new = _Buffer(key, round_up(nbytes, self.alignment), born, dies, copied)
+        def add(key: Hashable, nbytes: int, born: int, dies: int, ring: int | None = None) -> None:
+            new = _Buffer(key, round_up(nbytes, self.alignment), born, dies, ring)
             known = found.get(key, new)
-            found[key] = known._replace(dies=max(known.dies, dies)) if copied else known
+            found[key] = known if ring is None else known._replace(dies=max(known.dies, dies))
 
         for node, made in solution.made.items():
             here = self.position[node]
             if node.target is copy_async:
-                last = self._end(self.loops[node.graph]) if is_for_next_step(node) else here
-                add(g.args(node)[1], 2 * solution.tile(node).nbytes, here, last, copied=True)
+                last = self._end(self.loops[node.graph]) if is_for_later_step(node) else here
+                (_, buffer, _, slots), outermost = g.args(node), node
+                while outermost.graph in self.loops:
+                    outermost = self.loops[outermost.graph]
+                add(
+                    buffer, slots * solution.tile(node).nbytes, here, last, self.position[outermost]
+                )
             if partial := partial_tile(solution, node):
                 add((node, partial[1]), partial[1].nbytes, here, here)
             for form in sorted(solution.conversions(node), key=lambda x: isinstance(x, Layout)):
@@ -208,7 +216,7 @@ class Allocation:
         hinted = solution.program.division.stages
         fitting = [
             (stages, blocks)
-            for stages in range(1, min(hinted or _MAX_STAGES, _MAX_STAGES) + 1)
+            for stages in range(1, min(hinted or MAX_STAGES, MAX_STAGES) + 1)
             for blocks in range(min(whole, 1), whole + 1)
             if sum(slots(key, stages) * (n + 16) for key, n in slot.items())
             + blocks * warps * WARP_BYTES

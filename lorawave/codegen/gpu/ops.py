@@ -10,7 +10,7 @@ operands. The ops here say when they happen.
     wait(products, pending)     waits for the oldest products, and leaves `pending` in flight
     ping_pong_wait()            waits until the other warp group has issued its cluster
     ping_pong_arrive()          lets the other warp group issue its cluster
-    wait_copies()               waits for this thread's part of every `copy_async`
+    wait_copies(pending)        waits for this thread's part of all but the last `copy_async`s
     fence()                     shows this thread's stores to `wgmma`, which reads by another path
     barrier()                   joins the threads that compute
     shuffle(value, from, to)    gives a value another layout, within each wave
@@ -28,14 +28,14 @@ from torch import Tensor, fx
 from lorawave.dsl import ops
 
 
-@ops.define(lambda read, buffer, step: read.meta["type"], effect=True)
-def copy_async(frame: Any, read: Tensor, buffer: int, step: Tensor) -> Tensor:
-    """A read that lands in half `step % 2` of a shared buffer, by the time the step begins."""
+@ops.define(lambda read, buffer, step, slots: read.meta["type"], effect=True)
+def copy_async(frame: Any, read: Tensor, buffer: int, step: Tensor, slots: int) -> Tensor:
+    """A read that lands in slot `step % slots` of a shared buffer, before that step begins."""
     return read
 
 
-def is_for_next_step(copy: fx.Node) -> bool:
-    """Otherwise the `copy_async` stands before its loop, and is for the first step."""
+def is_for_later_step(copy: fx.Node) -> bool:
+    """Otherwise the `copy_async` stands before its loop, and is for one of the first steps."""
     return any(user.op == "output" for user in copy.users)
 
 

@@ -8,6 +8,8 @@ A read that depends on the step's number alone can run one step *ahead*:
     loop: mma(read(a, step), ...)    ->    x = read(a, first)
                                            loop(x): y = read(a, step + 1); mma(x, ...); yield y
 
+A copy into shared memory holds no registers, and so runs as many steps ahead as its ring has room.
+
 The products that wait for no other form a *cluster*, and are issued together. One that does wait,
 but only adds to a carried value, can run one step *behind*, in the next step's cluster:
 
@@ -30,6 +32,7 @@ from torch import fx
 
 from lorawave.codegen.abi import ALIGNMENT, Specialization
 from lorawave.codegen.gpu import ops as gpu
+from lorawave.codegen.gpu.allocate import MAX_STAGES, RESERVED_BYTES
 from lorawave.codegen.gpu.analysis.boxes import Boxes
 from lorawave.codegen.gpu.analysis.products import follows_product
 from lorawave.codegen.gpu.configure import Configuration
@@ -41,6 +44,7 @@ from lorawave.passes import Pass
 from lorawave.passes.rewrite import Rewriter
 
 _SMALL_SUMS = 64 * 256  # Elements: 64 registers in each thread of two warp groups.
+_STAGES = 2
 _LIGHT = {ops.add, ops.sub, ops.mul, ops.exp, ops.exp2, ops.cast, ops.broadcast, ops.select}
 _LIGHT |= {ops.lt, ops.le, ops.and_, ops.minimum, ops.maximum}
 
@@ -69,6 +73,7 @@ class _Schedule(NamedTuple):
 
     `ahead` is the next step's work, and `behind` the last step's, which takes `passed` from it.
     The reads of `ahead` that are `copied` go straight to shared memory, the others to registers.
+    Those are `depth` steps ahead.
     """
 
     before: Sequence[fx.Node]
@@ -78,6 +83,7 @@ class _Schedule(NamedTuple):
     passed: Sequence[fx.Node] = ()
     ahead: Sequence[fx.Node] = ()
     copied: Sequence[fx.Node] = ()
+    depth: int = 1
 
 
 def _dependents(body: fx.Graph, roots: Iterable[fx.Node]) -> set[fx.Node]:
@@ -123,7 +129,25 @@ class _Planner:
         moved = {*ahead, *behind, *(x for y in behind for x in g.args(y)[:2] if x not in passed)}
         nodes = [x for x in g.statements(body) if x not in moved]
         schedule = self.ordered(body, nodes, behind, passed) if behind else _Schedule(nodes)
-        return schedule._replace(ahead=ahead, copied=list(filter(self.is_copied, ahead)))
+        copied = list(filter(self.is_copied, ahead))
+        return schedule._replace(ahead=ahead, copied=copied, depth=self.stages(body, copied) - 1)
+
+    def stages(self, body: fx.Graph, copied: list[fx.Node]) -> int:
+        """Without a hint, they leave room for a second workgroup. AMD waits for all copies."""
+
+        def nbytes(tiles: Iterable[fx.Node]) -> int:
+            extents = self.program.extents
+            return sum(
+                math.prod(map(extents.get, ops.axes(x))) * ops.dtype(x).itemsize for x in tiles
+            )
+
+        if not copied or self.target.buffer_flags:
+            return 2
+        operands = {x for node in body.nodes if node.target is ops.mma for x in g.args(node)[:2]}
+        others = nbytes(x for x in operands if x not in copied and not follows_product(x))
+        hinted, room = self.program.division.stages, self.target.shared_bytes
+        room = room if hinted else (room - RESERVED_BYTES) // 2
+        return max(2, min((room - others) // nbytes(copied), hinted or _STAGES, MAX_STAGES))
 
     def is_copied(self, read: fx.Node) -> bool:
         """A wave's copy from a buffer takes whole kilobytes, and no load transposes them later."""
@@ -228,8 +252,9 @@ class _Planner:
 class _Expander(Rewriter):
     """Writes each loop out as its schedule says.
 
-    A loop carries its own values, then those from `ahead`, then those `passed`. In the place of a
-    product that is `behind`, it carries what that product adds to.
+    A loop carries its own values, then those from `ahead`, then those `passed`, and last the
+    copies for the steps after the next. In the place of a product that is `behind`, it carries what
+    that product adds to.
     """
 
     def __init__(self, program: g.Program, plan: Callable[[fx.Graph], _Schedule]) -> None:
@@ -244,7 +269,7 @@ class _Expander(Rewriter):
         if node.target is not ops.loop:
             return self.clone(node)
         b, (first, last, inits, body) = self.b, self.operands(node)
-        before, cluster, after, behind, passed, ahead, copied = self.plan(body)
+        before, cluster, after, behind, passed, ahead, copied, depth = self.plan(body)
         counter, *carried = g.parameters(body)
         names = [*carried, *ahead, *passed]
         updates = [g.args(x)[2] if x in behind else x for x in g.yields(body)]
@@ -254,7 +279,7 @@ class _Expander(Rewriter):
             if read not in copied:
                 return value
             buffer = self.buffers.setdefault(read, len(self.buffers))
-            return b.emit(gpu.copy_async, value, buffer, step)
+            return b.emit(gpu.copy_async, value, buffer, step, depth + 1)
 
         def catch_up(step: fx.Node) -> None:
             """Runs what the step before `step` left behind."""
@@ -267,7 +292,10 @@ class _Expander(Rewriter):
                 self.new[total] = b.emit(ops.mma, *factors, self.new[total])
 
         def step(number: fx.Node, state: list[fx.Node], steady: bool = True) -> list[fx.Node]:
-            upcoming = [prefetch(x, b.apply(ops.add, number, 1)) for x in ahead]
+            upcoming = {
+                x: prefetch(x, b.apply(ops.add, number, 1)) for x in ahead if x not in copied
+            }
+            queue = [*state[len(names) :]]
             self.new.update(zip([counter, *names], [number, *state]))
             if cluster and steady:
                 self.visit_all(before)
@@ -278,8 +306,11 @@ class _Expander(Rewriter):
                 self.visit_all(after)
             else:
                 own = {*before, *cluster, *after}
+                queue += [prefetch(x, b.apply(ops.add, number, depth)) for x in copied]
                 self.visit_all(x for x in g.statements(body) if x in own)
-            return [*(self.new[x] for x in updates), *upcoming, *(self.new[x] for x in passed)]
+            upcoming |= zip(copied, queue)
+            state = [*(self.new[x] for x in updates), *(upcoming[x] for x in ahead)]
+            return [*state, *(self.new[x] for x in passed), *queue[len(copied) :]]
 
         def epilogue(number: fx.Node, state: list[fx.Node]) -> list[fx.Node]:
             self.new.update(zip(names, state))
@@ -287,6 +318,7 @@ class _Expander(Rewriter):
             return [self.new[x] for x in names]
 
         state = [*inits, *(prefetch(x, first) for x in ahead)]
+        state += [prefetch(x, b.apply(ops.add, first, n)) for n in range(1, depth) for x in copied]
         if not behind:
             return b.loop(first, last, state, step)
         second = b.emit(ops.minimum, b.apply(ops.add, first, 1), last)

@@ -60,7 +60,7 @@ class _Synchronizer:
         if persistent:
             self.settle()
         if any(node.target is gpu.copy_async for node in solution.nodes):
-            self.wait_copies()
+            self.emit(gpu.wait_copies, 0)
 
     def emit(self, op: ops.Op, *operands: Any) -> None:
         self.b.graph = self.cursor.graph
@@ -71,9 +71,8 @@ class _Synchronizer:
         """Leaves the cursor at the region's end."""
         nodes = list(region.nodes)
         self.cursor = nodes[0]
-        copied = any(isinstance(self.solution.anchor.get(x), Tile) for x in g.parameters(region))
-        if copied and not any(x.target is ops.loop for x in nodes):
-            self.wait_copies()
+        if copies := [x for x in nodes if x.target is gpu.copy_async and gpu.is_for_later_step(x)]:
+            self.wait_copies(sum(g.args(x)[3] - 2 for x in copies))
         for node, following in zip(nodes, [*nodes[1:], nodes[-1]]):
             self.cursor, self.b.location = node, g.location(node) or self.b.location
             self.before(node)
@@ -92,8 +91,8 @@ class _Synchronizer:
         elif node.target is ops.diagonal_sums:
             self.load([(g.args(node)[0], solution.diagonal_tile(node))])
         elif node.target is gpu.copy_async:
-            if not gpu.is_for_next_step(node) and not self.first_copies:
-                self.wait_copies()
+            if not gpu.is_for_later_step(node) and not self.first_copies:
+                self.wait_copies(0)
                 self.first_copies = True
         elif node.op == "call_function":
             self.use(node.all_input_nodes)
@@ -240,6 +239,6 @@ class _Synchronizer:
         self.emit(gpu.barrier)
         self.loaded, self.stored = [], []
 
-    def wait_copies(self) -> None:
-        self.emit(gpu.wait_copies)
+    def wait_copies(self, pending: int) -> None:
+        self.emit(gpu.wait_copies, pending)
         self.barrier()

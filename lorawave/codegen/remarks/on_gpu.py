@@ -72,10 +72,12 @@ def _tensor_cores(solution: Solution) -> Iterator[Remark]:
 
 
 def _origins(solution: Solution, value: fx.Node) -> list[fx.Node]:
-    """Its `sources`, with the read itself for a value that the last step has read ahead."""
+    """Its `sources`, with the read itself for a value that an earlier step has read ahead."""
     loop = solution.boxes.loops.get(value.graph)
     updates = {x: update for _, x, update in g.carried(loop)} if loop else {}
-    found = [updates.get(x, x) for x in sources(value) if x.target is not ops.broadcast]
+    found = [x for x in sources(value) if x.target is not ops.broadcast]
+    for _ in updates:  # A copy may be handed on through several steps.
+        found = [updates.get(x, x) for x in found]
     return [g.args(x)[0] if x.target is copy_async else x for x in found]
 
 

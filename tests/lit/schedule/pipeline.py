@@ -122,7 +122,7 @@ def product(a: Memory[M, K, bf16], b: Memory[D, K, bf16], out: Out):
 # CHECK-LABEL: kernel product
 # CHECK-COUNT-2: copy_async(
 # CHECK-NEXT: loop({{.*}} [[A:%[0-9]+]]: bf16[K, M], [[B:%[0-9]+]]: bf16[D, K]):
-# CHECK-NEXT: wait_copies()
+# CHECK-NEXT: wait_copies(0)
 # CHECK-NEXT: barrier()
 # CHECK-COUNT-2: copy_async(
 # CHECK-NEXT: mma([[A]], [[B]],

@@ -105,6 +105,11 @@ class Boxes:
             return None
         return Box(g.name(memory), tuple(origin), (major, minor), tile)
 
+    def rows(self, read: fx.Node) -> int | None:
+        """The dimension along a box's rows, if they never begin before the memory."""
+        box = self.box(read)
+        return box.dims[0] if box and self.ranges.holds(box.origin[box.dims[0]]) else None
+
     def position(self, index: fx.Node) -> Linear:
         """Also for any i64 scalar plus places in the tile: if that wraps, it is out of range."""
         form = self.ranges.form(index)

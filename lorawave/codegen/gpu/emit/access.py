@@ -115,24 +115,33 @@ class Access:
                 total = group.vendor.apply(ops.add, total, other)
             group.vendor.atomic_add(total, address, offset, group.ir.every([owns, guard]))
 
-    def copy_async(self, to: SharedTile) -> None:
-        """Starts to copy a box, 16 bytes at a time. It writes zeros for what is out of range."""
+    def copy_async(self, to: SharedTile, rows: int | None) -> None:
+        """Starts to copy a box, 16 bytes at a time. It writes zeros for what is out of range.
+
+        No index along the dimension `rows` is negative. So each row takes one comparison with the
+        number of rows that are left, and no test of it stays in a register from step to step.
+        """
         if self.buffer:
             return self._copy_by_waves(to)
         ir, place, owns = self.group.ir, to.places(self.layout, {}), self.group.owns(self.layout)
+        if rows is not None and self.checked[rows]:
+            self.checked[rows], first = False, self._index(rows, next(iter(self.positions)))
+            at = self.group.elements.value(first)
+            left = ir.sub(ir.resize(self.group.arguments.size(self.dims[rows]), at.type), at)
+        else:
+            rows = None
+        text = f"{'@%5 ' if owns else ''}cp.async.cg.shared.global [%0+%1], [%2+%3], 16, %4;"
         for address, offset, guard, keys in self._runs(None, widest(self.dtype)):
             assert len(keys) == widest(self.dtype)
-            size = ir.select(guard, 16, ir.constant(0, "i32")) if guard else 16
-            text = f"{'@%5 ' if owns else ''}cp.async.cg.shared.global [%0+%1], [%2+%3], 16, %4;"
-            ptx(
-                ir,
-                text,
-                *place(self.positions[keys[0][0]]),
-                address,
-                offset,
-                size,
-                *filter(None, [owns]),
-            )
+            if rows is None:
+                outside = ir.op("arith.xori", guard or ir.constant(1, "i1"), 1)
+            else:
+                row = self._index(rows, keys[0][0]).offset - first.offset
+                outside = ir.compare("sle", ir.select(guard, left, 0) if guard else left, row)
+            to_here = place(self.positions[keys[0][0]])
+            size = ir.select(outside, 0, ir.constant(16, "i32"))
+            ptx(ir, text, *to_here, address, offset, size, *filter(None, [owns]))
+        ptx(ir, "cp.async.commit_group;")
 
     def _copy_by_waves(self, to: SharedTile) -> None:
         ir, lanes = self.group.ir, self.group.target.wave.bit_length() - 1

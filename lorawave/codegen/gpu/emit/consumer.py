@@ -244,11 +244,11 @@ class Consumer(Emitter):
         return SharedTile(self.group, tile, ops.dtype(node), self.slots[node].address)
 
     def copy_async(self, node: fx.Node, tile: Tile) -> SharedTile:
-        ir, (read, buffer, step) = self.ir, g.args(node)
-        half = ir.mul(ir.op("arith.andi", ir.resize(self.scalar(step), "i32"), 1), tile.nbytes)
-        address = ir.add(ir.add(self.group.shared, half), self.allocation.offsets[buffer])
+        ir, (read, buffer, step, slots) = self.ir, g.args(node)
+        slot = ir.mul(ir.resize(ir.rem(self.scalar(step), slots), "i32"), tile.nbytes)
+        address = ir.add(ir.add(self.group.shared, slot), self.allocation.offsets[buffer])
         found = SharedTile(self.group, tile, ops.dtype(node), address)
-        self.access(read, self.solution.at[node]).copy_async(found)
+        self.access(read, self.solution.at[node]).copy_async(found, self.solution.boxes.rows(read))
         return found
 
     def operand(self, node: fx.Node, source: fx.Node, form: Form) -> Any:
@@ -344,8 +344,8 @@ class Consumer(Emitter):
     def ping_pong_arrive(self) -> None:
         self.warp_group.ping_pong_arrive()
 
-    def wait_copies(self) -> None:
-        self.group.vendor.wait_copies()
+    def wait_copies(self, pending: int) -> None:
+        self.group.vendor.wait_copies(pending)
 
     def fence(self) -> None:
         ptx(self.ir, "fence.proxy.async.shared::cta;")

@@ -67,7 +67,7 @@ class Amd(Vendor):
         target = self.ir.pointer(to, SHARED)
         self._call("raw.ptr.buffer.load.async.lds", buffer, target, 16, at, 0, 0, 0)
 
-    def wait_copies(self) -> None:
+    def wait_copies(self, pending: int) -> None:
         self._call("s.waitcnt", _VMCNT_0)
 
     def multiply(

@@ -125,8 +125,8 @@ class Vendor(Arithmetic, abc.ABC):
         )
 
     @abc.abstractmethod
-    def wait_copies(self) -> None:
-        """Until this thread's copies to shared memory have landed."""
+    def wait_copies(self, pending: int) -> None:
+        """Until this thread's copies to shared memory have landed, but for the last few."""
 
     @abc.abstractmethod
     def multiply(

@@ -244,8 +244,8 @@ class Nvidia(Vendor):
         else:
             super().barrier(memory_too)
 
-    def wait_copies(self) -> None:
-        ptx(self.ir, "cp.async.commit_group; cp.async.wait_group 0;")
+    def wait_copies(self, pending: int) -> None:
+        ptx(self.ir, "cp.async.wait_group %0;", pending)
 
     def multiply(
         self,

@@ -10,6 +10,7 @@ from lorawave.emulators.lanes.machine.team import Team
 from lorawave.emulators.lanes.ptx.syntax import Statement
 from lorawave.emulators.lanes.ptx.table import (
     ADDRESS,
+    ANY,
     ORDERING,
     SHARED,
     TYPE,
@@ -19,7 +20,7 @@ from lorawave.emulators.lanes.ptx.table import (
     Slot,
     instruction,
 )
-from lorawave.emulators.lanes.values import I32, U8, U32, Fault, Lanes, stack
+from lorawave.emulators.lanes.values import I1, I32, U8, U32, Fault, Lanes, stack
 
 _SPACE = rf"{ORDERING}\.(global|{SHARED}){ORDERING}"
 _CACHING = r"(?:\.(?:nc|ca|cg|cs|cv|lu|wb|wt|L1::\w+|L2::\w+))*"
@@ -84,11 +85,14 @@ def _fetch_and_increment(statement: Statement, space: str) -> Form:
 
 @instruction(rf"cp\.async\.(ca|cg)\.{SHARED}\.global(?:\.L2::\d+B)?", since=80)
 def _copy(statement: Statement, caching: str) -> Form:
+    """The last operand is the number of bytes to read, or a predicate that says to read none."""
+
     def run(team: Team, to: Lanes, source: Lanes, nbytes: Lanes, valid: Lanes = None) -> None:
         workgroup, size = team.workgroup, team.uniform(nbytes, "the size of cp.async")
         if size not in ((16,) if caching == "cg" else (4, 8, 16)):
             raise Fault(f"cp.async.{caching} cannot copy {size} bytes")
         sources, counts = team.gather(source), team.gather(nbytes if valid is None else valid)
+        counts = np.where(counts, 0, size) if counts.dtype == I1 else counts
         data = np.zeros((len(sources), size), U8)
         for count in set(counts.tolist()) - {0}:
             if not 0 < count <= size:
@@ -97,4 +101,4 @@ def _copy(statement: Statement, caching: str) -> Form:
             data[chosen, :count] = workgroup.memory.load(sources[chosen], count, size)
         team.copy_async(to, data)
 
-    return Form(run, [ADDRESS, ADDRESS, WORD, WORD][: max(3, len(statement.operands))])
+    return Form(run, [ADDRESS, ADDRESS, WORD, ANY][: max(3, len(statement.operands))])
