@@ -23,6 +23,7 @@ from lorawave.kernels.linear import (
     Term,
     Up,
     adapted,
+    downs,
     present,
     ranks,
     sums,
@@ -48,15 +49,7 @@ def token_down(
     x: lw.Memory[T, K], first: Down, second: Down | None = None, third: Down | None = None
 ) -> None:
     """`lora_down`."""
-    adapters = present(first, second, third)
-
-    def step(accs: Sequence[Value]) -> list[Value]:
-        tile = lw.read(x)
-        factors = [(masked(tile, T, K, each.mask), ranks(each.a, x.dtype)) for each in adapters]
-        return [acc + _dot(*pair, K) for pair, acc in zip(factors, accs)]
-
-    for each, total in zip(adapters, sums(K, [lw.Register[T, P](0.0)] * len(adapters), step)):
-        lw.write(total * each.scaling, each.down)
+    downs(x, present(first, second, third), lambda a, b, acc: acc + _dot(a, b, K))
 
 
 @shipped
@@ -73,9 +66,13 @@ def token_up(
     zeros = lw.Register[T, N](0.0)
     total = lw.iterate(K, [zeros])(lambda acc: acc + _dot(lw.read(x), _weight(weight, packed), K))
     if adapter is not None:
-        down, b, mask, _ = adapter
-        step = lw.iterate(P, [zeros])
-        thin = step(lambda acc: acc + _dot(lw.read(down), ranks(b, down.dtype), P))
+        down, b, mask, spans = adapter
+
+        @lw.iterate(P, [zeros])
+        def thin(acc: Value) -> Value:
+            own, columns = lw.read(down), ranks(b, down.dtype)
+            return acc + _dot(own, columns if spans is None else lw.select(own != 0, columns, 0), P)
+
         total += masked(thin, T, N, mask)
     lw.write(epilogue(total), y)
 

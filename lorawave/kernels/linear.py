@@ -11,7 +11,8 @@ Adapters that share a launch have one rank. Dropout only zeroes here: its factor
 of a scaling.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -123,22 +124,41 @@ def _halves(value: Value) -> tuple[Value, Value]:
     return high, lw.cast(lw.cast(value, lw.f32) - high, lw.bf16)
 
 
-def up_product(
-    down: lw.Memory, b: lw.Memory, start: Value, dtype: torch.dtype, spans: Spans | None = None
-) -> Value:
-    """start + down bᵀ."""
+def spared(summed: Callable[[Any, Value], Value], start: Value, zeros: Value) -> Value:
+    """`summed(thin_product, start)`, in which a thin zero times a NaN or an infinity is zero.
 
-    @lw.iterate(P, init_args=[start], where=spans and spans.in_tile())
-    def total(acc: Value) -> Value:
-        columns = lw.read(b, {R: lw.self_index(P)})
-        return thin_product(lw.read(down), columns, acc, dtype)
+    Where such a value meets any other, the result is NaN. `summed` gives the thin operand first.
+    """
 
-    return total
+    def faults(thin: Value, wide: Value, acc: Value, dtype: torch.dtype) -> Value:
+        return lw.mma(lw.cast(thin != 0, dtype), lw.cast(~_is_finite(wide), dtype), acc)
+
+    def rest(thin: Value, wide: Value, acc: Value, dtype: torch.dtype) -> Value:
+        return thin_product(thin, lw.select(_is_finite(wide), wide, 0), acc, dtype)
+
+    return summed(rest, lw.select(summed(faults, zeros) > 0, math.nan, start))
+
+
+def _is_finite(value: Value) -> Value:
+    """Also once it is rounded to bfloat16."""
+    return abs(lw.cast(value, lw.f32)) <= torch.finfo(lw.bf16).max
 
 
 def ranks(a: lw.Memory, dtype: Any) -> Value:
     """An adapter's matrix along the padded rank."""
     return lw.cast(lw.read(a, {R: lw.self_index(P)}), dtype)
+
+
+def downs(x: lw.Memory, adapters: Sequence[Down], multiply: Any) -> None:
+    """The body of `lora_down`. `multiply` is like `lw.mma`."""
+
+    def step(accs: Sequence[Value]) -> list[Value]:
+        tile = lw.read(x)
+        factors = [(masked(tile, T, K, each.mask), ranks(each.a, x.dtype)) for each in adapters]
+        return [multiply(*pair, acc) for pair, acc in zip(factors, accs)]
+
+    for each, total in zip(adapters, sums(K, [lw.Register[T, P](0.0)] * len(adapters), step)):
+        lw.write(total * each.scaling, each.down)
 
 
 @shipped
@@ -147,26 +167,32 @@ def lora_down(
     x: lw.Memory[T, K], first: Down, second: Down | None = None, third: Down | None = None
 ) -> None:
     """down = scaling drop(x) aᵀ for each adapter, with zeros in the padding."""
-    adapters = present(first, second, third)
-
-    def step(accs: Sequence[Value]) -> list[Value]:
-        tile = lw.read(x)
-        factors = [(masked(tile, T, K, each.mask), ranks(each.a, x.dtype)) for each in adapters]
-        return [lw.mma(*pair, acc) for pair, acc in zip(factors, accs)]
-
-    for each, total in zip(adapters, sums(K, [lw.Register[T, P](0.0)] * len(adapters), step)):
-        lw.write(total * each.scaling, each.down)
+    downs(x, present(first, second, third), lw.mma)
 
 
 def adapted(adapters: Sequence[Up], dtype: Any) -> Value:
     """The sum of drop(down bᵀ). Each mask after the first needs a second accumulator."""
-    total = zeros = lw.Register[T, N](0.0)
-    for down, b, mask, spans in adapters:
-        if mask is None or total is zeros:
-            total = masked(up_product(down, b, total, dtype, spans), T, N, mask)
-        else:
-            total += masked(up_product(down, b, zeros, dtype, spans), T, N, mask)
-    return total
+    zeros = lw.Register[T, N](0.0)
+
+    def add(multiply: Any, up: Up, start: Value) -> Value:
+        @lw.iterate(P, init_args=[start], where=up.spans and up.spans.in_tile())
+        def total(acc: Value) -> Value:
+            columns = lw.read(up.b, {R: lw.self_index(P)})
+            return multiply(lw.read(up.down), columns, acc, dtype)
+
+        return masked(total, T, N, up.mask)
+
+    def summed(multiply: Any, total: Value) -> Value:
+        for up in adapters:
+            if up.mask is None or total is zeros:
+                total = add(multiply, up, total)
+            else:
+                total += add(multiply, up, zeros)
+        return total
+
+    if any(up.spans is not None for up in adapters):
+        return spared(summed, zeros, zeros)
+    return summed(thin_product, zeros)
 
 
 def product(

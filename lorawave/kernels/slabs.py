@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import lorawave as lw
 from lorawave.dsl.values import Value
 from lorawave.kernels.dropout import Mask, masked
-from lorawave.kernels.linear import K, N, P, R, T, present, sums, thin_product
+from lorawave.kernels.linear import K, N, P, R, T, present, spared, sums, thin_product
 from lorawave.kernels.tuning import shipped
 
 S = lw.symbols("S")  # slabs
@@ -19,6 +19,14 @@ class Across(NamedTuple):
     down: lw.Memory[T, P]
     partial: lw.Memory[S, K, R]
     mask: Mask | None = None
+    mixed: bool = False  # Whether sequences have their own adapters.
+
+    def added(self, x: Value, acc: Value) -> Value:
+        tile, down = masked(x, T, K, self.mask), lw.read(self.down)
+        if not self.mixed:
+            return thin_product(tile, down, acc, x.dtype)
+        zeros = lw.Register[S, K, P](0.0)
+        return spared(lambda multiply, start: multiply(down, tile, start, x.dtype), acc, zeros)
 
 
 class Sum(NamedTuple):
@@ -59,10 +67,7 @@ def lora_gradient(
 
     def step(accs: Sequence[Value]) -> list[Value]:
         tile = lw.read(x)
-        return [
-            thin_product(masked(tile, T, K, each.mask), lw.read(each.down), acc, x.dtype)
-            for each, acc in zip(adapters, accs)
-        ]
+        return [each.added(tile, acc) for each, acc in zip(adapters, accs)]
 
     starts = [lw.Register[S, K, P](0.0)] * len(adapters)
     for each, total in zip(adapters, sums(T, starts, step, **slab(slab_tokens))):

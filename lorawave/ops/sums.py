@@ -25,12 +25,17 @@ def add(partials: Sequence[Tensor], totals: Sequence[Tensor]) -> None:
 
 
 def across(
-    x: Tensor, thin: Sequence[tuple[Tensor, Mask | None]], likes: Sequence[Tensor], transposed: bool
+    x: Tensor,
+    thin: Sequence[tuple[Tensor, Mask | None]],
+    likes: Sequence[Tensor],
+    transposed: bool,
+    mixed: bool = False,
 ) -> list[Tensor]:
     """drop(x)ᵀ down for up to three thin activations and their masks, each typed as its like."""
     partials, sizes = zip(*(empty_slabs(like, *x.shape) for like in likes))
     views = [partial.mT if transposed else partial for partial in partials]
-    kernels.lora_gradient(x, sizes[0], *(kernels.Across(u, y, m) for (u, m), y in zip(thin, views)))
+    records = (kernels.Across(u, y, mask, mixed) for (u, mask), y in zip(thin, views))
+    kernels.lora_gradient(x, sizes[0], *records)
     return _totals(partials, likes)
 
 

@@ -86,10 +86,12 @@ def project(x: Tensor, linear: Linear) -> Tensor:
 
 def _several(x: Tensor, linear: Linear, spans: Tensor | None) -> Tensor:
     a, b = linear.a.to(x.dtype), linear.b.to(x.dtype)
-    down = torch.cat([_dropout(x, how) @ a[ranks].T for ranks, how in linear.dropouts()], -1)
     if spans is not None:
-        rank, ends = torch.arange(len(a), device=x.device), spans.view(-1, *[1] * (x.dim() - 2), 2)
-        down = down * ((rank >= ends[..., :1]) & (rank < ends[..., 1:]))
+        rank, rows = torch.arange(len(a), device=x.device), x.reshape(len(x), -1, x.shape[-1])
+        own = ((rank >= spans[:, :1]) & (rank < spans[:, 1:]))[..., None]
+        y = rows @ torch.where(own, a, 0).mT @ torch.where(own, b.T, 0)
+        return linear.scaling * y.view(*x.shape[:-1], len(b))
+    down = torch.cat([_dropout(x, how) @ a[ranks].T for ranks, how in linear.dropouts()], -1)
     return linear.scaling * (down @ b.T)
 
 

@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from operator_cases import BF16, F16, F32, assert_matches, broadly, full
+from operator_cases import BF16, F16, F32, assert_matches, broadly, full, leaves
 from patch_models import (
     adapter,
     assert_same,
@@ -100,16 +100,34 @@ def test_each_sequence_has_its_own_span(place, length, dtype):
 @pytest.mark.parametrize("place", ["sm_90a", "sm_80", "gfx942"], indirect=True)
 def test_on_emulated_gpus(place):
     assert_matches(spanning, side_by_side([104], BF16, (4, 130)), place, ("weight",))
+    assert_faults_stay_apart(place.device, 5, BF16)
     for ranks in ((8, 8), (4, 16, 3)):
         assert_matches(dropping(ranks), side_by_side(ranks, BF16, (2, 35)), place, ("weight",))
 
 
-def test_ranks_that_no_token_of_a_tile_has_are_skipped(place):
-    inputs = {k: x.to(place.device) for k, x in side_by_side([512], F32, (1, 20)).items()}
-    several = Several(spans=torch.tensor([[0, 16]], dtype=torch.int32, device=place.device))
-    expected = through(ops, **inputs, several=several)
-    inputs["b"][:, 256:] = torch.nan
-    assert torch.equal(through(ops, **inputs, several=several), expected)
+def assert_faults_stay_apart(device, length, dtype):
+    """The last sequence's adapter gets them. Its results are spoilt where its twin's are."""
+
+    def results(library):
+        given = leaves(inputs, device)
+        y = spanning(library, **given)
+        return y, *torch.autograd.grad(y, [given[name] for name in "xab"], y.detach())
+
+    inputs = side_by_side([104], dtype, (4, length))
+    sound = results(ops)
+    for name, fault in (("b", torch.inf), ("b", torch.nan), ("a", torch.nan)):
+        inputs[name].data[5, 5] = fault
+        for found, twin, before in zip(results(ops), results(twins), sound):
+            finite = found.isfinite()
+            assert torch.equal(finite, twin.isfinite()) and not finite.all()
+            torch.testing.assert_close(found[finite], before[finite], rtol=0, atol=0)
+
+
+@broadly
+@pytest.mark.parametrize("length", [1, 5])
+@pytest.mark.parametrize("dtype", [BF16, full(F16), full(F32)])
+def test_a_fault_in_one_adapter_reaches_no_other(place, length, dtype):
+    assert_faults_stay_apart(place.device, length, dtype)
 
 
 def test_a_module_with_an_adapter_for_each_row(interpreter):

@@ -139,12 +139,14 @@ class Backward:
     def to_parameters(self, x: Any) -> None:
         """`x` is the input, unless `needs_input` is false."""
         book = self.book
+        mixed = any(y.several and y.several.spans is not None for y in self.linears.values())
         for name, grad in self.grads.items():
             linear, down = self.linears[name], self.kept[name].down
             if f"{name}.b" in book.sums:
                 self.ddown(name)
             elif book.wants(name, "b"):
-                (db,) = sums.across(self.gained(name).total, [(down, None)], [linear.b], False)
+                total = self.gained(name).total
+                (db,) = sums.across(total, [(down, None)], [linear.b], False, mixed)
                 book.found[f"{name}.b"] = db
             if book.wants(name, "magnitude"):
                 book.found[f"{name}.magnitude"] = self.gained(name).magnitude
@@ -160,7 +162,7 @@ class Backward:
         pieces = dict[Any, Tensor]()
         for group in self._adapters(open_):
             across = [(y.own(self.ddown(y.owner)), y.mask) for y in group]
-            totals = sums.across(x, across, [y.a for y in group], True)
+            totals = sums.across(x, across, [y.a for y in group], True, mixed)
             pieces |= {(y.owner, y.ranks.start): total for y, total in zip(group, totals)}
         for name in open_:
             own = [pieces[name, ranks.start] for ranks, _ in self.linears[name].dropouts()]
