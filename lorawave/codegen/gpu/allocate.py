@@ -33,6 +33,7 @@ class Ring:
     slot_bytes: int
     slots: int
     barriers: int
+    partners: tuple[str, ...] = ()  # The axes along which a cluster's workgroups fill it together.
 
 
 class _Buffer(NamedTuple):
@@ -236,6 +237,7 @@ class Allocation:
         )
         barriers, rings = self.tile_queue.barriers + 16 * _QUEUE_SLOTS, {}
         for key, nbytes in slot.items():
-            rings[key] = ring = Ring(offset, nbytes, slots(key, self.stages), barriers)
+            axes = tuple(sorted({a for x, a in solution.sharing.loads.items() if keys[x] == key}))
+            rings[key] = ring = Ring(offset, nbytes, slots(key, self.stages), barriers, axes)
             offset, barriers = offset + nbytes * ring.slots, barriers + 16 * ring.slots
         self.rings, self.nbytes = {node: rings[key] for node, key in keys.items()}, barriers

@@ -8,6 +8,7 @@ operands. The ops here say when they happen.
     release(load)               hands that slot back to the producer
     issue(product)              starts a product, which reads its operands until it is waited for
     wait(products, pending)     waits for the oldest products, and leaves `pending` in flight
+    wait_behind(products, loads)    ends a step: waits for the last step's, and releases its slots
     ping_pong_wait()            waits until the other warp group has issued its cluster
     ping_pong_arrive()          lets the other warp group issue its cluster
     wait_copies(pending)        waits for this thread's part of all but the last `copy_async`s
@@ -50,6 +51,7 @@ def _effects(*names: str) -> list[ops.Op]:
 
 
 acquire, release, issue, wait = _effects("acquire", "release", "issue", "wait")
+(wait_behind,) = _effects("wait_behind")
 ping_pong_wait, ping_pong_arrive = _effects("ping_pong_wait", "ping_pong_arrive")
 mma_cluster, wait_copies, barrier = _effects("mma_cluster", "wait_copies", "barrier")
 alloc_shared, store_shared, load_shared = _effects("alloc_shared", "store_shared", "load_shared")

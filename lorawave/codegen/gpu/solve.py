@@ -24,6 +24,7 @@ from lorawave.codegen.gpu.analysis.products import (
     products,
     sources,
 )
+from lorawave.codegen.gpu.analysis.sharing import sharing
 from lorawave.codegen.gpu.analysis.tma_copies import TmaUse, tma_loads, tma_stores
 from lorawave.codegen.gpu.configure import MARGIN, Configuration
 from lorawave.codegen.gpu.ops import copy_async
@@ -82,6 +83,8 @@ class Solution:
         self.dynamic = bool(self.tma_loads and (program.irregular or self.posted))
         # IREE's runtime, which runs saved files, keeps no counter at 0. There tiles go in turn.
         self.claims = self.dynamic and not spec.contiguous
+        alone = self.dynamic or program.uneven
+        self.sharing = sharing(self.boxes, self.tma_loads, 1 if alone else target.cluster)
         self.resident = self._resident(spare)
         self.pinned = self._pinned() if target.matrix_loads else {}
         accessed = {

@@ -26,6 +26,7 @@ from lorawave.dsl import ops
 # Accesses go by their bytes of shared memory. The ordered memories count as one more byte, since
 # any two of them may be one tensor.
 _GLOBAL, _EVERYWHERE = range(-1, 0), range(-1, 1 << 31)
+_STAGES_IN_FLIGHT = 99
 
 
 def synchronize(allocation: Allocation) -> None:
@@ -123,9 +124,30 @@ class _Synchronizer:
         self.use(inits)
         self.settle()
         self.region(body)
+        if self.only_accumulates(body):
+            loads = tuple(x for each in self.in_flight.values() for x in each)
+            self.emit(gpu.wait_behind, tuple(self.in_flight), loads)
+            self.in_flight.clear()
         self.use(g.yields(body))
         self.settle()
         self.b.location = g.location(node)
+
+    def only_accumulates(self, body: fx.Graph) -> bool:
+        """Whether a step's products may run on into the next, which only adds to their results."""
+        solution, updates = self.solution, dict(zip(g.parameters(body)[1:], g.yields(body)))
+
+        def runs_on(product: fx.Node) -> bool:
+            acc = g.args(product)[2]
+            alone = len(acc.users) == len(product.users) == g.yields(body).count(product) == 1
+            slots = all(
+                x in solution.tma_loads and y == solution.anchor[x]
+                for x, y in self.operands(product)
+            )
+            return alone and slots and updates.get(acc) is product and not solution.conversions(acc)
+
+        work = [x for x in body.nodes if x.target in (ops.mma, ops.loop)]
+        roomy = self.allocation.stages >= _STAGES_IN_FLIGHT
+        return roomy and bool(work) and work == list(self.in_flight) and all(map(runs_on, work))
 
     def settle(self) -> None:
         """Steps start, and a loop ends, with all stores visible but any load unfinished."""

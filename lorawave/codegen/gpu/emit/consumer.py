@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from torch import fx
 
@@ -304,13 +304,19 @@ class Consumer(Emitter):
             hide = self.is_tight(body) and number.type == "i32"  # Or LLVM carries its addresses.
             self.define(counter, uniform(self.ir, number) if hide else number)
             self.held |= zip(zip(names, anchors), restored(values))
+            self.follows_step = self.ir.compare("ne", number, start)
             self.region(body)
             return joined(flattened(g.yields(body)))
 
-        parts = flattened(inits)
-        self.outputs[node] = restored(
-            self.ir.loop(self.scalar(first), self.scalar(last), 1, joined(parts), step)
-        )
+        parts, start, end = flattened(inits), self.scalar(first), self.scalar(last)
+        self.outputs[node] = restored(self.ir.loop(start, end, 1, joined(parts), step))
+        for products, loads in (g.args(x) for x in body.nodes if x.target is gpu.wait_behind):
+            outputs = dict(zip(g.yields(body), self.outputs[node]))
+            self.warp_group.wait([cast(Fragment, outputs[x]) for x in products], 0)
+            ran = self.ir.compare("slt", start, end)
+            for load in loads:
+                count = self.counts[self.counters[load]]
+                Slot(self.group, self.allocation.rings[load], count).previous().release(ran)
         for update, output in zip(g.yields(body), self.outputs[node]):
             products = [self.solution.products.get(x) for x in sources(update)]
             summed = ops.dtype(update) == f32 and any(x and x.is_asynchronous for x in products)
@@ -337,6 +343,12 @@ class Consumer(Emitter):
         for node, result in zip(nodes, results):
             if not (g.literal(g.args(node)[2]) == 0 or _goes_on(node)):
                 self.warp_group.keep_whole(result)
+
+    def wait_behind(self, nodes: Sequence[fx.Node], loads: Sequence[fx.Node]) -> None:
+        """`loop` does the same for the last step."""
+        self.warp_group.wait([], len(nodes))
+        for load in loads:
+            self.slots.pop(load).previous().release(self.follows_step)
 
     def ping_pong_wait(self) -> None:
         self.warp_group.ping_pong_wait()

@@ -6,6 +6,7 @@ from lorawave.codegen import abi
 from lorawave.codegen.gpu.allocate import Allocation
 from lorawave.codegen.gpu.emit.consumer import Consumer
 from lorawave.codegen.gpu.emit.hopper import persistent, tma
+from lorawave.codegen.gpu.emit.hopper.cluster import Cluster
 from lorawave.codegen.gpu.emit.hopper.producer import Producer
 from lorawave.codegen.gpu.emit.hopper.wgmma import WARP_GROUP, WarpGroup
 from lorawave.codegen.gpu.emit.tile_scheduler import TileScheduler
@@ -41,6 +42,7 @@ def emit_function(allocation: Allocation, symbol: str) -> abi.Function:
         ir.resize(ir.pure("gpu.thread_id x", "index"), "i32", signed=False),
         _shared_memory(ir, allocation),
         solution.boxes.near() if target.buffer_flags else frozenset(),
+        Cluster(ir, solution.sharing.axes) if solution.sharing.axes else None,
     )
     number = ir.div(group.thread, WARP_GROUP)
     number = uniform(ir, number) if target.tma and solution.products else number
@@ -65,6 +67,7 @@ def emit_function(allocation: Allocation, symbol: str) -> abi.Function:
         counter_bytes=consumer.descriptors.start,
         resources={"threads": threads, "shared_bytes": allocation.nbytes},
         resident=allocation.resident,
+        clusters=solution.sharing.shapes,
     )
     return abi.Function(entry, ir.text())
 
@@ -96,6 +99,8 @@ def _specialize(producer: Producer, consumer: Consumer, scheduler: TileScheduler
         rings = dict.fromkeys([*allocation.rings.values(), allocation.tile_queue])
         tma.init_barriers(group, filter(None, rings), threads // wave)
     consumer.barrier()
+    if group.cluster:
+        group.cluster.meet()
     assert isinstance(group.vendor, Nvidia)
     group.vendor.consumers = threads
 
@@ -120,5 +125,7 @@ def _specialize(producer: Producer, consumer: Consumer, scheduler: TileScheduler
         persistent.consume(consumer, scheduler)
         if solution.tma_stores:
             ptx(ir, "cp.async.bulk.wait_group 0;")
+        if group.cluster:
+            group.cluster.meet()
 
     ir.branch(ir.compare("eq", warps.number, warps.count), produce, consume)

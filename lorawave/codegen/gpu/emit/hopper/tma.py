@@ -6,6 +6,7 @@ the slot, and the parity of the barrier phase to wait for.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -33,9 +34,10 @@ class Descriptor(NamedTuple):
     shape: tuple[int, int]
     itemsize: int
     swizzle: int
+    parted: str | None  # The axis along which a cluster's workgroups each copy some of the rows.
 
     @classmethod
-    def of(cls, box: Box, rows: int) -> Descriptor:
+    def of(cls, box: Box, rows: int, parted: str | None = None) -> Descriptor:
         tile, others = box.tile, (d for d in reversed(range(len(box.origin))) if d not in box.dims)
         return cls(
             box.memory,
@@ -43,6 +45,7 @@ class Descriptor(NamedTuple):
             (tile.width // tile.itemsize, rows),
             tile.itemsize,
             tile.swizzle,
+            parted,
         )
 
 
@@ -52,7 +55,8 @@ class Descriptors:
     def __init__(self, group: Workgroup, solution: Solution) -> None:
         self.group = group
         self.of = {
-            node: Descriptor.of(box, box.tile.rows) for node, box in solution.tma_loads.items()
+            node: Descriptor.of(box, box.tile.rows, solution.sharing.loads.get(node))
+            for node, box in solution.tma_loads.items()
         }
         self.of |= {
             node: Descriptor.of(box, box.tile.warp_block().rows)
@@ -63,8 +67,9 @@ class Descriptors:
         self.start = COUNTER_BYTES * solution.claims
 
     def address(self, descriptor: Descriptor) -> Value:
-        ir, arguments = self.group.ir, self.group.arguments
-        own = ir.add(arguments.scratch, ir.mul(arguments.workgroup("id"), self.nbytes))
+        ir, arguments, cluster = self.group.ir, self.group.arguments, self.group.cluster
+        number = ir.resize(cluster.workgroup, "i64") if cluster else arguments.workgroup("id")
+        own = ir.add(arguments.scratch, ir.mul(number, self.nbytes))
         return ir.add(own, self.start + self.distinct.index(descriptor) * DESCRIPTOR_BYTES)
 
     def build(self, offset: int, warp: Value) -> None:
@@ -87,7 +92,11 @@ class Descriptors:
 
 def _build(group: Workgroup, descriptor: Descriptor, local: Value, final: Value) -> None:
     """One warp builds it in shared memory and publishes it, so the host passes only integers."""
-    ir, arguments, (memory, dims, shape, itemsize, swizzle) = group.ir, group.arguments, descriptor
+    ir, arguments = group.ir, group.arguments
+    memory, dims, shape, itemsize, swizzle, parted = descriptor
+    sides = [ir.constant(n, "i32") for n in (*shape, *[1] * len(dims[2:]))]
+    if group.cluster and parted:
+        sides[1] = group.cluster.share(parted, shape[1])
     lane = ir.op("arith.andi", group.thread, 31)
 
     def put(field: str, *operands: Operand) -> None:
@@ -116,7 +125,7 @@ def _build(group: Workgroup, descriptor: Descriptor, local: Value, final: Value)
                 n,
                 ir.resize(arguments.size(arguments.memories[memory].axes[dim]), "i32"),
             )
-            put("box_dim", n, ir.constant(shape[n] if n < 2 else 1, "i32"))
+            put("box_dim", n, sides[n])
             put("element_stride", n, ir.constant(1, "i32"))
             if n:
                 put(
@@ -135,6 +144,8 @@ def _build(group: Workgroup, descriptor: Descriptor, local: Value, final: Value)
 
 def init_barriers(group: Workgroup, rings: Iterable[Ring], consumer_warps: int) -> None:
     for ring in rings:
+        cluster = group.cluster if ring.partners else None
+        readers = group.ir.mul(cluster.partners(ring.partners), consumer_warps) if cluster else None
         for n in range(2 * ring.slots):
             text = "mbarrier.init.shared::cta.b64 [%0+%1], %2;"
             ptx(
@@ -142,16 +153,18 @@ def init_barriers(group: Workgroup, rings: Iterable[Ring], consumer_warps: int) 
                 text,
                 group.shared,
                 ring.barriers + 8 * n,
-                1 if n < ring.slots else consumer_warps,
+                1 if n < ring.slots else readers or consumer_warps,
             )
     ptx(group.ir, "fence.proxy.async.shared::cta;")
+    if group.cluster:
+        ptx(group.ir, "fence.mbarrier_init.release.cluster;")
 
 
 class Slot:
     """The slot of a ring that `count` selects. `following` is the count for the next tile."""
 
     def __init__(self, group: Workgroup, ring: Ring, count: Value) -> None:
-        self.group, self.ir = group, group.ir
+        self.group, self.ir, self.ring, self._count = group, group.ir, ring, count
         ir, second = group.ir, group.ir.compare("uge", count, ring.slots)
         number, step = ir.select(second, ir.add(count, -ring.slots), count), ir.add(count, 1)
         number = number if ring.slots > 1 else ir.constant(0, "i32")
@@ -161,29 +174,49 @@ class Slot:
         self._full = ir.add(ir.add(group.shared, ir.mul(number, 8)), ring.barriers)
         self._empty = ir.add(self._full, 8 * ring.slots)
 
+    def previous(self) -> Slot:
+        ir, count = self.ir, self._count
+        count = ir.select(ir.compare("eq", count, 0), 2 * self.ring.slots, count)
+        return Slot(self.group, self.ring, ir.add(count, -1))
+
     def _wait(self, barrier: Value, parity: Value) -> None:
         spin = (
             "{ .reg .pred p; W: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra W; }"
         )
         ptx(self.ir, spin, barrier, parity)
 
-    def fill(self, descriptor: Value, box: Box, origin: Sequence[Value]) -> None:
+    def fill(
+        self, descriptor: Value, box: Box, origin: Sequence[Value], parted: str | None
+    ) -> None:
         """The producer's part. `origin` is in the descriptor's order."""
         ir, tile = self.ir, box.tile
         self._wait(self._empty, ir.op("arith.xori", self.parity, 1))
         ptx(ir, "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;", self._full, tile.nbytes)
         # On sm_120, ptxas makes a copy into a cluster's memory a call.
         space = "cta" if self.group.target.ptx >= (8, 6) else "cluster"
-        for column in range(0, tile.shape[1], tile.width // tile.itemsize):
-            ptx(
-                ir,
-                f"cp.async.bulk.tensor.{len(origin)}d.shared::{space}.global"
-                ".mbarrier::complete_tx::bytes [%0], [%1, %2], [%3];",
-                ir.add(self.address, column * tile.itemsize * tile.rows),
-                descriptor,
-                [ir.add(origin[0], column), *origin[1:]],
-                self._full,
-            )
+
+        def copy(row: Value, *receivers: Value) -> None:
+            start = ir.add(self.address, ir.mul(row, tile.width))
+            for column in range(0, tile.shape[1], tile.width // tile.itemsize):
+                ptx(
+                    ir,
+                    f"cp.async.bulk.tensor.{len(origin)}d.shared::{space}.global"
+                    f".mbarrier::complete_tx::bytes{'.multicast::cluster' * len(receivers)}"
+                    f" [%0], [%1, %2], [%3]{', %4' * len(receivers)};",
+                    ir.add(start, column * tile.itemsize * tile.rows),
+                    descriptor,
+                    [ir.add(origin[0], column), ir.add(origin[1], row), *origin[2:]],
+                    self._full,
+                    *receivers,
+                )
+
+        whole = functools.partial(copy, ir.constant(0, "i32"))
+        if (cluster := self.group.cluster) and parted:
+            joined = ir.compare("ne", cluster.shape[parted], 1)
+            row = ir.mul(cluster.share(parted, tile.rows), cluster.place[parted])
+            ir.branch(joined, lambda: copy(row, cluster.receivers[parted]), whole)
+        else:
+            whole()
 
     def post(self, words: Sequence[Value]) -> None:
         """The producer's part, in a ring that carries a few i32 scalars."""
@@ -202,12 +235,14 @@ class Slot:
     def acquire(self) -> None:
         self._wait(self._full, self.parity)
 
-    def release(self) -> None:
+    def release(self, due: Value | None = None) -> None:
         """One lane arrives for each consumer warp, once the election has gathered all of them."""
+        if (cluster := self.group.cluster) and self.ring.partners:
+            return cluster.arrive(self._empty, self.ring.partners, self.group.thread, due)
         (first,) = ptx(self.ir, "elect.sync _|%out, -1;", results=["i1"])
         ptx(
             self.ir,
             "@%0 mbarrier.arrive.shared::cta.b64 _, [%1];",
-            first,
+            self.ir.every([first, due]) or first,
             self._empty,
         )
