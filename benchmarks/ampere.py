@@ -34,10 +34,10 @@ def _lora(device: str, shape: tuple[int, int, int]) -> Workload:
     x = torch.randn(tokens, features, device=device, dtype=torch.bfloat16, requires_grad=True)
     weight = x.new_empty(outputs, features).normal_()
     options = {"max_autotune": True, "max_autotune_gemm_backends": "TRITON"}
-    # Inductor's workers and caches would not see the variable.
-    options |= {"compile_threads": 1, "force_disable_caches": True}
+    options |= {"compile_threads": 1}  # Inductor's workers and caches would not see the variable.
     step = _step(partial(torch.compile(lambda x: x @ weight.T, options=options), x), [x], True)
-    with mock.patch.dict(os.environ, DISABLE_MMA_V3="1"):
+    uncached = torch.compiler.config.patch(force_disable_caches=True)
+    with uncached, mock.patch.dict(os.environ, DISABLE_MMA_V3="1"):
         step()
     ours = _as_sm_80(lora(device, shape, backward=True, dropout=0.1))
     return ours._replace(calls={"lorawave": ours.calls["lorawave"], TRITON: step})

@@ -73,6 +73,8 @@ class GpuLauncher:
 
     def prepare(self, call: Call) -> Launch:
         entry, device, index = self.entry, call.device, call.device.index
+        if f"{entry.symbol}()".encode() in self.code:  # An empty kernel loses its parameters.
+            return lambda *_: None
         vendor = driver(self.target.driver)
         count = grid(entry, call, self.target.max_workgroups, multiprocessors(device))
         if index not in self._functions:

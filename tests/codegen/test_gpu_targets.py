@@ -250,6 +250,31 @@ def test_ptx_is_of_its_oldest_version_and_assembles_for_hopper(target, version, 
         assert "for 'sm_90a'" in ptxas_log(code, "sm_90a")
 
 
+def test_sm_120_widens_float16_in_a_way_that_hopper_has():
+    @lw.kernel([lw.WorkgroupConstraint(M)])
+    def added(x: lw.Memory[M], total: lw.Memory[M]):
+        lw.write(lw.read(total) + lw.read(x), total)
+
+    x, total = torch.arange(99).half(), torch.ones(99)
+    with lw.emulate("sm_120") as launched:
+        added(x, total)
+    assert_equal(total, x.float() + 1)
+    assert set(re.findall(r"\s(\w+)[.rn]*\.f32\.f16", launched[0].stages["asm"])) == {"cvt"}
+
+
+def test_a_kernel_that_does_nothing_is_not_launched(monkeypatch):
+    """It has no parameters left, and CUDA refuses a launch that brings some."""
+
+    @lw.kernel([lw.WorkgroupConstraint(M)])
+    def outside(x: lw.Memory[M]):
+        lw.write(lw.Register[M](1.0), x, {M: -1 - lw.self_index(M)})
+
+    x = torch.zeros(5)
+    artifact = lw.compile(outside, x, target="sm_80")._artifact
+    monkeypatch.setattr(gpu, "driver", lambda _: pytest.fail("the driver was asked"))
+    run(gpu.GpuLauncher(artifact, artifact.entries[0]).prepare(outside._bind([x])[2]), [x], [])
+
+
 def test_code_runs_on_the_cards_that_have_its_instructions_and_memory():
     def cards(code):
         return " ".join(name for name, card in GPUS.items() if GPUS[code].runs_on(card))

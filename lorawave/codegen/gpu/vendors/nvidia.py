@@ -13,7 +13,7 @@ import torch
 from lorawave.codegen.gpu.vendors.base import GLOBAL, Vendor, size_of
 from lorawave.codegen.instructions import MatrixInstruction
 from lorawave.codegen.mlir.ir import Ir, Value
-from lorawave.dsl.types import DTYPE_NAMES, FLOAT8, f8e5m2
+from lorawave.dsl.types import DTYPE_NAMES, FLOAT8, f8e5m2, f16
 
 _CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "f32": "f"}
 
@@ -97,6 +97,7 @@ def _shape(kind: str, count: int) -> str:
 _TANH = -0.00588313723, 0.020785071, -0.0537803769, 0.133318797, -0.333332956, 1.0
 _TANH_RANGE = 0.6
 _AMPERE = 80  # The first generation that rounds pairs and bfloat16, and whose `max` keeps NaN.
+_BLACKWELL = 100
 _E5M2_OVERFLOW = 61440.0  # Halfway from the largest f8e5m2 to the next power of two.
 
 
@@ -170,6 +171,12 @@ class Nvidia(Vendor):
                 over = ir.compare("oge", ir.op("math.absf", x), _E5M2_OVERFLOW)
                 pair = ir.select(over, ir.add(pair, 1 << shift), pair)
         return ir.resize(pair, "i16")
+
+    def widen(self, bits: Value, source: torch.dtype) -> Value:
+        """LLVM would fuse it into instructions that Hopper lacks, where this code is checked."""
+        if source == f16 and self.target.generation >= _BLACKWELL:
+            return self._function("cvt.f32.f16", bits)
+        return super().widen(bits, source)
 
     def widen_pair(self, pair: Value, source: torch.dtype) -> Value:
         if not self._converts(source):
