@@ -19,6 +19,7 @@ from torch import Tensor
 import lorawave as lw
 from lorawave import ops, reference
 from lorawave.dispatch import poisoned
+from lorawave.ops.packed import Packing
 
 # Times the result's largest magnitude. For 16 bits it is one rounding; in float32 the order of a
 # sum and a GPU's exponential are worth a few.
@@ -149,6 +150,25 @@ def _qkv(library: ModuleType, x: Tensor, weight: Tensor, bias: Tensor, **lora: T
     return torch.cat(library.fused_qkv_projection(x, weight, bias, 2, 1, 48, lora=adapters), 1)
 
 
+def _mixture(tokens: int, count: int, width: int, inner: int) -> dict[str, Tensor]:
+    shares, ids = torch.randn(tokens, count).softmax(1).topk(2)
+    found = {"x": torch.randn(tokens, width).bfloat16(), "ids": ids, "shares": shares}
+    for name, (outputs, features) in (("first", (2 * inner, width)), ("last", (width, inner))):
+        found[name] = (torch.randn(count, outputs, features) / features**0.5).bfloat16()
+    return found | {"a": torch.randn(count, 8, inner) / 6, "b": torch.randn(count, width, 8) / 3}
+
+
+def _experts(library: ModuleType, first: Tensor, last: Tensor, **x: Tensor) -> Tensor:
+    layers = ops.Experts(first), ops.Experts(last, a=x["a"], b=x["b"], scaling=2.0)
+    return library.routed_experts(x["x"], x["ids"], x["shares"], *layers)
+
+
+def _four_bit(library: ModuleType, codes: Tensor, scales: Tensor, **x: Tensor) -> Tensor:
+    shape, table = x.pop("weight").shape, x.pop("table")
+    weight = ops.PackedWeight(codes, Packing("four_bit", tuple(shape), (64,), scales, table))
+    return library.lora_linear(weight=weight, **x)
+
+
 def _soft_cap(score: Any, batch: Any, head: Any, query: Any, key: Any) -> Any:
     return 5 * lw.tanh(score / 5)
 
@@ -238,6 +258,23 @@ def cases() -> list[Case]:
             },
             lambda library, **x: library.linear_cross_entropy(**x),
             frozen=("weight",),
+        ),
+        Case(
+            "DoRA, bf16, 4-bit base",
+            lambda: (
+                _lora((75,), 96, 72, 8, torch.bfloat16)
+                | {"codes": torch.randint(256, (72 * 48,), dtype=torch.uint8)}
+                | {"scales": torch.rand(108) / 5, "table": torch.randn(16)}
+                | {"magnitude": torch.randn(72)}
+            ),
+            _four_bit,
+            frozen=("weight", "scales", "table"),
+        ),
+        Case(
+            "experts, bf16, 2 of 3, an adapter",
+            lambda: _mixture(75, 3, 72, 40),
+            _experts,
+            frozen=("first", "last"),
         ),
         Case(
             "dropout mask",

@@ -17,7 +17,7 @@ from lorawave.integrations import layer_probe
 from lorawave.integrations.families import ACTIVATIONS
 from lorawave.integrations.hooks import any_hooked
 from lorawave.integrations.subclasses import OWN_CLASS
-from lorawave.integrations.weights import weight_obstacle
+from lorawave.integrations.weights import stored_experts
 from lorawave.ops import Experts, Gate
 from lorawave.runtime import private
 
@@ -58,10 +58,10 @@ def parts(module: Any, at_rest: bool = False) -> Parts | str:
         return "its experts have no gate, or a norm after them"
     if held.get("_is_expert_parallel"):
         return "its experts are spread over ranks"
-    weights = [getattr(module, name) for name in WEIGHTS]
-    biases = [getattr(module, f"{name}_bias") if held["has_bias"] else None for name in WEIGHTS]
-    if reason := weight_obstacle([x for x in (*weights, *biases) if x is not None], at_rest):
-        return reason
+    if isinstance(gate_up := stored_experts(module, WEIGHTS[0], at_rest), str):
+        return gate_up
+    if isinstance(down := stored_experts(module, WEIGHTS[1], at_rest), str):
+        return down
     activation: Any = "silu"
     if (function := children.get("act_fn")) is not None:
         if (activation := ACTIVATIONS.get(type(function).__name__)) is None:
@@ -70,23 +70,27 @@ def parts(module: Any, at_rest: bool = False) -> Parts | str:
             activation = "gelu_tanh"
         if any_hooked([function]):
             return "a fused call would skip the hooks on its activation"
-    how = GATES.get(getattr(module, OWN_CLASS, type(module)).__name__, _PLAIN_GATE)
+    how = GATES.get(_own_class(module).__name__, _PLAIN_GATE)
     limit, alpha = how.limit and held[how.limit], held[how.alpha] if how.alpha else 1.0
     gate = Gate(activation, not held.get("is_concatenated", True), limit, alpha, how.shift)  # type: ignore[arg-type]
-    if held["is_transposed"] and not at_rest:
-        weights = [weight.mT for weight in weights]
-    return Experts(weights[0], biases[0]), Experts(weights[1], biases[1]), gate
+    return gate_up, down, gate
+
+
+def _own_class(module: Any) -> Any:
+    """Without the subclasses that a patch and a parametrization make."""
+    own = getattr(module, OWN_CLASS, type(module))
+    return own.__base__ if own.__name__ == f"Parametrized{own.__base__.__name__}" else own
 
 
 def code_of(module: Any) -> tuple[Any, ...]:
     """What a monkeypatch would change."""
-    own, function = getattr(module, OWN_CLASS, type(module)), module._modules.get("act_fn")
+    own, function = _own_class(module), module._modules.get("act_fn")
     gating = module.__dict__.get("_apply_gate", own._apply_gate)
     return own.forward, gating, *([] if function is None else [type(function).forward])
 
 
 def code_obstacle(module: Any) -> str | None:
-    own = getattr(module, OWN_CLASS, type(module))
+    own = _own_class(module)
     for function in code_of(module):
         if owner := layer_probe.foreign(function):
             return f"{own.__name__} runs code from {owner}"
@@ -104,6 +108,7 @@ def _agrees(module: Any, own: Any) -> bool:
         layer_probe.generator(),
         module.num_experts,
     )
+    copy._modules.pop("parametrizations", None)
     for name, shape in zip(WEIGHTS, ((2 * _INNER, _WIDTH), (_WIDTH, _INNER))):
         stored = shape[::-1] if module.is_transposed else shape
         copy._parameters[name] = nn.Parameter(random(count, *stored) / 3)

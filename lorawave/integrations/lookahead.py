@@ -8,6 +8,7 @@ its compile.
 from __future__ import annotations
 
 import contextlib
+import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
@@ -20,7 +21,7 @@ from torch import Tensor, nn
 from lorawave import ops
 from lorawave.codegen import jobs
 from lorawave.dispatch import rehearse
-from lorawave.integrations.report import LAYER, LOSS, NORM, SITE
+from lorawave.integrations.report import EXPERTS, LAYER, LOSS, NORM, SITE
 from lorawave.integrations.weights import arriving
 from lorawave.ops.layer import Linear
 from lorawave.runtime import builds, private
@@ -55,11 +56,38 @@ def look_ahead(modules: list[weakref.ref[nn.Module]], given: Any) -> None:
             passes, (_, first) = {learns}, next(guesses)
         if not any(rehearse(first, backward) for backward in sorted(passes)):
             return
-        calls = dict(chain(guesses, _norms(alive, x, learns), _losses(alive, x) if learns else ()))
+        guesses = chain(guesses, _experts(alive, x, learns), _norms(alive, x, learns))
+        calls = dict(chain(guesses, _losses(alive, x) if learns else ()))
         for backward in sorted(passes):
             for call in calls.values():
                 with contextlib.suppress(Exception):
                     rehearse(call, backward)
+
+
+def _experts(modules: list[Any], x: Tensor, learns: bool) -> Guesses:
+    """A router is taken to give weights of the dtype that it multiplies in."""
+    if not (found := [m for m in modules if vars(m)[SITE].kind == EXPERTS]):
+        return
+    from lorawave.integrations import transformers_experts
+
+    readers = {module: partial(transformers_experts.read, module) for module in found}
+    if "peft" in sys.modules:
+        from lorawave.integrations import peft_experts
+
+        readers |= peft_experts.readers(modules)
+
+    def call(read: Any, choices: int) -> None:
+        (*layers, gate), tokens = read(), x.detach().flatten(0, -2).requires_grad_(learns)
+        ids = x.new_empty((len(tokens), choices), dtype=torch.int64)
+        weights = x.new_empty(ids.shape, dtype=arriving(x), requires_grad=learns)
+        ops.routed_experts(tokens, ids, weights, *layers, gate=gate)
+
+    for module, read in readers.items():
+        choices = _number(module.config, "num_experts_per_tok", "moe_topk", "moe_k")
+        if not isinstance(parts := read(), str):
+            tensors = [y for layer in parts[:2] for y in layer if isinstance(y, Tensor)]
+            key = [(y.shape, y.dtype, y.requires_grad) for y in tensors]
+            yield (EXPERTS, *key), partial(call, read, choices)
 
 
 def _norms(modules: list[Any], x: Tensor, learns: bool) -> Guesses:

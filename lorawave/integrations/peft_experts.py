@@ -5,6 +5,7 @@ PEFT wraps the experts once for each parameter. The outermost wrapper runs them 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,10 +15,10 @@ from torch import Tensor
 
 from lorawave.integrations import subclasses, transformers_experts
 from lorawave.integrations.experts_parts import WEIGHTS, Parts
-from lorawave.integrations.hooks import any_hooked
+from lorawave.integrations.hooks import any_hooked, any_passed_over
 from lorawave.integrations.placement import is_replaced
 from lorawave.integrations.report import SITE, Candidate
-from lorawave.integrations.weights import weight_obstacle
+from lorawave.integrations.weights import PARAMETRIZING, weight_obstacle
 from lorawave.ops import Experts
 
 
@@ -79,7 +80,7 @@ def _obstacle(wrappers: list[Any], experts: Any) -> str | None:
             return f"an adapter inside it is on the parameter '{layer.parameter_name}'"
         if swapped == experts.is_transposed or layer.num_experts == 1:
             return "PEFT lays out its matrices in another way"
-    if any_hooked([*wrappers[1:], experts]):
+    if any_hooked(wrappers[1:]) or any_passed_over([experts], (PARAMETRIZING,)):
         return "a fused call would skip the hooks on its submodules"
     return None
 
@@ -112,6 +113,12 @@ def _adapted(layer: Experts, adapters: list[Any]) -> Experts:
     if not adapters:
         return layer
     if len(adapters) == 1 and not isinstance(adapters[0][2], Tensor):
-        return Experts(layer.weight, layer.bias, *adapters[0])
+        return Experts(layer.weight, layer.bias, *adapters[0], layer.packing)
     a = torch.cat([a for a, _, _ in adapters], 1)
-    return Experts(layer.weight, layer.bias, a, torch.cat([b * s for _, b, s in adapters], 2))
+    return layer._replace(a=a, b=torch.cat([b * s for _, b, s in adapters], 2))
+
+
+def readers(modules: list[Any]) -> dict[Any, Callable[[], Parts | str]]:
+    """For each set of experts under adapters at work, what its outermost wrapper would run."""
+    chains = [_chain(x) for x in modules if isinstance(x, ParamWrapper) and _at_work(x)]
+    return {x[-1]: partial(read, x[:-1], x[-1]) for x in sorted(chains, key=len)}

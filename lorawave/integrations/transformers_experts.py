@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 from lorawave import ops
 from lorawave.integrations import experts_parts, layer_probe, subclasses
@@ -34,8 +33,6 @@ def obstacle(module: Any) -> str | None:
         return f"{type(module).__name__} does not use transformers' experts interface"
     if is_replaced(module):
         return "its forward was replaced"
-    if parametrize.is_parametrized(module):
-        return "its weights are parametrized, and may be quantised"
     found = experts_parts.parts(module, at_rest=True)
     return found if isinstance(found, str) else experts_parts.code_obstacle(module)
 
@@ -96,7 +93,7 @@ def attempt(site: Site, parts: Parts | str, given: tuple[Any, ...]) -> Tensor | 
         return None
     (x, ids, weights), (gate_up, down, gate) = given, parts
     return site.attempt(
-        (_trial, x.device, gate_up.weight.dtype),
+        (_trial, x.device, gate_up.dtype),
         lambda: ops.routed_experts(x, ids, weights, gate_up, down, gate=gate),
     )
 

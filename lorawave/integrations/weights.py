@@ -10,19 +10,16 @@ from torch import Tensor, nn
 
 from lorawave.dsl.errors import ArgumentError
 from lorawave.integrations.verdicts import reason_of
-from lorawave.ops import PackedWeight
+from lorawave.ops import Experts, PackedWeight
 from lorawave.ops.arguments import FLOATS
 from lorawave.ops.layer import Linear
+from lorawave.ops.packed import NAMES
 from lorawave.runtime import private
 
 _PLAIN = ("Parameter", "Tensor", "FakeTensor", "FunctionalTensor")
 _PLAIN_AT_REST = (*_PLAIN, "DTensor")  # FSDP gathers a weight before its layer runs.
-_NAMES: dict[Any, str] = {
-    torch.float32: "float32",
-    torch.float16: "float16",
-    torch.bfloat16: "bfloat16",
-}
 _FOUR_BIT = tuple(f"bitsandbytes.nn.modules.Linear{x}" for x in ("4bit", "NF4", "FP4"))
+PARAMETRIZING = "bitsandbytes.nn.parametrize"
 _FLOAT8 = "transformers.integrations.finegrained_fp8.FP8Linear"
 
 
@@ -87,4 +84,31 @@ def packed_linear(module: Any, at_rest: bool, dtype: torch.dtype | None) -> Line
         return reason_of(error)
     if state is not None and packing.shape[-1] % 2:
         return "the rows of its 4-bit weight are not whole bytes"
-    return Linear(codes, bias, packing=packing._replace(dtype=_NAMES.get(dtype, "float32")))
+    return Linear(codes, bias, packing=packing._replace(dtype=NAMES.get(dtype, "float32")))
+
+
+def stored_experts(module: Any, name: str, at_rest: bool) -> Experts | str:
+    """One of the experts' layers. bitsandbytes quantises its weight by a parametrization.
+
+    PEFT merges an adapter by another, for the length of a call.
+    """
+    bias = getattr(module, f"{name}_bias") if module.has_bias else None
+    if bias is not None and (reason := weight_obstacle([bias], at_rest)):
+        return reason
+    parametrized = module._modules.get("parametrizations", ())
+    steps: Any = parametrized[name] if name in parametrized else ()  # noqa: SIM401
+    if len(steps) == 1 and type(steps[0]).__module__ == PARAMETRIZING:
+        if module.is_transposed:
+            return "its 4-bit weights are stored transposed"
+        try:
+            codes, packing = PackedWeight.four_bit(steps.original, steps[0].quant_state)
+        except ArgumentError as error:
+            return reason_of(error)
+        dtype = NAMES.get(arriving(codes), packing.dtype)  # Autocast's, if that is on.
+        return Experts(codes, bias, packing=packing._replace(dtype=dtype))
+    if at_rest and len(steps):
+        return "its weights are parametrized, and may be quantised"
+    weight = getattr(module, name)
+    if reason := weight_obstacle([weight], at_rest):
+        return reason
+    return Experts(weight.mT if module.is_transposed and not at_rest else weight, bias)

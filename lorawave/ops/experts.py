@@ -10,7 +10,7 @@ from torch import Tensor
 from lorawave.dispatch import operator
 from lorawave.kernels import gates as kernels
 from lorawave.kernels.activation import ACTIVATIONS
-from lorawave.ops import grouped
+from lorawave.ops import grouped, packed
 from lorawave.ops.arguments import (
     FLOATS,
     check_shape,
@@ -63,8 +63,8 @@ def routed_experts(
     ):
         if not isinstance(value, kind):
             raise invalid(name, f"must be an ops.{kind.__name__}, not {type(value).__name__}")
-    gate_up = Experts(*gate_up[:4], number("gate_up.scaling", gate_up.scaling))
-    down = Experts(*down[:4], number("down.scaling", down.scaling))
+    gate_up = Experts(*gate_up[:4], number("gate_up.scaling", gate_up.scaling), gate_up.packing)
+    down = Experts(*down[:4], number("down.scaling", down.scaling), down.packing)
     limit = None if gate.limit is None else number("gate.limit", gate.limit)
     alpha, shift = number("gate.alpha", gate.alpha), number("gate.shift", gate.shift)
     gate = Gate(gate.activation, bool(gate.interleaved), limit, alpha, shift)
@@ -93,8 +93,12 @@ def _check_layer(name: str, layer: Experts, x: Tensor, **axes: int | None) -> No
         check_tensor(f"{name}.{field}", getattr(layer, field), FLOATS, x.device)
         check_shape(f"{name}.{field}", getattr(layer, field), **sizes)
 
-    check("weight", **axes)
-    count, outputs, inputs = layer.weight.shape
+    if layer.packing is None:
+        check("weight", **axes)
+    else:
+        check_shape(f"{name}.weight", layer, **axes)
+        packed.check(f"{name}.weight", layer.weight, layer.packing.flat(), x.device)
+    count, outputs, inputs = layer.shape
     if layer.bias is not None:
         check("bias", E=count, N=outputs)
     if layer.a is not None or layer.b is not None:
@@ -117,11 +121,12 @@ def _check(given: Inputs) -> None:
     if ids.numel() > _MOST_SLOTS:
         raise invalid("expert_ids", "has more than 2**30 elements")
     _check_layer("gate_up", gate_up, x, E=None, N=None, K=x.shape[-1])
-    count, both, _ = gate_up.weight.shape
+    count, both, _ = gate_up.shape
     if count == 0 or both % 2:
         raise invalid("gate_up.weight", "must have an expert, and as many rows for gate as for up")
     _check_layer("down", down, x, E=count, N=x.shape[-1], K=both // 2)
-    check_tensor("down.weight", down.weight, [gate_up.weight.dtype])
+    if down.dtype != gate_up.dtype:
+        raise invalid("down.weight", f"has dtype {down.dtype}, but must be {gate_up.dtype}")
     if gate.activation not in ACTIVATIONS:
         known = ", ".join(ACTIVATIONS)
         raise invalid("gate.activation", f"is {gate.activation!r}, but must be one of {known}")
@@ -131,7 +136,7 @@ def _check(given: Inputs) -> None:
 
 def _gated(given: Inputs, both: Tensor, routes: Routes) -> tuple[kernels.Gated, Tensor]:
     """With room for the hidden layer."""
-    features = given.down.weight.shape[2]
+    features = given.down.shape[2]
     gated = kernels.Gated(both, routes.shares, *given.gate, int(features))
     return gated, both.new_empty((*both.shape[:2], features))
 
@@ -145,8 +150,8 @@ def _gated(given: Inputs, both: Tensor, routes: Routes) -> tuple[kernels.Gated, 
 )
 def _experts(given: Inputs) -> Results:
     x, ids, weights, gate_up, down, _ = given
-    routes = Routes.of(rows(ids), weights, gate_up.weight.shape[0])
-    gathered = routes.gather(rows(x), gate_up.weight.dtype)
+    routes = Routes.of(rows(ids), weights, gate_up.shape[0])
+    gathered = routes.gather(rows(x), gate_up.dtype)
     both, first = grouped.forward(routes, gathered, gate_up, None)
     gated, h = _gated(given, both, routes)
     kernels.gate_rows(routes.blocks, gated, h)

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from lorawave.codegen.sizes import fitted
 from lorawave.compiled import emulation
+from lorawave.kernels import formats, routing, tuning
 from lorawave.kernels import grouped as kernels
-from lorawave.kernels import routing, tuning
+from lorawave.ops import packed
 from lorawave.ops.arguments import empty_thin
 from lorawave.ops.arguments import rows as as_rows
 
@@ -22,6 +23,7 @@ class Experts(NamedTuple):
     """One linear layer for each expert `e`: x weight[e]ᵀ + bias[e] + scaling x a[e]ᵀ b[e]ᵀ.
 
     `weight` is [E, N, K], `bias` [E, N], `a` [E, r, K] and `b` [E, N, r], with any strides.
+    With a `packing`, `weight` holds that format's codes.
     """
 
     weight: Tensor
@@ -29,6 +31,26 @@ class Experts(NamedTuple):
     a: Tensor | None = None
     b: Tensor | None = None
     scaling: float = 1.0
+    packing: packed.Packing | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The weight's."""
+        return self.weight.shape if self.packing is None else self.packing.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of its products."""
+        return self.weight.dtype if self.packing is None else getattr(torch, self.packing.dtype)
+
+
+def _dense(layer: Experts) -> Tensor:
+    """The weight. A packed one is written to a temporary, which lives until its product ends."""
+    if layer.packing is None:
+        return layer.weight
+    weight = layer.weight.new_empty(layer.shape, dtype=layer.dtype)
+    formats.unpack(packed.for_kernels(layer.weight, layer.packing.flat()), as_rows(weight))
+    return weight
 
 
 class Routes(NamedTuple):
@@ -117,7 +139,7 @@ def forward(routes: Routes, x: Tensor, layer: Experts, shares: Any) -> tuple[Ten
         down = _thin(routes, x, layer.a, layer.scaling)
         kernels.rearrange(layer.b, b := _by_rank(layer.b, down.dtype))
     bias = None if layer.bias is None else kernels.Bias(layer.bias, shares)
-    return _product(routes, x, layer.weight, kernels.Up(down, b), bias), Kept(down, b)
+    return _product(routes, x, _dense(layer), kernels.Up(down, b), bias), Kept(down, b)
 
 
 class Backward:
@@ -138,7 +160,7 @@ class Backward:
 
     def to_input(self) -> Tensor:
         adapter = None if (a := self.layer.a) is None else kernels.Up(self.ddown(), a.mT)
-        return _product(self.routes, self.grad, self.layer.weight.mT, adapter)
+        return _product(self.routes, self.grad, _dense(self.layer).mT, adapter)
 
     def to_parameters(self, x: Any, shares: Any) -> dict[str, Tensor]:
         """`x` is the input, unless `needs_input` is false."""

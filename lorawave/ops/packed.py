@@ -14,12 +14,14 @@ from lorawave.kernels import formats
 from lorawave.ops.arguments import FLOATS, check_shape, check_tensor, integer, invalid
 
 _FLOAT8 = torch.float8_e4m3fn, torch.float8_e5m2
+NAMES: dict[Any, str] = {dtype: str(dtype).removeprefix("torch.") for dtype in FLOATS}
 
 
 class Packing(NamedTuple):
     """How codes stand for rows `first` to `first + shape[0]` of a weight.
 
-    `format` names a function of `kernels.formats`, and `dtype` that of a whole layer's products.
+    `format` names a function of `kernels.formats`, and `dtype` that of the products in a whole
+    layer or in experts.
     """
 
     format: str
@@ -32,6 +34,10 @@ class Packing(NamedTuple):
     nested_offset: Constant = None
     first: int = 0
     dtype: str = "float32"
+
+    def flat(self) -> Packing:
+        """Experts' weights as one matrix."""
+        return self._replace(shape=(math.prod(self.shape[:-1]), self.shape[-1]))
 
 
 class PackedWeight(NamedTuple):
@@ -52,7 +58,9 @@ class PackedWeight(NamedTuple):
             nested = inner.code, inner.absmax, state.offset
         shape, block, codes = tuple(state.shape), (state.blocksize,), codes.data
         packing = Packing("four_bit", shape, block, state.absmax, state.code, *nested)
-        return PackedWeight(_bytes(codes), packing)
+        return PackedWeight(
+            _bytes(codes), packing._replace(dtype=NAMES.get(state.dtype, "float32"))
+        )
 
     @staticmethod
     def float8(codes: Tensor, scales: Tensor, block: Sequence[int] | None = None) -> PackedWeight:

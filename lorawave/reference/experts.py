@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lorawave.ops.experts import SWIGLU, Experts, Gate
 from lorawave.reference.layer import ACTIVATIONS
+from lorawave.reference.packed import unpacked
 
 
 def routed_experts(
@@ -19,6 +20,7 @@ def routed_experts(
     gate: Gate = SWIGLU,
 ) -> Tensor:
     """The twin of `ops.routed_experts`."""
+    gate_up, down = _plain(gate_up), _plain(down)
     inputs = x.to(gate_up.weight.dtype).unsqueeze(-2).expand(*expert_ids.shape, -1)
     results = inputs.new_zeros(inputs.shape)
     for expert in range(len(gate_up.weight)):
@@ -26,6 +28,13 @@ def routed_experts(
         hidden = _gated(_linear(inputs[chosen], gate_up, expert), gate)
         results[chosen] = _linear(hidden, down, expert).to(results.dtype)
     return (results * routing_weights.unsqueeze(-1)).sum(-2).to(x.dtype)
+
+
+def _plain(layer: Experts) -> Experts:
+    if layer.packing is None:
+        return layer
+    weight = unpacked(layer.weight, layer.packing.flat(), layer.dtype)
+    return layer._replace(weight=weight.view(layer.shape), packing=None)
 
 
 def _linear(x: Tensor, layer: Experts, expert: int) -> Tensor:

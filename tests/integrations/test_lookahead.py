@@ -108,6 +108,16 @@ def test_it_knows_layers_that_differ_from_the_first(kernels, kind, settings):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("parameters", [None, ["experts.gate_up_proj", "experts.down_proj"]])
+def test_it_knows_experts(kernels, parameters):
+    adapter = dict(target_modules=["q_proj"], target_parameters=parameters)
+    sizes = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=24)
+    run(patched("qwen3_moe", adapter, **sizes)[0])
+    assert "grouped_product" in names(kernels.launched)
+    assert_exact(kernels)
+
+
+@pytest.mark.full
 def test_it_starts_the_kernels_of_a_step_with_a_cache_and_later_adapters(kernels):
     lw.patch(base := base_model("llama").bfloat16())
     model = with_lora(base).train()

@@ -243,6 +243,46 @@ def test_offloaded_weights(adapters, interpreter, tmp_path):
     assert all(x.is_meta for x in experts_of(patched).parameters())
 
 
+def in_four_bits(model):
+    bits = pytest.importorskip("bitsandbytes.nn.parametrize")
+    for module in [x for name, x in model.named_modules() if name.endswith("mlp.experts")]:
+        for name in ("gate_up_proj", "down_proj"):
+            bits.replace_parameter_4bit(module, name, compress_statistics=True)
+    return model
+
+
+@full
+@pytest.mark.parametrize("names", [["gate_up_proj", "down_proj"], []])
+def test_four_bit_experts_keep_only_their_codes(place, names):
+    """Against their decoded weights: PEFT's own code leaves its proxy on a parametrized one."""
+    names = [f"model.layers.0.mlp.experts.{name}" for name in names]
+    adapter = dict(target_modules=["q_proj"], target_parameters=names or None)
+    plain, saved = mixture(num_hidden_layers=1).to(place.device), []
+    patched = in_four_bits(copy.deepcopy(plain))
+    for name, weight in experts_of(plain).named_parameters():
+        weight.data = getattr(experts_of(patched), name)
+    plain, patched = with_lora(plain, **adapter), with_lora(patched, **adapter)
+    values = {x.shape: x.data for x in plain.parameters() if x.requires_grad}
+    for x in filter(lambda x: x.requires_grad, patched.parameters()):
+        x.data = values[x.shape]  # PEFT nests the wrappers in another order.
+    report, inputs = lw.patch(patched, strict=True), batch(plain) | {"use_cache": False}
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        found = step(patched, inputs)
+    steps = found, step(plain, inputs)
+    assert_same(*({x.shape: x for x in each.values()} for each in steps))
+    assert_fused(report)
+    assert len(found) == 3 + 2 * len(names)
+    assert not {x.shape for x in saved} & {(COUNT, 2 * INNER, WIDTH), (COUNT, WIDTH, INNER)}
+
+
+def test_other_quantised_experts_have_a_reason():
+    report = lw.patch(in_four_bits(mixture("gpt_oss", num_hidden_layers=1)))
+    assert [*report.experts.unfused.values()] == ["its 4-bit weights are stored transposed"]
+    experts = experts_of(model := mixture(num_hidden_layers=1))
+    torch.nn.utils.parametrize.register_parametrization(experts, "down_proj", torch.nn.Tanh())
+    assert "may be quantised" in str(lw.patch(model).experts)
+
+
 def routed(module):
     weights, ids = torch.randn(5, COUNT).topk(2)
     return module(torch.randn(5, WIDTH), ids, weights)

@@ -59,7 +59,11 @@ def test_the_public_names():
     assert set(reference.__all__) == {name for name in ops.__all__ if name.islower()}
 
 
-@pytest.mark.parametrize("case", check.cases(), ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case",
+    [full(x) if x.name.startswith(("DoRA", "experts")) else x for x in check.cases()],
+    ids=lambda case: case.name,
+)
 def test_the_cases_of_the_check_command(place, case):
     assert [row for row in check.run(case, place.device) if not row.passed] == []
 
