@@ -138,7 +138,8 @@ class _Synchronizer:
 
         def runs_on(product: fx.Node) -> bool:
             acc = g.args(product)[2]
-            alone = len(acc.users) == len(product.users) == g.yields(body).count(product) == 1
+            users = [x for x in product.users if x.target is not gpu.issue]
+            alone = len(acc.users) == len(users) == g.yields(body).count(product) == 1
             slots = all(
                 x in solution.tma_loads and y == solution.anchor[x]
                 for x, y in self.operands(product)

@@ -279,12 +279,15 @@ class Consumer(Emitter):
         anchors = [self.solution.anchor[x] for x in names]
         like = [self.held[pair] for pair in zip(inits, anchors)]
 
+        def registers(held: Held) -> list[Value]:
+            return self.group.registers(held) if isinstance(held, Fragment) else [held.address]
+
         def flattened(nodes: Sequence[fx.Node]) -> list[list[Value]]:
             return [
-                self.group.registers(self.fragment(x, anchor))
-                if isinstance(anchor, Layout)
-                else [self.held[x, anchor].address]
-                for x, anchor in zip(nodes, anchors)
+                registers(
+                    self.fragment(x, form) if isinstance(form, Layout) else self.held[x, form]
+                )
+                for x, form in zip(nodes, anchors)
             ]
 
         def joined(parts: list[list[Value]]) -> list[Value]:
@@ -308,15 +311,26 @@ class Consumer(Emitter):
             self.region(body)
             return joined(flattened(g.yields(body)))
 
-        parts, start, end = flattened(inits), self.scalar(first), self.scalar(last)
-        self.outputs[node] = restored(self.ir.loop(start, end, 1, joined(parts), step))
-        for products, loads in (g.args(x) for x in body.nodes if x.target is gpu.wait_behind):
-            outputs = dict(zip(g.yields(body), self.outputs[node]))
-            self.warp_group.wait([cast(Fragment, outputs[x]) for x in products], 0)
-            ran = self.ir.compare("slt", start, end)
+        def steps() -> list[Value]:
+            return self.ir.loop(start, end, 1, given, step)
+
+        def to_their_end() -> list[Value]:
+            """If the wait also followed a loop of no steps, ptxas would serialise the products."""
+            (products, loads), outputs = g.args(behind[0]), restored(steps())
+            totals = [cast(Fragment, outputs[g.yields(body).index(x)]) for x in products]
+            self.warp_group.wait(totals, 0)
             for load in loads:
                 count = self.counts[self.counters[load]]
-                Slot(self.group, self.allocation.rings[load], count).previous().release(ran)
+                Slot(self.group, self.allocation.rings[load], count).previous().release()
+            return joined(list(map(registers, outputs)))
+
+        parts, start, end = flattened(inits), self.scalar(first), self.scalar(last)
+        given, behind = joined(parts), [x for x in body.nodes if x.target is gpu.wait_behind]
+        self.outputs[node] = restored(
+            self.ir.branch(self.ir.compare("slt", start, end), to_their_end, lambda: given)
+            if behind
+            else steps()
+        )
         for update, output in zip(g.yields(body), self.outputs[node]):
             products = [self.solution.products.get(x) for x in sources(update)]
             summed = ops.dtype(update) == f32 and any(x and x.is_asynchronous for x in products)

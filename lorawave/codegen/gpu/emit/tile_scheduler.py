@@ -157,7 +157,7 @@ class TileScheduler:
         ir, arguments = self.ir, self.group.arguments
         counts = {a: ir.resize(arguments.tile_count(a, n), "i32") for a, n in self.tiles.items()}
         if cluster := self.group.cluster:
-            counts |= {a: ir.div(counts[a], n) for a, n in cluster.shape.items()}
+            counts |= {axis: cluster.share(axis, counts[axis]) for axis in cluster.shape}
         if iteration is None:
             return counts
         (zero,) = ptx(ir, "shr.u32 %out, %0, 31;", iteration, results=["i32"])
@@ -172,8 +172,8 @@ class TileScheduler:
         if self.grouped:
             across, down = list(counts)[:2]
             flat = ir.add(ir.mul(numbers[down], counts[across]), numbers[across])
-            group = ir.div(ir.constant(_GROUP, "i32"), shape.get(across, 1))
-            left = ir.mul(ir.div(ir.div(flat, counts[down]), group), group)
+            group = cluster.share(across, _GROUP) if cluster and across in shape else _GROUP
+            left = ir.mul(ir.div(flat, ir.mul(counts[down], group)), group)
             width = ir.op("arith.minui", ir.sub(counts[across], left), group)
             within = ir.sub(flat, ir.mul(left, counts[down]))
             numbers |= {across: ir.add(left, ir.rem(within, width)), down: ir.div(within, width)}

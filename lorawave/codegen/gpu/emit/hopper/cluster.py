@@ -15,7 +15,7 @@ import functools
 from collections.abc import Iterable, Sequence
 
 from lorawave.codegen.gpu.vendors.nvidia import ptx
-from lorawave.codegen.mlir.ir import Ir, Value
+from lorawave.codegen.mlir.ir import Integer, Ir, Value
 
 OWN_ADDRESS = (1 << 18) - 1  # The higher bits of a shared address name the workgroup.
 
@@ -35,9 +35,12 @@ class Cluster:
         width = self.shape[axes[0]]
         self._bits = dict(zip(axes, (ir.add(width, -1), ir.sub(self._size, width))))  # Of a rank.
         row, whole = (ir.add(ir.op("arith.shli", 1, n), -1) for n in (width, self._size))
+        column = functools.reduce(
+            ir.add, (ir.op("arith.shli", 1, ir.mul(width, n)) for n in range(4))
+        )
         self.receivers = {
             axis: ir.resize(ir.op("arith.shli", first, self._without(self._rank, [axis])), "i16")
-            for axis, first in zip(axes, (row, ir.div(whole, row)))
+            for axis, first in zip(axes, (row, ir.op("arith.andi", whole, column)))
         }
 
     def _without(self, rank: Value, axes: Iterable[str]) -> Value:
@@ -45,9 +48,9 @@ class Cluster:
         bits = functools.reduce(ir.add, (self._bits[axis] for axis in axes))
         return ir.op("arith.andi", rank, ir.op("arith.xori", bits, -1))
 
-    def share(self, axis: str, rows: int) -> Value:
-        """Of so many rows, those that each partner along `axis` loads. A side is 1, 2 or 4."""
-        return self.ir.op("arith.shrui", rows, self.ir.op("arith.shrui", self.shape[axis], 1))
+    def share(self, axis: str, count: Integer) -> Value:
+        """What each partner along `axis` takes of `count`. A side is 1, 2 or 4."""
+        return self.ir.op("arith.shrui", count, self.ir.op("arith.shrui", self.shape[axis], 1))
 
     def partners(self, axes: Iterable[str]) -> Value:
         """How many workgroups differ from this one along `axes` alone, itself included."""
@@ -59,7 +62,7 @@ class Cluster:
         partner = ir.compare("eq", self._without(ir.op("arith.xori", lane, self._rank), axes), 0)
         ptx(
             ir,
-            "bar.warp.sync -1; { .reg .b32 a; @%0 mapa.shared::cluster.u32 a, %1, %2;"
+            "bar.warp.sync -1; { .reg .b32 a; mapa.shared::cluster.u32 a, %1, %2;"
             " @%0 mbarrier.arrive.shared::cluster.b64 _, [a]; }",
             ir.every([partner, due]) or partner,
             barrier,
