@@ -150,6 +150,9 @@ class Emitter:
             jobs = [x for x in members if isinstance(x, Job)]
             self._sum(level, axes, [x for x in members if not isinstance(x, Job)], jobs)
             deeper = [x for x in deeper if x not in jobs]
+        # An addition's sum may take a barrier, which no later read could be moved above.
+        added = self._cone([job.store.value for job in here if job.store.adds])
+        self._compute(self._ready(level, [x for x in added if x.target is ops.read]))
         for job in here:
             self._compute(self._ready(level, _uses(job)))
             self._store(job)

@@ -29,6 +29,7 @@ from lorawave.dsl.values import Value, convert
 
 _VIEWS = ops.cast, ops.broadcast
 _EXACT = *_VIEWS, ops.read, ops.select, ops.abs_, ops.neg, ops.mul, ops.maximum, ops.minimum
+_MOST_SUMS = 4  # Into which one is taken apart.
 
 
 class Term(NamedTuple):
@@ -144,13 +145,41 @@ class Reverse:
             return
         if over := t.without(axes, ops.axes(node)):
             hints = for_loops(self.lifted, term.hints, over)
-            total = self.b.folded(self._value(term), ops.add, over, hints)
-            self._hidden[total], term = term.guards, self._after(term, total, (), node)
+            value = self._value(term)
+            total = self.b.folded(value, ops.add, over, hints) if hints else self._sum(value, over)
+            self._hidden[total], term = term.guards, self._after(term, total, over, (), node)
         self._pending[node].append(term)
 
-    def _after(self, term: Term, total: fx.Node, factors: Nodes, node: fx.Node) -> Term:
-        """What is left of a term for `node`, once a sum has given `total`."""
-        guards = tuple(x for x in term.guards if not _meets(x, t.over(total)))
+    def _sum(self, value: fx.Node, over: Axes) -> fx.Node:
+        """Takes a sum apart that would wait for another along its axes, so they can share a loop.
+
+        With `c` such a sum, `sum(a + c * b)` is `sum(a) + c * sum(b)`.
+        """
+        b, saved = self.b, self.lifted.savable
+
+        def waits(node: fx.Node) -> bool:
+            sums = (x for x in t.cone(node, ends=saved) if x not in saved)
+            return _meets(node, over) and any(not set(t.over(x)).isdisjoint(over) for x in sums)
+
+        def products(node: fx.Node) -> list[Nodes]:
+            if node.target not in (ops.add, ops.mul) or not waits(node):
+                return [(node,)]
+            left, right = (products(x) for x in g.args(node))
+            found = left + right if node.target is ops.add else [x + y for x in left for y in right]
+            return found if len(found) <= _MOST_SUMS else [(node,)]
+
+        if not waits(value) or any(waits(x) for part in products(value) for x in part):
+            return b.folded(value, ops.add, over)
+        totals = []
+        for factors in products(value):
+            inside = [x for x in factors if _meets(x, over)]
+            total = b.folded(self._product(inside), ops.add, over)
+            totals.append(self._product([total, *(x for x in factors if x not in inside)]))
+        return functools.reduce(functools.partial(b.emit, ops.add), totals)
+
+    def _after(self, term: Term, total: fx.Node, over: Axes, factors: Nodes, node: fx.Node) -> Term:
+        """What is left of a term for `node`, once a sum along `over` has given `total`."""
+        guards = tuple(x for x in term.guards if not _meets(x, over))
         return self._times(Term(factors, guards, self._within(term.hints, ops.axes(node))), total)
 
     # Rules
@@ -248,7 +277,7 @@ class Reverse:
         value = b.spread(b.converted(b.masked(value, guards), dtype), over)
         hints = for_loops(self.lifted, term.hints, over)
         total = b.emit(t.product, value, b.converted(other, dtype), over, hints)
-        return self._after(term, total, outside, own)
+        return self._after(term, total, over, outside, own)
 
     def _at_extremes(self, node: fx.Node, term: Term) -> Term:
         """As in torch's `amax`, ties share the gradient. Two kernels may round a value apart."""

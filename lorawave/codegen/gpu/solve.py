@@ -200,7 +200,7 @@ class Solution:
             return self.at.setdefault(node, self.scalar)
         if node.target is ops.reduce:
             self.at[node] = self._held_in(operands[0]) or self._for_reduction(node)
-            return self.at[node].only(axes)
+            return self._of_totals(node)
         if node.target is ops.cumsum:
             self.at[node] = self._for_scan(*operands[:2])
             return self.at[node]
@@ -219,6 +219,21 @@ class Solution:
             return self.plain(value)
         runs = iter(deal(over[0], self.extents[over[0]], self.run))
         return Layout(tuple(bit or next(runs, None) for bit in rows.bits))
+
+    def _of_totals(self, node: fx.Node) -> Layout:
+        """Waves meet in shared memory. From there, what is only stored is read one to a lane."""
+        at, axes = self.at[node], ops.axes(node)
+        waves = Layout(at.bits[self.target.wave.bit_length() - 1 :])
+        stored = node.users and all(x.target in ops.STORES for x in node.users)
+        if stored and any(map(waves.mask, g.args(node)[2])):
+            return blocked(self._order(next(iter(node.users)), axes), self.extents, self.threads, 1)
+        return at.only(axes)
+
+    def _coalesced(self, order: list[str]) -> Layout:
+        """If a kernel only sums along rows, waves take different rows before they share one."""
+        sums = {g.args(x)[2] for x in self.nodes if x.target is ops.reduce}
+        apart = not self.products and sums == {tuple(order[-1:])}
+        return blocked(order, self.extents, self.threads, self.run, self.target.wave * apart)
 
     def _for_scan(self, value: fx.Node, axis: str) -> Layout:
         """Along the axis, lanes must lie nearer to each other than waves."""
@@ -267,9 +282,7 @@ class Solution:
             if ops.axes(node) == (found.roles.row,):
                 return found.c.only(ops.axes(node))
         order = self.order(node)
-        return self._for_transposing(node, order) or blocked(
-            order, self.extents, self.threads, self.run
-        )
+        return self._for_transposing(node, order) or self._coalesced(order)
 
     def tile(self, node: fx.Node, last: tuple[str | None, ...] = ()) -> Tile:
         """The value's form in shared memory. The axes in `last` are its innermost."""
@@ -305,8 +318,8 @@ class Solution:
                     self._want(bound, self.scalar)
             elif node.target in ops.STORES:
                 axes = spanned(node)
-                self.at[node] = self._inherited(node, axes) or blocked(
-                    self._order(node, axes), self.extents, self.threads, self.run
+                self.at[node] = self._inherited(node, axes) or self._coalesced(
+                    self._order(node, axes)
                 )
                 self._want_inputs(node, self.at[node])
             elif g.is_tile(node):

@@ -97,12 +97,19 @@ def filled(bits: Sequence[Bit], threads: int) -> Layout:
     return Layout((*bits, *[None] * count)[:count])
 
 
-def blocked(order: Sequence[str], extents: Mapping[str, int], threads: int, run: int) -> Layout:
-    """Coalesced along the last of `order`, in runs of at most `run` for each thread."""
+def blocked(
+    order: Sequence[str], extents: Mapping[str, int], threads: int, run: int, lanes: int = 0
+) -> Layout:
+    """Coalesced along the last of `order`, in runs of at most `run` for each thread.
+
+    With `lanes`, only so many threads share a row while there are other rows to take.
+    """
     share = math.prod(extents[axis] for axis in order) // threads
     run = min(run, max(share & -share, 1))
-    dealt = (deal(axis, extents[axis], 1 if n else run) for n, axis in enumerate(reversed(order)))
-    return filled([bit for bits in dealt for bit in bits], threads)
+    along = [bit for axis in order[-1:] for bit in deal(axis, extents[axis], run)]
+    rows = [bit for axis in order[-2::-1] for bit in deal(axis, extents[axis], 1)]
+    near = (lanes or threads).bit_length() - 1
+    return filled([*along[:near], *rows, *along[near:]], threads)
 
 
 def in_blocks(
