@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -34,6 +34,7 @@ class Ring:
     slots: int
     barriers: int
     partners: tuple[str, ...] = ()  # The axes along which a cluster's workgroups fill it together.
+    by_consumers: bool = False  # Whether they fill it, and not TMA.
 
 
 class _Buffer(NamedTuple):
@@ -152,7 +153,7 @@ class Allocation:
                 add((node, partial[1]), partial[1].nbytes, here, here)
             for form in sorted(solution.conversions(node), key=lambda x: isinstance(x, Layout)):
                 tile = form if isinstance(form, Tile) else solution.tile(node)
-                if tile not in made:
+                if tile not in made and node not in solution.exchanged:
                     add(
                         (node, tile),
                         tile.nbytes,
@@ -184,21 +185,23 @@ class Allocation:
             self.step_blocks = max(self.step_blocks, taken)
 
     def _add_rings(self) -> None:
-        """The nth largest tiles of all loops' steps share a ring. Any other tile has one slot."""
-        solution, steps = self.solution, defaultdict[fx.Graph, list[fx.Node]](list)
-        sizes = {
-            x: round_up(box.tile.nbytes, self.alignment) for x, box in solution.tma_loads.items()
-        }
+        """The nth largest tiles of all loops' steps share a ring. Any other tile has one slot.
+
+        So have the nth largest that are exchanged, whose keys are negative.
+        """
+        solution, steps = self.solution, Counter[tuple[fx.Graph, bool]]()
+        sizes = {x: round_up(tile.nbytes, self.alignment) for x, tile in solution.slotted.items()}
         keys: dict[fx.Node, fx.Node | int] = {}
         for node in sorted(sizes, key=sizes.__getitem__, reverse=True):
             span = solution.nodes[self.position[node] : self.position[self.last_use(node)] + 1]
             alone = any(x.target is ops.loop for x in span) or node.graph not in self.loops
-            keys[node] = node if alone else len(steps[node.graph])
-            steps[node.graph] += [] if alone else [node]
+            kind = node.graph, node in solution.exchanged
+            keys[node] = node if alone else ~steps[kind] if kind[1] else steps[kind]
+            steps[kind] += not alone
         slot = {key: max(sizes[x] for x in keys if keys[x] == key) for key in keys.values()}
 
         def slots(key: fx.Node | int, stages: int) -> int:
-            return stages if isinstance(key, int) else 1
+            return stages if isinstance(key, int) and key >= 0 else 1
 
         warps = solution.threads // solution.target.wave
         whole = max(
@@ -238,6 +241,7 @@ class Allocation:
         barriers, rings = self.tile_queue.barriers + 16 * _QUEUE_SLOTS, {}
         for key, nbytes in slot.items():
             axes = tuple(sorted({a for x, a in solution.sharing.loads.items() if keys[x] == key}))
-            rings[key] = ring = Ring(offset, nbytes, slots(key, self.stages), barriers, axes)
+            count, exchanged = slots(key, self.stages), isinstance(key, int) and key < 0
+            rings[key] = ring = Ring(offset, nbytes, count, barriers, axes, exchanged)
             offset, barriers = offset + nbytes * ring.slots, barriers + 16 * ring.slots
         self.rings, self.nbytes = {node: rings[key] for node, key in keys.items()}, barriers

@@ -328,6 +328,15 @@ def _accumulators(
         operands += [live * share(a, holders[x]) for x, a in fresh.items()]
         separate = [x for x in here if g.args(x)[2] not in here]
         separate += [x for x in here if is_float8(x) and products[x].k not in program.held]
-        return sum(share(x, holders.get(x, threads)) for x in separate) + max(operands, default=0)
+        # A result that waits for others, and is not carried, takes the registers that they leave.
+        fleeting = [
+            x for x in separate if g.args(x)[2] not in g.parameters(body) and unit.b is None
+        ]
+        late = [x for x in fleeting if any(y in fleeting for y in sources(here[x]))]
+        early = [x for x in fleeting if x not in late]
+        total, *reused = (
+            sum(share(x, holders.get(x, threads)) for x in xs) for xs in (separate, early, late)
+        )
+        return total - min(reused) + max(operands, default=0)
 
     return max(map(need, {node.graph for node in products}), default=0)

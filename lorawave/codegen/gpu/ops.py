@@ -6,6 +6,8 @@ operands. The ops here say when they happen.
     mma_cluster(begins)         stands before and after products that are to start together
     acquire(load)               waits until TMA has filled the load's slot
     release(load)               hands that slot back to the producer
+    exchange(value, layout, tile)   stores this warp's part of an operand in a slot that the warps
+                                fill themselves, and then acquire and release like a load's
     issue(product)              starts a product, which reads its operands until it is waited for
     wait(products, pending)     waits for the oldest products, and leaves `pending` in flight
     wait_behind(products, loads)    ends a step: waits for the last step's, and releases its slots
@@ -55,4 +57,4 @@ acquire, release, issue, wait = _effects("acquire", "release", "issue", "wait")
 ping_pong_wait, ping_pong_arrive = _effects("ping_pong_wait", "ping_pong_arrive")
 mma_cluster, wait_copies, barrier = _effects("mma_cluster", "wait_copies", "barrier")
 alloc_shared, store_shared, load_shared = _effects("alloc_shared", "store_shared", "load_shared")
-shuffle, fence = _effects("shuffle", "fence")
+shuffle, fence, exchange = _effects("shuffle", "fence", "exchange")

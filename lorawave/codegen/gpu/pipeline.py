@@ -167,7 +167,7 @@ class _Planner:
         """In a crowded kernel, a step that masks its products has no registers for a cluster."""
         nodes = g.statements(body)
         tiles = (x for x in nodes if x.target is ops.select and len(ops.axes(x)) > 1)
-        masks = any(map(follows_product, tiles))
+        masks = any(follows_product(x) and g.bare(g.args(x)[0]).graph is body for x in tiles)
         free = self.may_reorder(body) and not (masks and self.crowded)
         return self.ordered(body, nodes) if free and _products(body)[0][1:] else _Schedule(nodes)
 

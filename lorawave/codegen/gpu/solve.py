@@ -37,6 +37,7 @@ from lorawave.passes.diagonals import follows_difference
 
 Form = Layout | Tile
 
+_EXCHANGES = False
 _LONG_ROW = 16
 _LARGEST_RESIDENT = 32  # Registers.
 MAX_ELEMENTS = 512  # Of one value in one thread.
@@ -48,6 +49,7 @@ class Solution:
     `at[node]` is the layout in which a store, a reduction or a copy takes its operands. `tma_loads`
     are the reads that TMA copies, and `tma_stores` the stores. The producer needs `foreseen` for
     those reads. It does the reductions among them for all, and they are `posted` to the consumers.
+    `exchanged` operands pass between warps through a slot, which stops none of them at a barrier.
 
     With `transposes`, an operand whose memory is not contiguous along the sum is transposed on its
     way into shared memory. Otherwise that is left to the loads from there.
@@ -93,6 +95,8 @@ class Solution:
         self.run = ALIGNMENT // min([4, *(max(x.itemsize, 2) for x in accessed - {i1})])
         self._settle()
         self._request(program.graph)
+        self.exchanged = self._exchanged() if self.tma_loads and _EXCHANGES else {}
+        self.slotted = {x: box.tile for x, box in self.tma_loads.items()} | self.exchanged
         by_tma = self.tma_loads and use is TmaUse.ALL
         self.tma_stores = tma_stores(self.boxes, self.at, ordered) if by_tma else {}
 
@@ -127,6 +131,18 @@ class Solution:
                 if any(user is not node and user not in work for x in work for user in x.users):
                     layout = next((found[x] for x in work if x in found), each.a)
                     found = dict.fromkeys(work, layout) | found
+        return found
+
+    def _exchanged(self) -> dict[fx.Node, Tile]:
+        """Work on one product of a step that another reads from shared memory."""
+        found = {}
+        for node in (x for x in self.made if x.graph in self.boxes.loops and follows_product(x)):
+            tile, *others = self.conversions(node) or [None]
+            users = (x.graph is node.graph and self.products.get(x) for x in node.users)
+            read = all(x and x.is_asynchronous for x in users)
+            flat = not any(x.target is ops.loop for x in node.graph.nodes)
+            if isinstance(tile, Tile) and not others and read and flat:
+                found[node] = tile
         return found
 
     # Forwards

@@ -42,7 +42,7 @@ class _Synchronizer:
     def __init__(self, allocation: Allocation) -> None:
         self.allocation, self.solution, self.b = allocation, allocation.solution, g.Builder()
         solution = allocation.solution
-        self.last_use = {load: allocation.last_use(load) for load in solution.tma_loads}
+        self.last_use = {load: allocation.last_use(load) for load in solution.slotted}
         self.awaited: list[fx.Node] = []  # Loads that are named, and not yet acquired.
         self.in_flight: dict[fx.Node, list[fx.Node]] = {}  # With the loads to release after each.
         self.loaded: list[range] = []  # Since the last barrier, as is `stored`.
@@ -203,7 +203,7 @@ class _Synchronizer:
 
     def release(self, load: fx.Node) -> None:
         self.acquire(load)
-        slot = load, self.solution.anchor[load]
+        slot = load, self.solution.slotted[load]
         if readers := [x for x in self.in_flight if slot in self.operands(x)]:
             self.in_flight[readers[-1]].append(load)
         else:
@@ -229,6 +229,9 @@ class _Synchronizer:
 
     def to_shared(self, value: fx.Node, layout: Layout, tile: Tile) -> None:
         self.use([value])
+        if value in self.solution.exchanged:
+            self.awaited.append(value)
+            return self.emit(gpu.exchange, value, layout, tile)
         self.emit(gpu.alloc_shared, value, tile, self.allocation.offsets[value, tile])
         self.access(self.bytes([(value, tile)]), stores=True)
         self.emit(gpu.store_shared, value, layout, tile)

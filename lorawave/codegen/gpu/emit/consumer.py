@@ -345,6 +345,11 @@ class Consumer(Emitter):
     def release(self, load: fx.Node) -> None:
         self.slots.pop(load).release()
 
+    def exchange(self, node: fx.Node, layout: Layout, tile: Tile) -> None:
+        self.held[node, tile] = self.tma_load(node, tile)
+        with self.slots[node].filling():
+            self.store_shared(node, layout, tile)
+
     def issue(self, node: fx.Node) -> None:
         found, (a, b), acc = self.solution.products[node], self.factors.pop(node), g.args(node)[2]
         self.held[node, found.c] = self.warp_group.issue(

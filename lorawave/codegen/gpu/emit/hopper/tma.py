@@ -6,8 +6,9 @@ the slot, and the parity of the barrier phase to wait for.
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from torch import fx
@@ -153,7 +154,7 @@ def init_barriers(group: Workgroup, rings: Iterable[Ring], consumer_warps: int) 
                 text,
                 group.shared,
                 ring.barriers + 8 * n,
-                1 if n < ring.slots else readers or consumer_warps,
+                1 if n < ring.slots and not ring.by_consumers else readers or consumer_warps,
             )
     ptx(group.ir, "fence.proxy.async.shared::cta;")
     if group.cluster:
@@ -232,17 +233,24 @@ class Slot:
         )
         return uniform(self.ir, found)
 
+    @contextlib.contextmanager
+    def filling(self) -> Iterator[None]:
+        """Around a consumer warp's stores to a slot that all of them fill for `wgmma`."""
+        self._wait(self._empty, self.ir.op("arith.xori", self.parity, 1))
+        yield
+        ptx(self.ir, "fence.proxy.async.shared::cta; bar.warp.sync -1;")
+        self._arrive(self._full)
+
     def acquire(self) -> None:
         self._wait(self._full, self.parity)
 
     def release(self, due: Value | None = None) -> None:
-        """One lane arrives for each consumer warp, once the election has gathered all of them."""
         if (cluster := self.group.cluster) and self.ring.partners:
             return cluster.arrive(self._empty, self.ring.partners, self.group.thread, due)
+        self._arrive(self._empty, due)
+
+    def _arrive(self, barrier: Value, due: Value | None = None) -> None:
+        """One lane arrives for each consumer warp, once the election has gathered all of them."""
         (first,) = ptx(self.ir, "elect.sync _|%out, -1;", results=["i1"])
-        ptx(
-            self.ir,
-            "@%0 mbarrier.arrive.shared::cta.b64 _, [%1];",
-            self.ir.every([first, due]) or first,
-            self._empty,
-        )
+        arrives = self.ir.every([first, due]) or first
+        ptx(self.ir, "@%0 mbarrier.arrive.shared::cta.b64 _, [%1];", arrives, barrier)
