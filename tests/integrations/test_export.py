@@ -323,6 +323,29 @@ def test_own_kernel_compiles_for_gpus(target, mark):
     assert mark in vmfb and b"add_row_sums" in vmfb
 
 
+@pytest.mark.parametrize("exported", [False, full(True)])
+def test_cuda_files_keep_a_negation_from_a_chain_of_maxima(exported, tmp_path):
+    M = lw.symbols("M")
+
+    @lw.kernel([lw.WorkgroupConstraint(M)])
+    def largest(a: lw.Memory[M], b: lw.Memory[M], c: lw.Memory[M], out: lw.Memory[M]):
+        lw.write(lw.maximum(lw.maximum(lw.read(a), -lw.read(b)), lw.read(c)), out)
+
+    class Largest(nn.Module):
+        def forward(self, a, b, c, out):
+            largest(a, b, c, out := torch.empty_like(out))
+            return out
+
+    a, b, c, _ = given = [torch.randint(-99, 99, (64,), dtype=torch.int32) for _ in range(4)]
+    make, source, name = (lw.export, Largest(), "main") if exported else (lw.compile, largest, "")
+    make(source, *given, target="sm_90a").save(path := tmp_path / "largest.vmfb")
+    assert b"not.b32" in path.read_bytes() and b"neg.s32" not in path.read_bytes()
+    if torch.cuda.is_available():
+        driver = stock_runtime.driver_of("sm_90a")
+        [[found]] = stock_runtime.run(path, name or "largest", [given], driver)
+        assert torch.equal(found, a.maximum(-b).maximum(c))
+
+
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
 def test_block_runs_on_cuda(target, tmp_path):
     driver = stock_runtime.driver_of(target)

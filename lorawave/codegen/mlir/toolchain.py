@@ -37,7 +37,7 @@ _TO_LLVM = {
         "llvm.func(iree-codegen-add-fast-math-flags)"
     ),
 }
-_VMFB, _ASSEMBLY, _CODE = "kernel.vmfb", (".ptx", ".rocmasm", ".s"), (".ptx", ".hsaco")
+VMFB, _ASSEMBLY, _CODE = "kernel.vmfb", (".ptx", ".rocmasm", ".s"), (".ptx", ".hsaco")
 
 
 class Output(NamedTuple):
@@ -94,14 +94,30 @@ def compile_module(
     A CPU has assembly only with `listing`, as LLVM generates the code a second time for it.
     """
     files = _run([_CLEAN, *_steps(target, whole, listing)], source.encode(), where)
-    files |= {name: _spell_out_negations(x) for name, x in files.items() if name.endswith(".ptx")}
 
     def dumped(*suffixes: str) -> dict[str, bytes]:
         names = [name for name in files if name.endswith(suffixes)]
         return {symbol: files[name] for symbol in symbols for name in names if symbol in name}
 
     assembly = {symbol: text.decode() for symbol, text in dumped(*_ASSEMBLY).items()}
-    return Output(files[_CLEAN.result].decode(), files.get(_VMFB, b""), assembly, dumped(*_CODE))
+    return Output(files[_CLEAN.result].decode(), files.get(VMFB, b""), assembly, dumped(*_CODE))
+
+
+def run(
+    commands: list[list[str]], given: dict[str, bytes], wanted: tuple[str, ...]
+) -> jobs.Outcome:
+    """As `jobs.run`, but the PTX that they dump is mended, and so is that in a `.vmfb`."""
+    outcome = jobs.run(commands, given, (*wanted, ".ptx"))
+    files, own = outcome.files, dict[str, bytes]()
+    for name in (x for x in files if x.endswith(".ptx")):
+        faulty, files[name] = files[name], _spell_out_negations(files[name])
+        if faulty != files[name] and (symbol := re.search(rb"\.entry (lw_\w+)", faulty)):
+            own[f"{symbol[1].decode()}.ptx"] = files[name]
+    if outcome.failed is not None or not own or VMFB not in files:
+        return outcome
+    last = [*commands[-1], "--iree-hal-substitute-executable-objects-from=."]
+    again = jobs.run([*commands[:-1], last], given | own, (VMFB,))
+    return again._replace(files=files | again.files)
 
 
 def _spell_out_negations(ptx: bytes) -> bytes:
@@ -124,7 +140,7 @@ def _steps(target: Target, whole: bool, listing: bool) -> list[_Step]:
     compiler = ["iree-compile", "--iree-hal-link-executables=false", *flags(target)]
     compiler += [f"--iree-hal-dump-executable-{what}-to=." for what in dumps]
     if whole:
-        return [_Step(compiler, _VMFB)]
+        return [_Step(compiler, VMFB)]
     passes = (
         "hal.executable.variant(iree-codegen-create-dispatch-config,"
         f"builtin.module(iree-codegen-reconcile-translation-info,{_TO_LLVM[device]}),"
@@ -140,12 +156,12 @@ def _steps(target: Target, whole: bool, listing: bool) -> list[_Step]:
         f"iree-hal-materialize-interfaces,hal.executable({passes}))"
     )
     lower = ["iree-opt", pipeline, "--verify-each=false", "--emit-bytecode", *flags(target)]
-    finish = _Step([*compiler, "--compile-from=executable-targets", "--verify=false"], _VMFB)
+    finish = _Step([*compiler, "--compile-from=executable-targets", "--verify=false"], VMFB)
     return [_Step(lower, "lowered.mlir"), *([finish] if device == "local" else [])]
 
 
 def command(tool: str, *options: str) -> list[str]:
-    """One of IREE's tools, for `jobs.run`."""
+    """One of IREE's tools, for `run`."""
     from iree.compiler.tools.binaries import find_tool  # A warm cache needs no compiler.
 
     path, linker = (os.path.abspath(find_tool(name)) for name in (tool, "iree-lld"))
@@ -159,8 +175,8 @@ def _run(steps: list[_Step], source: bytes, where: Location) -> dict[str, bytes]
         command(*step.command, "--mlir-disable-threading", given, "-o", step.result)
         for step, given in zip(steps, inputs)
     ]
-    wanted = ".mlir", _VMFB, *_ASSEMBLY, *_CODE
-    failed, log, files = jobs.run(commands, {inputs[0]: source}, wanted)
+    wanted = ".mlir", VMFB, *_ASSEMBLY, *_CODE
+    failed, log, files = run(commands, {inputs[0]: source}, wanted)
     if failed is None:
         return files
     with tempfile.NamedTemporaryFile(prefix="lorawave-", suffix=".mlir", delete=False) as file:

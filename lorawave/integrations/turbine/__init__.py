@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from iree.turbine import aot
 
-from lorawave.codegen import jobs, targets
+from lorawave.codegen import targets
 from lorawave.codegen.mlir import toolchain
 from lorawave.dsl.errors import CompilerError
 from lorawave.integrations.turbine.linking import link
@@ -27,6 +27,7 @@ _FLAGS = [
     "--iree-input-type=torch",
     "--mlir-print-op-on-diagnostic=false",
     "--iree-hal-link-executables=false",
+    "--iree-hal-dump-executable-binaries-to=.",
     # IREE would evaluate constant expressions on this CPU, which cannot run another target's
     # kernels. They are evaluated once, as the module loads.
     "--iree-opt-const-eval=false",
@@ -63,15 +64,14 @@ def export(
     imported, source = _imported(program), io.BytesIO()
     link(imported.mlir_module, callees, record)
     imported.mlir_module.write_bytecode(source)
-    command = toolchain.command(
-        "iree-compile", *toolchain.flags(record), *_FLAGS, "in", "-o", "out"
-    )
-    failed, log, files = jobs.run([command], {"in": source.getvalue()}, ("out",))
+    options = *toolchain.flags(record), *_FLAGS, "in", "-o", toolchain.VMFB
+    command = toolchain.command("iree-compile", *options)
+    failed, log, files = toolchain.run([command], {"in": source.getvalue()}, (toolchain.VMFB,))
     if failed is not None:
         log = "\n".join(line[:300] for line in log.strip().splitlines()[:8])
         raise CompilerError(f"IREE could not compile {type(module).__name__} for {target}.\n{log}")
     kernels = tuple(x.kernel for x in callees if x.kernel)
-    return Exported(target, kernels, files["out"])
+    return Exported(target, kernels, files[toolchain.VMFB])
 
 
 class _Bits(torch.Tensor):
