@@ -88,9 +88,13 @@ class Access:
             )
 
     def read_unaligned(self, runs: Runs) -> Fragment:
-        found = dict[Offsets, Element]()
+        ir, arguments, found = self.group.ir, self.group.arguments, dict[Offsets, Element]()
+        end = ir.add(self.start, self.dtype.itemsize)
+        for dim, axis in enumerate(self.dims):
+            last = ir.mul(ir.add(arguments.size(axis), -1), arguments.stride(self.name, dim))
+            end = ir.add(end, ir.mul(last, self.dtype.itemsize))
         for run, keys, wanted in self._unaligned(runs):
-            found |= zip(keys, run.read(wanted, self.checked[self.storage.minor or 0]))
+            found |= zip(keys, run.read(wanted, (self.start, end)))
         return Fragment(
             self.axes, self.dtype, self.layout, {key: found[key] for key in self.positions}
         )

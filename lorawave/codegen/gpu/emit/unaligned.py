@@ -6,6 +6,8 @@ their bytes into place:
     memory     |a b c d|e f g h|i j k l|
     threads       b c d e, f g h i           each loads two vectors, and drops one element in front
 
+A run that is cut short, or whose vectors would overhang the memory, is read singly instead.
+
 A write shifts the other way, after taking the start of the next lane's run. What fills no whole
 vector, at the ends of a wave's share or of the row or beside a masked element, is stored singly.
 Which elements take part is a set of bits, the lowest for the run's first.
@@ -13,7 +15,6 @@ Which elements take part is a set of bits, the lowest for the run's first.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 import torch
@@ -35,19 +36,27 @@ class UnalignedRun:
         self.count = min(widest(dtype), length)  # In a vector.
         self.width, self.vectors = self.count * dtype.itemsize, length // self.count
 
-    def read(self, wanted: Value, cut: bool) -> list[Element]:
-        """Loads only vectors that hold a `wanted` element. In a `cut` run, the others are 0."""
-        ir, skew = self.ir, self._skew(self.address)
+    def read(self, wanted: Value, memory: tuple[Value, Value]) -> list[Element]:
+        """What is not `wanted` is 0. No load leaves `memory`, which is a start and an end."""
+        ir, load, skew = self.ir, self.group.vendor.load, self._skew(self.address)
         start = ir.sub(self.address, ir.resize(skew, "i64", signed=False))
-        needed, words = ir.op("arith.shli", wanted, ir.div(skew, self.dtype.itemsize)), []
+        ends = (ir.add(start, self.offset + n * self.width) for n in (0, self.vectors + 1))
+        tests = [ir.compare(*each) for each in zip(("uge", "ule"), ends, memory)]
+        whole = ir.every([ir.compare("eq", wanted, (1 << self.length) - 1), *tests])
+        words = []
         for n in range(self.vectors + 1):
-            guard = ir.compare("ne", ir.op("arith.andi", needed, self._bits(n)), 0)
+            guard = ir.every([whole, ir.compare("ne", skew, 0)]) if n == self.vectors else whole
             kind, count = access_type(self.dtype, self.count)
-            words += self.group.vendor.load(start, self.offset + n * self.width, kind, count, guard)
-        words = self._shifted(words, skew)
-        if cut:
-            whole = ir.compare("eq", wanted, (1 << self.length) - 1)
-            words = ir.branch(whole, lambda: words, lambda: self._zeroed(words, wanted))
+            words += load(start, self.offset + n * self.width, kind, count, guard)
+
+        def singly() -> list[Value]:
+            size, kind = self.dtype.itemsize, access_type(self.dtype, 1)
+            places = ((self.offset + n * size, self._has(wanted, n)) for n in range(self.length))
+            run = [load(self.address, at, *kind, guard)[0] for at, guard in places]
+            return packed(self.group.elements, run, self.dtype)
+
+        ragged = ir.compare("ne", ir.select(whole, 0, wanted), 0)
+        words = ir.branch(ragged, singly, lambda: self._shifted(words, skew))
         return unpacked(self.group.elements, words, self.dtype, self.length)
 
     def write(self, run: Sequence[Element], wanted: Value, lanes: int) -> None:
@@ -103,15 +112,3 @@ class UnalignedRun:
         count = ir.resize(ir.mul(ir.op("arith.andi", skew, 3), 8), "i64", signed=False)
         pairs = map(join, words, words[1:])
         return [ir.resize(ir.op("arith.shrui", pair, count), "i32") for pair in pairs]
-
-    def _zeroed(self, words: Sequence[Value], wanted: Value) -> list[Value]:
-        ir, each, bits = self.ir, 4 // self.dtype.itemsize, 8 * self.dtype.itemsize
-
-        def kept(word: Value, n: int) -> Value:
-            others = ~((1 << bits) - 1 << n % each * bits)
-            cleared = 0 if each == 1 else ir.op("arith.andi", word, others)
-            return ir.select(self._has(wanted, n), word, cleared)
-
-        return [
-            functools.reduce(kept, range(n * each, (n + 1) * each), x) for n, x in enumerate(words)
-        ]

@@ -11,7 +11,6 @@ import numpy as np
 from lorawave.emulators.lanes.values import U8, Fault, Lanes, reinterpret
 
 WIDEST = 16  # bytes that one piece of an access moves at most
-_JUNK = 0xFF  # As a float it is NaN.
 
 
 class Region(NamedTuple):
@@ -69,20 +68,13 @@ class GlobalMemory:
     def __init__(self, regions: Sequence[Region]) -> None:
         self._regions = list(regions)
         self._readable = [_Window(region) for region in regions if region.nbytes]
-        self._ragged = any((x.low | x.high) % WIDEST for x in self._readable)
         self._writable = [window for window in self._readable if window.region.writable]
 
     def load(self, addresses: Lanes, size: int, alignment: int) -> Lanes:
-        """One aligned piece cannot cross a page, so it may overhang its region. That reads junk."""
         data = np.empty((len(addresses), size), U8)
-        overhang = size - 1 if size <= min(alignment, WIDEST) else 0
-        for window, chosen in self._locate(addresses, size, alignment, "load", overhang):
+        for window, chosen in self._locate(addresses, size, alignment, "load"):
             rows, width = pieces(addresses[chosen] - window.start, size, alignment)
             data[chosen] = window.bytes.reshape(-1, width).take(rows, 0).reshape(-1, size)
-        if overhang and self._ragged:
-            places = addresses[:, None] + np.arange(size)
-            inside = [(places >= x.low) & (places < x.high) for x in self._readable]
-            data[~np.logical_or.reduce(inside)] = _JUNK
         return data
 
     def store(self, addresses: Lanes, values: Lanes, alignment: int) -> None:
@@ -102,7 +94,7 @@ class GlobalMemory:
         return found
 
     def _locate(
-        self, addresses: Lanes, size: int, alignment: int, action: str, overhang: int = 0
+        self, addresses: Lanes, size: int, alignment: int, action: str
     ) -> list[tuple[_Window, Lanes]]:
         """Checks the accesses, and says which of them go to which window."""
         if not len(addresses):
@@ -115,12 +107,11 @@ class GlobalMemory:
         windows = self._readable if action == "load" else self._writable
         low, high = int(addresses.min()), int(addresses.max()) + size
         for window in windows:
-            if window.low - overhang <= low and high <= window.high + overhang:
+            if window.low <= low and high <= window.high:
                 return [(window, slice(None))]
         parts, left = [], np.ones(len(addresses), bool)
         for window in windows:
-            first, last = window.low - overhang, window.high - size + overhang
-            chosen = left & (addresses >= first) & (addresses <= last)
+            chosen = left & (addresses >= window.low) & (addresses <= window.high - size)
             parts.append((window, chosen))
             left &= ~chosen
         if not left.any():
