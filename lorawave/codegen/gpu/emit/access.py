@@ -112,12 +112,18 @@ class Access:
             run.write([value.at(self.positions[key]) for key in keys], wanted, runs.lanes)
 
     def atomic_add(self, value: Fragment, mask: Fragment) -> None:
+        """A guard costs a branch, even on NVIDIA. So additions that share one stand together."""
         group, owns = self.group, self.group.owns(self.layout)
+        guarded = defaultdict[Value | None, list[tuple[Value, Value, int]]](list)
         for address, offset, guard, (same,) in self._runs(mask, 1):
             total, *others = (group.elements.value(value.at(self.positions[key])) for key in same)
             for other in others:
                 total = group.vendor.apply(ops.add, total, other)
-            group.vendor.atomic_add(total, address, offset, group.ir.every([owns, guard]))
+            guarded[group.ir.every([owns, guard])].append((total, address, offset))
+        for guard, additions in guarded.items():
+            with group.ir.when(guard if additions[1:] else None):
+                for addition in additions:
+                    group.vendor.atomic_add(*addition, None if additions[1:] else guard)
 
     def copy_async(self, to: SharedTile, rows: int | None) -> None:
         """Starts to copy a box, 16 bytes at a time. It writes zeros for what is out of range.

@@ -54,12 +54,9 @@ class TileScheduler:
             self.number, self.size = cluster.number, cluster.count
 
     def only_tile(self) -> Numbers:
-        """For a grid with one workgroup per tile."""
-        counts = self._counts()
-        numbers = self._decode(self.number, counts)
-        if (axis := self.uneven) and self.grows:
-            numbers[axis] = self._mirrored(numbers[axis], counts[axis])
-        return numbers
+        """For a grid with one workgroup per tile, which start in order as others end."""
+        at_once = self.ir.constant(2 * self.group.target.processors, "i32")
+        return self._in_order(self.number, self._counts(), at_once)
 
     def iterations(self) -> Value:
         """How many times this workgroup of a persistent grid asks for a tile."""
@@ -93,18 +90,21 @@ class TileScheduler:
         total = self._product(counts.values())
         exists = ir.compare("ult", number, total)
         number = ir.select(exists, number, ir.add(total, -1))
+        return self._in_order(number, counts, self.size), exists
+
+    def _in_order(self, number: Value, counts: Numbers, at_once: Value) -> Numbers:
         if not (axis := self.uneven):
-            return self._decode(number, counts), exists
-        count = counts.pop(axis)
+            return self._decode(number, counts)
+        ir, count = self.ir, counts.pop(axis)
         lines = self._product(counts.values())
-        sorted_ = ir.op("arith.minui", self._ceil(ir.mul(self.size, _SORTED_ROUNDS), count), lines)
+        sorted_ = ir.op("arith.minui", self._ceil(ir.mul(at_once, _SORTED_ROUNDS), count), lines)
         rank = ir.sub(number, ir.mul(ir.sub(lines, sorted_), count))
         late = ir.compare("sge", rank, 0)
         number, divisor = ir.select(late, rank, number), ir.select(late, sorted_, count)
         quotient, remainder = ir.div(number, divisor), ir.rem(number, divisor)
         line = ir.select(late, ir.add(ir.sub(lines, sorted_), remainder), quotient)
         numbers, place = self._decode(line, counts), ir.select(late, quotient, remainder)
-        return numbers | {axis: self._mirrored(place, count) if self.grows else place}, exists
+        return numbers | {axis: self._mirrored(place, count) if self.grows else place}
 
     def claim(self, number: Value, wanted: Value) -> Value:
         """For a whole warp: the place of the tile to take after this one."""
