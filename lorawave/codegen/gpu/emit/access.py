@@ -93,8 +93,9 @@ class Access:
         for dim, axis in enumerate(self.dims):
             last = ir.mul(ir.add(arguments.size(axis), -1), arguments.stride(self.name, dim))
             end = ir.add(end, ir.mul(last, self.dtype.itemsize))
-        for run, keys, wanted in self._unaligned(runs):
-            found |= zip(keys, run.read(wanted, (self.start, end)))
+        each = self._unaligned(runs)
+        for keys, finish in [(keys, run.read(bits, (self.start, end))) for run, keys, bits in each]:
+            found |= zip(keys, finish())
         return Fragment(
             self.axes, self.dtype, self.layout, {key: found[key] for key in self.positions}
         )

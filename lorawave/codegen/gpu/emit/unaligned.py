@@ -15,7 +15,7 @@ Which elements take part is a set of bits, the lowest for the run's first.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -36,8 +36,11 @@ class UnalignedRun:
         self.count = min(widest(dtype), length)  # In a vector.
         self.width, self.vectors = self.count * dtype.itemsize, length // self.count
 
-    def read(self, wanted: Value, memory: tuple[Value, Value]) -> list[Element]:
-        """What is not `wanted` is 0. No load leaves `memory`, which is a start and an end."""
+    def read(self, wanted: Value, memory: tuple[Value, Value]) -> Callable[[], list[Element]]:
+        """Starts the loads, and gives what waits for them. What is not `wanted` is 0.
+
+        No load leaves `memory`, which is a start and an end.
+        """
         ir, load, skew = self.ir, self.group.vendor.load, self._skew(self.address)
         start = ir.sub(self.address, ir.resize(skew, "i64", signed=False))
         ends = (ir.add(start, self.offset + n * self.width) for n in (0, self.vectors + 1))
@@ -55,9 +58,12 @@ class UnalignedRun:
             run = [load(self.address, at, *kind, guard)[0] for at, guard in places]
             return packed(self.group.elements, run, self.dtype)
 
-        ragged = ir.compare("ne", ir.select(whole, 0, wanted), 0)
-        words = ir.branch(ragged, singly, lambda: self._shifted(words, skew))
-        return unpacked(self.group.elements, words, self.dtype, self.length)
+        def finish() -> list[Element]:
+            ragged = ir.compare("ne", ir.select(whole, 0, wanted), 0)
+            found = ir.branch(ragged, singly, lambda: self._shifted(words, skew))
+            return unpacked(self.group.elements, found, self.dtype, self.length)
+
+        return finish
 
     def write(self, run: Sequence[Element], wanted: Value, lanes: int) -> None:
         """So many `lanes` in a row hold runs that follow each other."""
