@@ -206,16 +206,25 @@ class _Forward(Routine):
         return True
 
     def recorded(self, plan: Plan, values: Sequence[Any]) -> Results:
-        """Autograd pays for each tensor, so it sees only those that have to do with gradients."""
+        """Autograd pays for each tensor, so it sees only those that have to do with gradients.
+
+        A checkpoint ends its second run as soon as all is saved. So within a backward pass, a last
+        launch that writes nothing to be saved comes after the saving, and perhaps never.
+        """
         results: list[Any] = []
-        outputs = self._quick((plan, values, results), *plan.sequel.sources_of(values))
+        spares = private.backward_pass() >= 0 and plan.latest and plan.latest <= plan.sequel.unsaved
+        later: list[Any] | None = [] if spares else None
+        outputs = self._quick((plan, values, results, later), *plan.sequel.sources_of(values))
+        if later:
+            with torch.no_grad():
+                private.on_device(outputs[0].device, later[0])()
         for place, x in zip(self.outputs, outputs):
             results[place] = x
         return results
 
     def _quick_forward(self, ctx: Any, call: Any, *_: Tensor) -> tuple[Any, ...]:
-        plan, values, results = call
-        results += plan.run(values)
+        plan, values, results, later = call
+        results += plan.run(values, later)
         ctx.handover = plan.sequel
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*plan.sequel.saved(values, results))
@@ -264,6 +273,7 @@ class _Handover:
             for n, (key, x) in enumerate(zip([*operator.names, *fields], given))
             if isinstance(x, Tensor) and key not in left and (n >= count or key not in replaced)
         ]
+        self.unsaved = set(range(len(fields))) - {n - count for n in self._places}  # Of results.
         self._saved_of = picker(self._places)
         self._rest = [None if isinstance(x, Tensor) else x for x in given]
 

@@ -11,6 +11,7 @@ import contextlib
 import math
 import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -80,7 +81,8 @@ class Rehearsal:
 class Plan:
     """`then` sees the body's results, which hold nothing, and what it gives is kept as `sequel`.
 
-    A run allocates each tensor just before its first use, and drops it after its last.
+    A run allocates each tensor just before its first use, and drops it after its last. If the body
+    ends with a launch, `latest` has the places of the results that this writes.
     """
 
     def __init__(
@@ -89,12 +91,13 @@ class Plan:
         recorder = _Recorder(arguments)
         with torch.no_grad(), jit.intercepted(recorder.hold), recorder:
             results = body(recorder.arguments)
+        self._last, self.latest = recorder.last_launch(results)
         self._results = recorder.gather(results)
         self._steps: list[Any] = recorder.scheduled()
         self._blank = [None] * (recorder.count - len(arguments))
         self._launches = [x for _, x, _ in self._steps if isinstance(x, _Launch)]
         device = next(x.device for x in arguments if isinstance(x, Tensor))
-        self.run: Body = private.on_device(device, self._run)
+        self.run: Callable[..., Results] = private.on_device(device, self._run)
         self.sequel: Any = then and then(results)
 
     def check(self) -> None:
@@ -102,15 +105,20 @@ class Plan:
         for launch in self._launches:
             launch.selection.compiled.check()
 
-    def _run(self, arguments: Sequence[Any]) -> Results:
+    def _run(self, arguments: Sequence[Any], later: list[Any] | None = None) -> Results:
+        """With `later`, the launch that ends the body is left to the caller, in that list."""
         if self._launches:
             self._steps = [
                 (fresh, step.ready() if isinstance(step, _Launch) else step, dead)
                 for fresh, step, dead in self._steps
             ]
             self._launches = []
-        slots = [*arguments, *self._blank]
-        for fresh, step, dead in self._steps:
+        slots, steps = [*arguments, *self._blank], self._steps
+        if later is not None:
+            steps = list(steps)
+            fresh, last, dead = steps[self._last]
+            steps[self._last] = fresh, lambda now: later.append(partial(last, list(now))), dead
+        for fresh, step, dead in steps:
             for slot, allocate in fresh:
                 slots[slot] = allocate()
             step(slots)
@@ -163,6 +171,7 @@ class _Recorder(TorchFunctionMode):
         self._needed: set[int] = set()  # In the layout that they were made with.
         self._steps: list[tuple[Getter | _Launch, Collection[int]]] = []
         self._used: set[int] = set()  # By the step that is being made.
+        self._written: set[int] = set()  # By the last launch.
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.__name__, kwargs or {}
@@ -204,6 +213,12 @@ class _Recorder(TorchFunctionMode):
                     self._add(self._launch(selection))
         finally:
             self._recording = True
+
+    def last_launch(self, results: Results) -> tuple[int, set[int]]:
+        """The last step's number, and if it is a launch, the places of the results it writes."""
+        ends = self._steps and isinstance(self._steps[-1][0], _Launch)
+        slots = (x is not None and ends and _base(x).slot in self._written for x in results)
+        return len(self._steps) - 1, {n for n, written in enumerate(slots) if written}
 
     def gather(self, results: Results) -> Getter:
         """Ends the recording."""
@@ -280,6 +295,7 @@ class _Recorder(TorchFunctionMode):
     def _launch(self, selection: jit.Selection) -> _Launch:
         tensors, held = list(selection.call.tensors.values()), _without_memory(selection)
         selection.compiled.preload(held.call)
+        self._written = {_base(selection.call.tensors[x]).slot for x in selection.call.written}
         if selection.emulated or selection.call.device.type not in ("cpu", "cuda"):
             return _Launch(held, self._getter(tensors), None)
         # Native code takes only addresses, so no view need be made.

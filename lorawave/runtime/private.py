@@ -108,6 +108,7 @@ function_modes: Callable[[], list[Any]] = _find(
 _jit_tracing = _find("torch._C:_is_tracing", _maybe)
 _dynamo = _find("torch._C._dynamo.eval_frame:get_eval_frame_callback", _maybe)
 profiling = _find("torch.autograd:_profiler_enabled", _maybe)
+backward_pass = _find("torch._C:_current_graph_task_id", lambda: -1)  # Its number, or -1.
 _is_zero = _find("torch:Tensor._is_zerotensor", lambda _: False)
 _custom_ops = _find("torch._library.custom_ops:OPDEFS", {})
 _functorch_config = _find("torch._functorch.config")

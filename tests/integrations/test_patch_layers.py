@@ -231,6 +231,24 @@ def test_checkpoints_repeat_the_masks_of_two_forward_passes(kind, reentrant, cal
 
 
 @full
+def test_a_checkpoint_does_not_repeat_a_layers_last_product():
+    model, _ = dropping("phi3")
+    inputs = batch(model)
+
+    def products():
+        loss = model(**inputs, use_cache=False).loss
+        with lw.emulate("cpu") as launched:
+            loss.backward()
+        return sum(x.name == "lora_up" for x in launched)
+
+    backward = products()
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    whole = products()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert backward < products() == whole - model.config.num_hidden_layers
+
+
+@full
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_of_the_users_repeats_the_masks(reentrant, calls):
     model, _ = dropping("llama")
