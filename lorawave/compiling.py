@@ -19,40 +19,35 @@ from lorawave.runtime.handles import objects
 _calls: dict[str, tuple[Any, str, dict[str, Any]]] = {}
 
 
-def described(handle: str, dtypes: tuple[Any, ...], fixed: tuple[Any, ...]) -> Any:
-    """What the object's `_describe` gives, as a constant of the graph."""
-    for x in fixed:
-        if callable(x):
-            id(x)  # Torch then guards on the function itself, and not only on its code.
-    return _described(handle, dtypes, tuple([_known(x) for x in fixed]))
+def variant(handle: str, dtypes: tuple[Any, ...], fixed: tuple[Any, ...]) -> str:
+    """The name of an `lw.function`'s variant, as a constant of the graph."""
+    return _variant(handle, dtypes, _known(fixed))
 
 
 def _known(x: Any) -> Any:
     """Torch makes a symbol of a number that has changed between calls."""
     if type(x) is tuple:
         return tuple([_known(part) for part in x])
+    if callable(x):
+        id(x)  # Torch then guards on the function itself, and not only on its code.
     return guard_scalar(x) if type(x) in (int, float) else x
 
 
 @torch.compiler.assume_constant_result
-def _described(handle: str, dtypes: tuple[Any, ...], fixed: tuple[Any, ...]) -> Any:
-    found = objects[handle]
-    return (
-        found._describe(dtypes, fixed)
-        if hasattr(found, "_describe")
-        else _call(found, dtypes, fixed)
-    )
+def _variant(handle: str, dtypes: tuple[Any, ...], fixed: tuple[Any, ...]) -> str:
+    return objects[handle]._describe(dtypes, fixed)
 
 
-def _call(kernel: Any, dtypes: tuple[Any, ...], fixed: tuple[Any, ...]) -> tuple[str, str]:
+@torch.compiler.assume_constant_result
+def _call(handle: str, dtypes: tuple[Any, ...], fixed: tuple[Any, ...]) -> tuple[str, str]:
     """The call's name, and a letter for each argument: read, written, int, float or constant."""
+    kernel = objects[handle]
     kinds = kernel._definition.kinds
     typed = {name: x for name, x in zip(kinds, dtypes) if isinstance(x, torch.dtype)}
     constants = dict(zip((name for name, x in zip(kinds, dtypes) if x is False), fixed))
     written = kernel._traced(typed, constants)[0].written
-    letters = {name: "w" if name in written else "r" for name in typed} | dict.fromkeys(
-        constants, "c"
-    )
+    letters = dict.fromkeys(typed, "r") | dict.fromkeys(written, "w")
+    letters |= dict.fromkeys(constants, "c")
     roles = "".join(letters.get(name) or kind.__name__[0] for name, kind in kinds.items())
     _calls[name := f"{kernel._definition.name} {len(_calls)}"] = kernel, roles, constants
     return name, roles
@@ -68,7 +63,7 @@ def launch(kernel: Any, values: Sequence[Any]) -> None:
         elif isinstance(kind, MemoryType) and not isinstance(x, Tensor):
             check_tensor(kernel._definition.name, name, x, kind)
         dtypes.append(x.dtype if isinstance(x, Tensor) and not constant else not constant)
-    name, roles = described(kernel._handle, tuple(dtypes), tuple(fixed))
+    name, roles = _call(kernel._handle, tuple(dtypes), _known(tuple(fixed)))
     reads, writes, integers, floats = (
         [x for x, own in zip(values, roles) if own == role] for role in "rwif"
     )

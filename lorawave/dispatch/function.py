@@ -86,11 +86,8 @@ class Function:
     ) -> None:
         self.kernel, self._outputs, self._rule = kernel, dict(outputs), backward
         definition, self._tunings = kernel._definition, tuple(tunings)
-        self.__name__, self.__doc__, self._handle = (
-            definition.name,
-            kernel.__doc__,
-            handle_for(self),
-        )
+        self.__name__, self.__doc__ = definition.name, kernel.__doc__
+        self._handle = handle_for(self)
         self._variants: dict[Hashable, Variant] = {}
         self._named: dict[str, Variant] = {}
 
@@ -106,11 +103,8 @@ class Function:
 
         self._fixed = [name for name, kind in kinds.items() if kind in (bool, Const)]
         self._inputs = [name for name in kinds if name not in (*self._fixed, *outputs)]
-        self._kinds = [kinds[name] for name in self._inputs]
-        self._axes = [kind.axes if isinstance(kind, MemoryType) else None for kind in self._kinds]
-        self._sized = sorted(
-            {y for x in kinds.values() if isinstance(x, MemoryType) for y in x.axes}
-        )
+        self._axes = {name: x.axes for name, x in kinds.items() if isinstance(x, MemoryType)}
+        self._sized = sorted({axis for axes in self._axes.values() for axis in axes})
         self._operator = self._define()
 
     def __repr__(self) -> str:
@@ -160,7 +154,8 @@ class Function:
         named = dict(zip(self.kernel._definition.kinds, values))
         inputs, fixed = [named[x] for x in self._inputs], tuple([named[x] for x in self._fixed])
         sizes = self._asked(asked) if asked else {}
-        for name, axes, x in zip(self._inputs, self._axes, inputs):
+        for name, x in zip(self._inputs, inputs):
+            axes = self._axes.get(name)
             if x is not None and isinstance(x, Tensor) == (axes is None):
                 wanted = "a torch.Tensor" if axes is not None else "a Python number"
                 raise ArgumentError(
@@ -171,9 +166,9 @@ class Function:
                 sizes = dict(zip(axes, x.shape)) | sizes
         dtypes = [x.dtype if isinstance(x, Tensor) else x is not None for x in inputs]
         if torch.compiler.is_dynamo_compiling():
-            from lorawave.compiling import described
+            from lorawave import compiling
 
-            variant = described(self._handle, tuple(dtypes), fixed)
+            variant = compiling.variant(self._handle, tuple(dtypes), fixed)
         else:
             variant = self._describe(tuple(dtypes), fixed)
         return self._takes(variant, tuple([sizes.get(x, -1) for x in self._sized]), *inputs)
@@ -216,7 +211,8 @@ class Function:
         fields = [f"x{n}" for n in range(len(self._inputs))]
         results = [f"y{n}" for n in range(len(self._outputs))]
         to_field = dict(zip([*self._inputs, *self._outputs], fields + results))
-        types = [Any if isinstance(x, MemoryType) else x | None for x in self._kinds]
+        kinds: Any = self.kernel._definition.kinds
+        types = [Any if name in self._axes else kinds[name] | None for name in self._inputs]
         heading = [("variant", str), ("sizes", tuple[int, ...])]
         make: Any = NamedTuple
         self._takes = make("Inputs", [*heading, *zip(fields, types)])

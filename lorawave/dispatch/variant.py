@@ -39,20 +39,15 @@ class Variant:
         constants: Mapping[str, Any],
         tunings: Sequence[Tuning],
     ) -> None:
-        self._kernel, self._outputs, self._tunings, self.constants = (
-            kernel,
-            outputs,
-            tunings,
-            constants,
-        )
-        title, self._dtypes = kernel._definition.name, dict(dtypes)
+        self._kernel, self._outputs, self._tunings = kernel, outputs, tunings
+        title, every, self.constants = kernel._definition.name, dict(dtypes), constants
         for name, dtype in outputs.items():
             if isinstance(dtype, str) and dtype not in dtypes:
                 raise ArgumentError(
                     f"The output '{name}' of '{title}' has the dtype of '{dtype}', which is None."
                 )
-            self._dtypes[name] = dtypes[dtype] if isinstance(dtype, str) else dtype
-        traced, _ = kernel._traced(self._dtypes, constants)
+            every[name] = dtypes[dtype] if isinstance(dtype, str) else dtype
+        traced, _ = kernel._traced(every, constants)
         self._captures = kernel._captures
         for name in sorted(traced.written - outputs.keys()):
             raise DefinitionError(
@@ -62,9 +57,8 @@ class Variant:
         self._program = applied(traced, [x for x in kernel._tunings if not any(x.key[1:])])
         lifted = lift(self._program)
         self._covered = {name for name in traced.written if lifted.covers(name)}
-        self.name = hashlib.sha256(
-            f"{traced}{constants}{self._program.division}".encode()
-        ).hexdigest()[:16]
+        text = f"{traced}{constants}{self._program.division}"
+        self.name = hashlib.sha256(text.encode()).hexdigest()[:16]
         self._derivations: dict[Wanted, tuple[Derivation, jit.Kernel | None]] = {}
         self._backwards: dict[Any, tuple[Backward, list[jit.Kernel]]] = {}
 
@@ -82,9 +76,8 @@ class Variant:
     def _derived(self, wanted: Wanted) -> tuple[Derivation, jit.Kernel | None]:
         def make() -> tuple[Derivation, jit.Kernel | None]:
             found = unobserved(lambda: Derivation(self._program, wanted))
-            return found, self._made(
-                found.forward, self._kernel._tunings
-            ) if found.forward else None
+            saving = found.forward and self._made(found.forward, self._kernel._tunings)
+            return found, saving
 
         return remember(self._derivations, wanted, make)
 
@@ -100,9 +93,8 @@ class Variant:
         arguments = {**inputs, **outputs, **self.constants}
         derivation, saving = self._derived(wanted) if wanted else (None, None)
         if derivation and saving:
-            saved = like.new_empty(
-                sum(_room(x, sizes) for x in derivation.saved.values()), dtype=f32
-            )
+            room = sum(_room(x, sizes) for x in derivation.saved.values())
+            saved = like.new_empty(room, dtype=f32)
             _launch(saving, arguments | _views(saved, derivation.saved, sizes))
         else:
             self._kernel(*(arguments[name] for name in self._kernel._definition.kinds))
@@ -145,9 +137,8 @@ class Variant:
             if axis not in sizes and sources(rule) <= sizes.keys():
                 sizes[axis] = size_of(rule, sizes)
         for name, kind in program.memories.items():
-            for axis in sorted(
-                set(kind.axes) - sizes.keys(), key=program.division.rules.__contains__
-            ):
+            missing = set(kind.axes) - sizes.keys()
+            for axis in sorted(missing, key=program.division.rules.__contains__):
                 raise ArgumentError(
                     f"No input of '{program.name}' has the axis {axis} of its output '{name}'. "
                     f"Give its size in the call, as in sizes={{{axis}: 8}}."
