@@ -6,7 +6,7 @@ find_delta; attention_dkv, which adds to dq; round_dq       five
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import lorawave as lw
 from lorawave.dsl.types import LARGE_EXPONENT
@@ -27,6 +27,7 @@ from lorawave.kernels.scores import (
     R,
     Rows,
     Scores,
+    W,
     X,
     scalar_index,
     shared_head,
@@ -61,46 +62,55 @@ def _line() -> dict[Any, Value]:
     return {X: lw.minimum(lw.self_index(B) * H, X) + lw.self_index(H)}
 
 
-@lw.kernel(
-    [lw.WorkgroupConstraint(H, 1), lw.WorkgroupConstraint(B, 1), lw.TilingConstraint(M, 4096)]
-)
-def find_ordinary(
-    shifts: lw.Memory[B, H, M], rests: lw.Memory[B, H, M], ordinary: lw.Memory[B, H]
-) -> None:
+class Groups(NamedTuple):
+    """`Rows`, with all the heads that share keys in one line."""
+
+    shifts: lw.Memory[B, G, W]
+    rests: lw.Memory[B, G, W]
+    ordinary: lw.Memory[B, G]
+
+
+def _find_ordinary(groups: Any, group: Value, stop: Any = W) -> None:
     """If every row has a lone key, the rounding in `delta` would be all of the scores' gradient."""
 
-    @lw.iterate(M, init_args=[lw.Register[B, H](0)] * 2)
+    @lw.iterate(W, init_args=[lw.Register[B](0)] * 2, stop=stop)
     def found(largest: Value, spread: Value) -> tuple[Value, Value]:
-        size, shared = abs(lw.read(shifts)), lw.cast(lw.read(rests) != LONE, lw.f32)
-        return lw.maximum(largest, lw.max(size, M)), lw.maximum(spread, lw.max(shared, M))
+        shift, rest = (lw.read(x, {G: group}) for x in groups[:2])
+        shared = lw.cast(rest != LONE, lw.f32)
+        return lw.maximum(largest, lw.max(abs(shift), W)), lw.maximum(spread, lw.max(shared, W))
 
-    lw.write((found[0] < LARGE_EXPONENT) & (found[1] > 0), ordinary)
+    lw.write((found[0] < LARGE_EXPONENT) & (found[1] > 0), groups.ordinary, {G: group})
+
+
+_BY_HEAD = lw.WorkgroupConstraint(H, 1), lw.WorkgroupConstraint(B, 1)
+
+
+@lw.kernel([lw.WorkgroupConstraint(G, 1), _BY_HEAD[1], lw.TilingConstraint(W, 4096)])
+def find_ordinary(groups: Groups) -> None:
+    _find_ordinary(groups, scalar_index(G))
 
 
 def _delta(result: Value, grad: Value, for_lse: Any) -> Value:
     return lw.sum(lw.cast(grad, lw.f32) * result, E) - for_lse
 
 
-_BY_ROW = [
-    lw.WorkgroupConstraint(M, 64),
-    lw.WorkgroupConstraint(H, 1),
-    lw.WorkgroupConstraint(B, 1),
-]
-
-
-@lw.kernel(_BY_ROW)
+@lw.kernel([*_BY_HEAD, lw.WorkgroupConstraint(M, 64), lw.TilingConstraint(W, 4096)])
 def find_delta(
     out: lw.Memory[B, H, M, E],
     dout: lw.Memory[B, H, M, E],
     dlse: lw.Memory[B, H, M] | None,
     deltas: lw.Memory[B, H, M],
     zeros: lw.Memory[B, H, M, D],
+    groups: Groups,
 ) -> None:
+    """The first workgroups also do what `find_ordinary` does, while the others keep memory busy."""
     lw.write(_delta(lw.read(out), lw.read(dout), lw.read(dlse) if dlse else 0), deltas)
     lw.write(lw.Register[B, H, M, D](0), zeros)
+    chosen = (lw.min(lw.self_index(M), M) == 0) & (scalar_index(H) < G)
+    _find_ordinary(groups, lw.select(chosen, scalar_index(H), -1), lw.select(chosen, W, 0))
 
 
-@lw.kernel(_BY_ROW)
+@lw.kernel([*_BY_HEAD, lw.WorkgroupConstraint(M, 64)])
 def round_dq(sums: lw.Memory[B, H, M, D], dq: lw.Memory[B, H, M, D], scale: float) -> None:
     lw.write(lw.read(sums) * scale, dq)
 

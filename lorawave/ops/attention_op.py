@@ -14,6 +14,7 @@ from lorawave.dispatch import operator
 from lorawave.dsl.errors import DerivativeError
 from lorawave.kernels.attention import Outputs, Parts, attention, attention_part, merge_parts
 from lorawave.kernels.attention_backward import (
+    Groups,
     add_parts,
     attention_dbias,
     attention_dkv,
@@ -297,7 +298,8 @@ def backward(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) 
         name: _empty_heads(t, t.shape[3]) if name in wanted else None
         for name, t in zip("qkv", x[:3])
     }
-    ordinary = None if x.q.dtype == torch.float32 else _ordinary(saved, x.k.shape[1])
+    groups = None if x.q.dtype == torch.float32 else _groups(saved, x.k.shape[1])
+    ordinary = groups and groups.ordinary
     delta = x.q.new_empty(x.q.shape[:3], dtype=torch.float32)
     lines = [row.flatten(0, 1) for row in (saved.shift, saved.rest, delta)]
     rows = Rows._make([*lines, ordinary, dlse is None])
@@ -309,8 +311,10 @@ def backward(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) 
             x.q.new_empty(x.q.shape, dtype=torch.float32),
             sums[0] if sums[0] is None else sums[0][0],
         ]
-        find_delta(saved.out, dout, dlse, delta, added[0])
+        find_delta(saved.out, dout, dlse, delta, added[0], groups)
     else:
+        if groups:
+            find_ordinary(groups)
         given = x.q, k, v, x.sinks, saved.out, dout, dlse, rows, found["q"], *sums
         refine = x.q.dtype == torch.float32 and bool(x.q.shape[3] <= _NARROW_HEAD)
         by_query = _skipping(x, options, spans)
@@ -362,12 +366,10 @@ def _key_gradients(
     add_parts(*parts, *gradients)
 
 
-def _ordinary(saved: Results, groups: int) -> Tensor:
+def _groups(saved: Results, count: int) -> Any:
     batch, heads, queries = saved.shift.shape
-    found = saved.shift.new_empty((batch, groups), dtype=torch.int32)
-    shape = batch, groups, heads // groups * queries
-    find_ordinary(saved.shift.reshape(shape), saved.rest.reshape(shape), found)
-    return found
+    lines = (x.reshape(batch, count, heads // count * queries) for x in (saved.shift, saved.rest))
+    return Groups._make([*lines, saved.shift.new_empty((batch, count), dtype=torch.int32)])
 
 
 def _zeroed_sums(q: Tensor, options: Any) -> tuple[Tensor | None, ...]:
