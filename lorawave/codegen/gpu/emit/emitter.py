@@ -16,6 +16,7 @@ from lorawave.codegen.gpu.analysis.layout import Layout
 from lorawave.codegen.gpu.emit.access import Access
 from lorawave.codegen.gpu.emit.elements import Element, Shifted, Shuffled, Zeroed
 from lorawave.codegen.gpu.emit.hopper.tma import Descriptors, Slot
+from lorawave.codegen.gpu.emit.lookups import is_lookup, look_up
 from lorawave.codegen.gpu.emit.scans import Scan
 from lorawave.codegen.gpu.emit.workgroup import Fragment, Workgroup
 from lorawave.codegen.gpu.solve import Form
@@ -116,6 +117,9 @@ class Emitter(abc.ABC):
     def compute(self, node: fx.Node, layout: Layout) -> Fragment:
         """A node whose elements come from the operands' in the same place, or in the same wave."""
         if node.target is ops.read:
+            if is_lookup(self.solution, node):
+                index = self.fragment(g.args(node)[1][0].at, layout)
+                return look_up(self.group, node, layout, index)
             if runs := self.solution.boxes.unaligned(node, layout, self.group.target.wave):
                 return self.access(node, layout).read_unaligned(runs)
             return self.access(node, layout).read(self.solution.boxes.step(node))
