@@ -75,13 +75,13 @@ def dora_backward(
     """gained = gain grad, added = (gain - 1) grad, and each slab's gradient of the magnitude."""
     factor = lw.read(gain)
 
-    @lw.iterate(T, [lw.Register[S, N](0.0)], **slab(slab_tokens))
-    def summed(acc: Value) -> Value:
+    @lw.iterate(T, [lw.Register[S, T, N](0.0)], **slab(slab_tokens))
+    def terms(acc: Value) -> Value:
         tile = lw.cast(lw.read(grad), lw.f32)
-        acc += lw.sum(tile * lw.read(total), T)
+        acc += tile * lw.read(total)
         lw.write(tile * factor, gained)
         if added is not None:
             lw.write(tile * (factor - 1), added)
         return acc
 
-    lw.write(summed * lw.read(inverse), partial)
+    lw.write(lw.sum(terms, T) * lw.read(inverse), partial)

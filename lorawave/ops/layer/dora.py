@@ -35,7 +35,7 @@ def forward(
 ) -> None:
     """`then` has the bias."""
     plain, adapters = Linear(products.dense(linear, x.dtype)), [Up(kept.down, linear.b)]
-    _gains(plain.weight, linear, kept)
+    _gains(plain.weight, linear, kept.gain, kept.inverse)
     if dropping is not None:
         dropped = parted(x, dropping, x := x.new_empty(x.shape))
         products.up(dropped, plain, kept.total, adapters=adapters)
@@ -44,16 +44,31 @@ def forward(
     products.up(x, plain, y, then._replace(gain=gain), adapters)
 
 
-def _gains(weight: Tensor, linear: Linear, kept: Kept) -> None:
+def can_wait(linear: Linear) -> bool:
+    """Whether the layer's result is just its gain times a LoRA layer's."""
+    return linear.magnitude is not None and linear.bias is None and linear.dropout.seed is None
+
+
+def before_gain(linear: Linear) -> tuple[Linear, tuple[Any, Any]]:
+    """If the gain can wait: that LoRA layer, then the gain and the norm's inverse."""
+    if not can_wait(linear):
+        return linear, (None, None)
+    weight = products.dense(linear, linear.dtype)
+    gain, inverse = (weight.new_empty(len(weight), dtype=torch.float32) for _ in range(2))
+    _gains(weight, linear, gain, inverse)
+    return linear._replace(weight=weight, packing=None, magnitude=None), (gain, inverse)
+
+
+def _gains(weight: Tensor, linear: Linear, gain: Tensor, inverse: Tensor) -> None:
     (a, scaling), (outputs, features) = (linear.a, linear.scaling), weight.shape
-    count, size = tuning.norm_slabs(outputs, features)
+    (count, size), padded = tuning.norm_slabs(outputs, features), (len(a) + 7) // 8 * 8
     squares, cross, gram = (
         a.new_empty((count, *shape), dtype=torch.float32)
-        for shape in ((outputs,), (outputs, kept.down.shape[1]), (len(a), kept.down.shape[1]))
+        for shape in ((outputs,), (outputs, padded), (len(a), padded))
     )
     slab_down(weight, weight.dtype, size, squares, SlabDown(a, cross, 2 * scaling))
     slab_down(a, weight.dtype, size, None, SlabDown(a, gram, scaling * scaling))
-    kernels.dora_gain(linear.magnitude, linear.b, squares, cross, gram, kept.gain, kept.inverse)
+    kernels.dora_gain(linear.magnitude, linear.b, squares, cross, gram, gain, inverse)
 
 
 class Gained(NamedTuple):

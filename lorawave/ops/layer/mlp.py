@@ -1,7 +1,11 @@
-"""The MLP's half of a layer, as one operator. It saves the MLP's input, gate and up."""
+"""The MLP's half of a layer, as one operator. It saves the MLP's input, gate and up.
+
+DoRA's gains of those two wait for the activation where they can, which saves a second copy of each.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +16,12 @@ from lorawave.kernels import activation as kernels
 from lorawave.kernels.tuning import feature_slabs
 from lorawave.ops import sums
 from lorawave.ops.arguments import rows, with_unit_stride
-from lorawave.ops.layer import adapters, checks, ending, linears, norms, products
+from lorawave.ops.layer import adapters, checks, dora, ending, linears, norms, products
 from lorawave.ops.layer.gradients import Gradients
 from lorawave.ops.layer.records import Hidden, Kept, Output
 
 _LAYERS = "hidden.up", "hidden.gate"
+_ALSO_SUMMED = f"{ending.NAME}.a", *(f"{name}.magnitude" for name in _LAYERS)  # In one pass.
 
 
 def mlp_half(x: Tensor, hidden: Hidden, output: Output) -> Tensor:
@@ -44,10 +49,11 @@ def _check(given: Inputs) -> None:
     checks.output(given.output, checks.hidden(given.x, given.hidden), given.x)
 
 
-def _activation(hidden: Hidden, up: Tensor, gate: Any) -> kernels.Hidden:
+def _activation(hidden: Hidden, up: Tensor, gate: Any, kept: Sequence[Kept]) -> kernels.Hidden:
     mask = adapters.mask(hidden.dropout)
     scale = None if mask is None else adapters.scaled(1.0, hidden.dropout)
-    return kernels.Hidden(up, gate, hidden.activation, mask, scale)
+    gains = (x.gain if x.total is None else None for x in kept)
+    return kernels.Hidden(up, gate, hidden.activation, mask, scale, *gains)
 
 
 @operator(
@@ -60,8 +66,10 @@ def _activation(hidden: Hidden, up: Tensor, gate: Any) -> kernels.Hidden:
 def _mlp(given: Inputs) -> Results:
     x, hidden, output = given
     z, last = norms.forward(rows(x), hidden.norm, hidden.up.dtype), output.linear
-    (up, gate), before = linears.project(z, [hidden.up, hidden.gate])
-    activation, h = _activation(hidden, up, gate), torch.empty_like(up, dtype=last.dtype)
+    layers, gains = zip(*map(dora.before_gain, (hidden.up, hidden.gate)))
+    (up, gate), before = linears.project(z, layers)
+    before = [y if own[0] is None else Kept(y.down, None, *own) for y, own in zip(before, gains)]
+    activation, h = _activation(hidden, up, gate, before), torch.empty_like(up, dtype=last.dtype)
     if last.a is None or last.several or products.one_by_one(h, len(last.a)):
         kernels.activate(activation, h)
         (kept,) = linears.thin(h, [last])
@@ -81,7 +89,9 @@ def _takes_one_pass(given: Inputs, wanted: frozenset[str]) -> bool:
     before = {k: x for k, x in zip(_LAYERS, (hidden.up, hidden.gate)) if x.weight is not None}
     if f"{ending.NAME}.weight" in wanted or not all(f"{k}.b" in wanted for k in before):
         return False
-    if any(x.magnitude is not None or x.several for x in (*before.values(), last)):
+    if any(x.several for x in (*before.values(), last)):
+        return False
+    if not all(x.magnitude is None or dora.can_wait(x) for x in before.values()):
         return False
     ranks = [x.a.shape[0] for x in (*before.values(), last) if x.a is not None]
     same = all(rank == ranks[0] for rank in ranks)
@@ -92,9 +102,10 @@ def _takes_one_pass(given: Inputs, wanted: frozenset[str]) -> bool:
 def _(given: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) -> dict[str, Any]:
     (x, hidden, output), grad = given, with_unit_stride(rows(grads.y))
     named, one_pass = dict(zip(_LAYERS, (hidden.up, hidden.gate))), _takes_one_pass(given, wanted)
-    book = Gradients(wanted, named | {ending.NAME: output.linear}, ending.NAME * one_pass)
+    book = Gradients(wanted, named | {ending.NAME: output.linear}, _ALSO_SUMMED * one_pass)
     last = ending.backward(book, output, saved.kept, saved.unnormed, grad)
-    activation = _activation(hidden, saved.up, saved.gate)
+    kept = saved.up_kept, saved.gate_kept
+    activation = _activation(hidden, saved.up, saved.gate, kept)
     h = torch.empty_like(saved.up, dtype=output.linear.dtype)
     if all(name.startswith("output") for name in wanted):
         kernels.activate(activation, h)
@@ -102,10 +113,14 @@ def _(given: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) -> 
         return book.finished()
     dh = last.to_input(torch.empty_like(h))
     found = [None if y is None else torch.empty_like(y) for y in (saved.up, saved.gate)]
-    first = linears.Backward(book, named, [saved.up_kept, saved.gate_kept], found)
-    if one_pass and book.sums:
-        _in_one_pass(activation, dh, first, last)
+    if one_pass and book.sums:  # Its gradients are those behind any gain.
+        plain = {name: y._replace(magnitude=None) for name, y in named.items()}
+        _in_one_pass(activation, dh, first := linears.Backward(book, plain, kept, found), last)
     else:
+        whole = [
+            y._replace(total=own) if y.total is None else y for y, own in zip(kept, activation)
+        ]
+        first = linears.Backward(book, named, whole, found)
         kernels.activate_backward(activation, dh, *found, h if last.needs_input else None)
     last.to_parameters(h)
     dx = norms.through(first, "hidden.norm", hidden.norm, rows(x), "x" in wanted, grad)
@@ -117,10 +132,11 @@ def _in_one_pass(
 ) -> None:
     (count, size), totals, before = feature_slabs(*dh.shape), first.book.sums, {}
     for name in first.grads:
-        linear, down = first.linears[name], first.kept[name].down
+        linear, (down, *_, inverse) = first.linears[name], first.kept[name]
         partial = down.new_empty((count, *down.shape), dtype=torch.float32)
         factor = adapters.scaled(linear.scaling, linear.dropout)
-        before[name] = kernels.Before(linear.b, down, partial, totals[f"{name}.b"], factor)
+        db, dmagnitude = totals[f"{name}.b"], totals.get(f"{name}.magnitude")
+        before[name] = kernels.Before(linear.b, down, partial, db, factor, inverse, dmagnitude)
         first.ddowns[name] = torch.empty_like(down)
     after = None
     if (da := totals.get(f"{ending.NAME}.a")) is not None:
