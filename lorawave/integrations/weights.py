@@ -51,7 +51,7 @@ def arriving(x: Any) -> torch.dtype | None:
         return None
     if torch.compiler.is_compiling() or private.any_autocast():
         kind = x.device.type
-        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        if not x.is_meta and torch.is_autocast_enabled(kind):
             return torch.get_autocast_dtype(kind)
     return x.dtype
 
