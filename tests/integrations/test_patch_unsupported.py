@@ -1,6 +1,7 @@
 """Devices, kernels and versions of transformers under which a module must keep its own code."""
 
 import copy
+import re
 import subprocess
 import sys
 import tomllib
@@ -71,6 +72,24 @@ def test_large_products_stay_with_the_model_where_its_own_are_faster(kind, monke
     for part in (report, report.layers, report.loss):
         assert not part.fused and "on sm_100 the model's own products" in str(part)
     assert not report.norms.unfused
+
+
+@full
+@pytest.mark.parametrize("kind", ["llama", "t5", "mistral", "qwen3_moe"])
+@pytest.mark.parametrize("side", [None, "right"])
+def test_there_torch_multiplies_as_it_does_for_the_plain_model(kind, side, monkeypatch):
+    """A mask that the model would have left out, for one, takes SDPA off its fastest kernel."""
+    monkeypatch.setattr(verdicts.launch, "target_of", lambda _: "sm_100")
+    plain, patched, _ = pair(adapted(kind), strict=False)
+    inputs = batch(plain, side)
+
+    def products(model):
+        with torch.profiler.profile(record_shapes=True) as profile:
+            step(model, inputs)
+        large = (x for x in profile.events() if re.match("aten::.*(mm|attention|softmax)", x.name))
+        return sorted((x.name, x.input_shapes) for x in large)
+
+    assert products(patched) == products(plain) != []
 
 
 @pytest.mark.parametrize("kind", [pytest.param("t5", marks=full), "llama"])
