@@ -26,10 +26,12 @@ ATOMIC_RANK = 32  # Beyond it, atomic adds to B's gradient cost more than a pass
 # tile of queries may be smaller, or two workgroups would share a sum.
 SLAB_QUERIES = 16
 
-# With fewer workgroups than `SLAB_WORKGROUPS`, attention cuts a loop of this many rows into parts.
+# With fewer workgroups than `SLAB_WORKGROUPS`, attention cuts a loop of this many keys into parts.
 LONG_LOOP = 4096
 PART_KEYS = 512  # A part of the keys is a multiple of this.
 FEW_QUERIES, KEY_TILE = 64, 128  # What one workgroup is assumed to cover.
+FIXED_ROWS = 192  # A tile's start and end, or a small launch, take as long as so many queries.
+SPAN_KEYS = 1024  # Spans are sought in chunks of so many keys, and beyond two by their ranges.
 
 LONG_SEQUENCE = 64  # Heads are stored as rectangles if the length is a multiple of this.
 
@@ -103,11 +105,21 @@ def key_parts(heads: int, queries: int, keys: int) -> int:
     return max(1, min(SLAB_WORKGROUPS // max(heads, 1), keys // PART_KEYS))
 
 
-def head_parts(key_heads: int, group: int, queries: int, keys: int, causal: bool) -> int:
-    """Into how many its backward pass cuts a group of heads. Causal tiles balance in pairs."""
-    tiles = max(1, key_heads * -(-keys // KEY_TILE))
-    wanted = SLAB_WORKGROUPS * (1 + causal) // tiles
-    return max(1, min(wanted, group)) if group * queries >= LONG_LOOP else 1
+def head_parts(tiles: int, group: int, queries: int, causal: bool, processors: int) -> int:
+    """Into how many its backward pass cuts a group of heads, for so many tiles of keys."""
+
+    def rows(count: int) -> float:
+        waves = tiles * count / processors
+        longest = -(-group // count) * queries + FIXED_ROWS
+        busy = longest * (max(waves / 2, 1) if causal else math.ceil(waves))
+        return busy if count == 1 else 1.1 * busy + FIXED_ROWS * (1 + waves / 2)
+
+    return min(range(1, group + 1), key=rows, default=1)
+
+
+def keeps_both_sums(key_size: int, value_size: int) -> bool:
+    """Whether a GPU's registers hold `dk` beside `dv`. Waves can share a power of two's columns."""
+    return key_size + value_size <= 256 or max(key_size, value_size).bit_count() == 1
 
 
 def feature_slabs(tokens: int, features: int) -> tuple[int, int]:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lorawave.codegen import targets
+from lorawave.compiled import emulation
 from lorawave.dsl.errors import ArgumentError
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -81,3 +83,13 @@ def empty_thin(x: Tensor, *leading: int, rank: int) -> Tensor:
 def with_unit_stride(grad: Tensor) -> Tensor:
     """The gradient of a sum arrives as a broadcast scalar. One copy beats gathering it per tile."""
     return grad if grad.stride(-1) == 1 else grad.contiguous()
+
+
+def machine(device: torch.device) -> tuple[bool, int]:
+    """Whether it is a GPU, and how many processors share the workgroups."""
+    if gpu := targets.GPUS.get(emulation.target or ""):
+        return True, gpu.processors
+    if device.type == "cuda":
+        return True, torch.cuda.get_device_properties(device).multi_processor_count
+    native = device.type == "cpu" and emulation.target not in targets.NEURON
+    return False, targets.host().processors if native else 1

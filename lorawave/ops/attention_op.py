@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lorawave.codegen.targets import NEURON
 from lorawave.compiled import emulation
 from lorawave.dispatch import operator
 from lorawave.dsl.errors import DerivativeError
@@ -27,13 +26,19 @@ from lorawave.kernels.attention_backward import (
 from lorawave.kernels.buckets import expand_buckets, fold_buckets
 from lorawave.kernels.dropout import MOST_DROPPED
 from lorawave.kernels.scores import LABEL, Captured, Options, Rows
-from lorawave.kernels.spans import find_spans
-from lorawave.kernels.tuning import SLAB_QUERIES, head_parts, key_parts
+from lorawave.kernels.spans import find_ranges, find_spans
+from lorawave.kernels.tuning import (
+    KEY_TILE,
+    SLAB_QUERIES,
+    SPAN_KEYS,
+    head_parts,
+    keeps_both_sums,
+    key_parts,
+)
 from lorawave.kernels.unseen import tame_unseen, zero_padding
 from lorawave.ops import dropout
-from lorawave.ops.arguments import check_tensor, invalid, with_unit_stride
+from lorawave.ops.arguments import check_tensor, invalid, machine, with_unit_stride
 from lorawave.ops.bias import Buckets, t5_buckets
-from lorawave.runtime import neuron
 from lorawave.runtime.launch import target_of
 
 # Up to this size, float32 scores are so nearly exact that the rounding of the output, which `delta`
@@ -213,14 +218,20 @@ def _spans(x: Inputs, by_key: bool = False) -> Tensor | None:
         rows, *masks = x.k, x.key_segments, x.query_segments, None
     if all(mask is None for mask in masks):
         return None
-    spans = rows.new_empty((rows.shape[0], LABEL + 1, rows.shape[2]), dtype=torch.int32)
-    find_spans(*masks, spans, x.key_segments if x.shares_segments else None)
+    batch, ids, ranges = rows.shape[0], masks[1], None
+    length = 1 if ids is None else rows.shape[2]  # A key mask alone gives all rows one span.
+    spans = rows.new_empty((batch, LABEL + 1, length), dtype=torch.int32)
+    if ids is not None and isinstance(keys := ids.shape[1], int) and keys > 2 * SPAN_KEYS:
+        find_ranges(ids, ranges := ids.new_empty((batch, 2, -(-keys // SPAN_KEYS))))
+    find_spans(*masks, spans, x.key_segments if x.shares_segments else None, ranges)
     return spans
 
 
 def _skipping(x: Inputs, options: Any, spans: Tensor | None) -> Any:
     if spans is not None and x.shares_segments:
         options = options._replace(query_segments=None, key_segments=None, labelled=True)
+    if spans is not None and x.key_segments is None:
+        spans = spans.expand(-1, -1, x.q.shape[2])
     return options._replace(spans=spans)
 
 
@@ -354,16 +365,24 @@ def _key_gradients(
 ) -> None:
     """Parts are rounded to the gradients' dtype, as each head's share is in plain torch."""
     (batch, heads, queries, _), (_, groups, keys, _) = shared[0].shape, shared[1].shape
+    (on_gpu, processors), rows = machine(shared[0].device), queries
+    if isinstance(queries, int) and None not in (options.left, options.right):
+        rows = _parts(min, queries, options.left + options.right + KEY_TILE)
     causal = options.left is None and options.right is not None
-    count = _parts(head_parts, batch * groups, heads // groups, queries, keys, causal)
-    if count == 1 or emulation.target in NEURON or neuron.holds(shared[0]):  # It has two cores.
-        return attention_dkv(*shared, *gradients, *added, None, options)
-    each = -(-heads // (groups * count))
-    count = -(-heads // (groups * each))
-    parts = [x if x is None else x.new_empty(batch, groups, count, *x.shape[2:]) for x in gradients]
-    flat = (x if x is None else x.flatten(1, 2) for x in parts)
-    attention_dkv(*shared, *flat, *added, each, options)
-    add_parts(*parts, *gradients)
+    tiles, group = batch * groups * -(-keys // KEY_TILE), heads // groups
+    each, parts = None, gradients
+    if (count := _parts(head_parts, tiles, group, rows, causal, processors)) > 1:
+        each = -(-group // count)
+        shape = batch, groups, -(-group // each)
+        parts = [x if x is None else x.new_empty(*shape, *x.shape[2:]) for x in gradients]
+    dk, dv = (x if x is None or each is None else x.flatten(1, 2) for x in parts)
+    sizes = [int(x.shape[3]) for x in (dk, dv) if x is not None]
+    if on_gpu and len(sizes) == 2 and not keeps_both_sums(*sizes):
+        attention_dkv(*shared, None, dv, *[None] * len(added), each, options)
+        dv = None
+    attention_dkv(*shared, dk, dv, *added, each, options)
+    if each is not None:
+        add_parts(*parts, *gradients)
 
 
 def _groups(saved: Results, count: int) -> Any:

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lorawave.codegen import targets
-from lorawave.compiled import emulation
 from lorawave.kernels import loss as kernels
 from lorawave.kernels.loss import BLOCK, Counts, Packed, Tokens
 from lorawave.kernels.tuning import LOSS_DEPTH, loss_groups, loss_slabs
+from lorawave.ops.arguments import machine
 
 FACTORS = {"x": "weight", "down": "b"}  # The logits are the sum of these pairs' products.
 
@@ -58,7 +57,7 @@ def sweep(
     found = {name: floats(*tensors[name].shape) for name in sorted(wanted)}
     if "bias" in found:
         found["bias"].zero_()
-    on_gpu, processors = _machine(x.device)
+    on_gpu, processors = machine(x.device)
     held = sum(4 * math.prod(found[name].shape) for name in FACTORS.values() if name in found)
     groups, rows = loss_groups(length, blocks * BLOCK * x.element_size(), held, on_gpu)
     exponentials = x.new_empty((blocks, groups, rows, BLOCK)) if wanted else None
@@ -97,13 +96,3 @@ def sweep(
                     slopes, tensors[name], count, before, total, steps, first
                 )
     return Swept(tokens.loss, found)
-
-
-def _machine(device: torch.device) -> tuple[bool, int]:
-    """Whether it is a GPU, and how many processors share the workgroups."""
-    if gpu := targets.GPUS.get(emulation.target or ""):
-        return True, gpu.processors
-    if device.type == "cuda":
-        return True, torch.cuda.get_device_properties(device).multi_processor_count
-    native = device.type == "cpu" and emulation.target not in targets.NEURON
-    return False, targets.host().processors if native else 1

@@ -20,17 +20,20 @@ from operator_cases import (
 import lorawave as lw
 from lorawave import ops
 from lorawave.kernels import tuning
+from lorawave.ops import attention_op
 
 
 @pytest.fixture
 def short_loops(monkeypatch):
     monkeypatch.setattr(tuning, "LONG_LOOP", 0)
+    monkeypatch.setattr(tuning, "FIXED_ROWS", 0)
+    monkeypatch.setattr(attention_op, "machine", lambda _: (True, 128))
 
 
 def kernels_for(batch, count, kv_heads, queries, keys):
     inputs = leaves(heads(batch, count, queries, keys, 1, kv_heads=kv_heads), "cpu")
     names = set()
-    with lw.jit.intercepted(lambda kernel, _: names.add(kernel.__name__)):
+    with lw.emulate("sm_90a"), lw.jit.intercepted(lambda kernel, _: names.add(kernel.__name__)):
         ops.attention(**inputs, causal=True, query_offset=keys - queries).sum().backward()
     return names
 
@@ -38,7 +41,8 @@ def kernels_for(batch, count, kv_heads, queries, keys):
 def test_only_few_long_loops_are_cut():
     assert "merge_parts" in kernels_for(1, 32, 8, 1, 32768)
     assert "add_parts" in kernels_for(4, 14, 2, 1024, 1024)
-    for sizes in [(1, 32, 8, 1, 500), (32, 32, 8, 1, 8192), (1, 14, 2, 128, 128)]:
+    assert "add_parts" in kernels_for(1, 45, 3, 256, 256)
+    for sizes in [(1, 32, 8, 1, 500), (32, 32, 8, 1, 8192), (1, 4, 2, 128, 128)]:
         assert not kernels_for(*sizes) & {"merge_parts", "add_parts"}
     assert "add_parts" not in kernels_for(4, 32, 8, 2048, 2048)
 
@@ -102,7 +106,7 @@ def test_parts_of_a_group(place, short_loops, monkeypatch, workgroups):
     def call(library, **x):
         return library.attention(**x, causal=True)
 
-    monkeypatch.setattr(tuning, "SLAB_WORKGROUPS", workgroups)
+    monkeypatch.setattr(attention_op, "machine", lambda _: (True, workgroups))
     length = 150 + (workgroups == 12)  # A plan is kept for each signature.
     assert_matches(call, heads(2, 14, length, length, 64, BF16, kv_heads=2), place)
 
@@ -115,6 +119,15 @@ def test_one_gradient_in_parts(place, short_loops, trained):
 
     inputs = heads(1, 3, 41, 53, 16, F32, kv_heads=1, value_size=24)
     assert_matches(call, inputs, place, frozen=tuple(set(inputs) - {trained}))
+
+
+@full
+@pytest.mark.parametrize(("size", "value_size"), [(192, 192), (192, 128)])
+def test_the_sums_of_wide_heads_are_found_apart(place, short_loops, size, value_size):
+    def call(library, **x):
+        return library.attention(**x, causal=True)
+
+    assert_matches(call, heads(1, 2, 150, 150, size, BF16, 1, value_size=value_size), place)
 
 
 def test_parts_repeat_exactly(place, short_loops):

@@ -9,7 +9,7 @@ from operator_cases import BF16, assert_matches, broadly, full, gradients, heads
 
 import lorawave as lw
 from lorawave import ops
-from lorawave.kernels.spans import find_spans
+from lorawave.kernels.spans import find_ranges, find_spans
 
 # The interpreter skips nothing, so these need compiled code.
 compiled = pytest.mark.parametrize("place", [*places(), full("sm_90a")], indirect=True)
@@ -96,6 +96,18 @@ def test_a_packed_batch_has_exact_spans(place):
     spans = torch.empty(1, 4, 256, dtype=torch.int32, device=place.device)
     find_spans(ids, ids, None, spans, ids)
     assert spans[0, :3, ::64].tolist() == [[0, 0, 0, 130], [130, 130, 230, 256], [130, 130, 0, 0]]
+
+
+@broadly
+@pytest.mark.parametrize("order", [range(6), [3, -1, 9, 0, 3, 5]], ids=["sorted", "unsorted"])
+def test_ranges_of_ids_leave_the_spans_as_they_were(place, order):
+    ids = runs(700, 1348, 5, 1000, 19, 100, ids=list(order))[None].to(place.device)
+    spans = torch.empty(2, 1, 4, ids.shape[1], dtype=torch.int32, device=place.device)
+    find_ranges(ids, ranges := ids.new_empty(1, 2, 4))
+    assert ranges[0].T.tolist() == [[x.min(), x.max()] for x in ids[0].split(1024)]
+    for found, given in zip(spans, (None, ranges)):
+        find_spans(ids, ids, None, found, ids, given)
+    assert torch.equal(*spans)
 
 
 def test_a_packed_step_takes_one_more_launch():
