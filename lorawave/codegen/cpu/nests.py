@@ -64,8 +64,12 @@ class Nests:
         inits: list[Value],
         step: Step,
         backwards: bool = False,
+        stride: int = 1,
     ) -> list[Value]:
-        """Loops over `axes`, the first outermost, and carries values through all the steps."""
+        """Loops over `axes`, the first outermost, and carries values through all the steps.
+
+        A step covers `stride` vectors, which must then divide the length.
+        """
         if not axes:
             return list(step(point, inits) or ())
         ir, axis, length = self.ir, axes[0], self.lengths[axes[0]]
@@ -80,9 +84,10 @@ class Nests:
                 whole = isinstance(length, int) and length % width == 0
                 left = None if whole else ir.sub(length, position)
                 inner = Point(inner.at, axis, width, left, point.recompute)
-            return self.fold(inner, axes[1:], along, carried, step)
+            return self.fold(inner, axes[1:], along, carried, step, stride=stride)
 
-        return ir.loop(0, ir.value(length, "i64"), width, inits, body)
+        apart = width * stride if axis == along else 1
+        return ir.loop(0, ir.value(length, "i64"), apart, inits, body)
 
     def alive(self, point: Point) -> Value | None:
         """The mask of the lanes that are in the tile, or None if all are."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 from torch import fx
 
@@ -13,6 +14,8 @@ from lorawave.codegen.mlir.ir import Value
 from lorawave.codegen.tiling import round_up
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
+
+_CHAINS = 4  # A long row has so many running totals, since each addition waits for the last.
 
 
 class Reductions:
@@ -30,14 +33,22 @@ class Reductions:
         nothing = self.arithmetic.constant(ops.identity(combine, ops.dtype(node)), ops.dtype(node))
         nothing = splat(ir, nothing, width)
 
-        def step(inner: Point, totals: list[Value]) -> list[Value]:
+        def step(inner: Point, total: Value) -> Value:
             term = self.evaluate(value, inner)
             if along in over and (alive := self.nests.alive(inner)):
                 term = ir.select(alive, term, nothing)
-            return [self.arithmetic.apply(combine, term, totals[0])]
+            return self.arithmetic.apply(combine, term, total)
 
+        def steps(inner: Point, totals: list[Value]) -> list[Value]:
+            later = (ir.add(inner.at[along], n * width) for n in range(1, chains))
+            return [*map(step, [inner, *(inner.moved(along, x) for x in later)], totals)]
+
+        length, chains = self.nests.lengths[along] if along in over else None, 1
+        if isinstance(length, int) and length >= 2 * _CHAINS * width:
+            chains = math.gcd(length, _CHAINS * width) // width or 1
         ordered = sorted(over, key=lambda axis: axis == along)
-        (total,) = self.nests.fold(point, ordered, along, [nothing], step)
+        totals = self.nests.fold(point, ordered, along, [nothing] * chains, steps, stride=chains)
+        total = functools.reduce(functools.partial(self.arithmetic.apply, combine), totals)
         if along not in over:
             return total
         for span in (width >> n for n in range(1, width.bit_length())):
