@@ -76,15 +76,25 @@ class Simplifier(Rewriter):
         return self.identity(g.op(node), *operands) or b.emit(g.op(node), *operands)
 
     def within_block(self, node: fx.Node) -> fx.Node | None:
-        """`k // n` is a scalar and `k % n` a run of positions, if the tile is within one block."""
+        """`k // n` is a scalar and `k % n` a run of positions, if the tile is within one block.
+
+        If only its inner axes are, as in `(64 * g + j) // 64`, the quotient does without those.
+        """
         b, (position, divisor), dtype = self.b, g.args(node), ops.dtype(node)
         if not is_integer(dtype) or (block := g.literal(self.new[divisor]) or 0) <= 1:
             return None
         form = self.ranges.form(position)
-        within = form.within_tile()
-        origin, (low, high) = form - within, self.ranges.bounds(within)
-        unit = math.gcd(block, origin.constant, *origin.terms.values())
-        if any(map(ops.axes, origin.terms)) or not 0 == low < high < unit:
+        steps = sorted(form.within_tile().terms.items(), key=lambda term: -abs(term[1]))
+        if not steps or any(map(ops.axes, (form - form.within_tile()).terms)):
+            return None
+        for outer in range(len(steps) + 1):
+            within = Linear(dict(steps[outer:]))
+            unit = math.gcd(block, *(form - within).terms.values())
+            origin = form - (within := within + form.constant % unit)
+            low, high = self.ranges.bounds(within)
+            if unit > 1 and 0 <= low <= high < unit:
+                break
+        else:
             return None
 
         def value(form: Linear, unit: int) -> fx.Node:
@@ -95,6 +105,8 @@ class Simplifier(Rewriter):
                 total = self.simple(ops.add, total, self.simple(ops.mul, term, factor // unit))
             return total
 
+        if node.target is ops.mod and unit == block:
+            return value(within, 1)
         found = self.simple(g.op(node), value(origin, unit), block // unit)
         if node.target is ops.floordiv:
             return found

@@ -32,3 +32,13 @@ def indices(a: lw.Memory[M, D], out: lw.Memory[M, D]):
 @after("simplify", lw.WorkgroupConstraint(M, 16))
 def fewest_axes(a: lw.Memory[M], out: lw.Memory[M, D]):
     lw.write(lw.exp(lw.broadcast(lw.read(a), D)), out)
+
+
+# CHECK-LABEL: kernel inner_axes
+# CHECK: f32[M] = read(scales,
+# CHECK-NOT: shr(
+# CHECK-NOT: select
+@after("simplify", lw.WorkgroupConstraint(M, 16), lw.WorkgroupConstraint(D, 4))
+def inner_axes(scales: lw.Memory[M], out: lw.Memory[M, D]):
+    place = 8 * lw.self_index(M) + 2 * (lw.self_index(D) - 4 * lw.tile_index(D)) + 1
+    lw.write(lw.select(place % 2 == 1, lw.read(scales, {M: place // 8}), 0), out)
