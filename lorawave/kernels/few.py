@@ -31,6 +31,9 @@ from lorawave.kernels.linear import (
 from lorawave.kernels.slabs import S, slab, slab_sum, thin_backward
 from lorawave.kernels.tuning import shipped
 
+G, J = lw.symbols("G J")  # runs of features, and the pairs in one
+RUN = 64
+
 
 def _weight(weight: Any, packed: Packed | None) -> Value:
     return lw.read(weight) if packed is None else packed.tile(N, K)
@@ -38,6 +41,16 @@ def _weight(weight: Any, packed: Packed | None) -> Value:
 
 def _dot(a: Value, b: Value, axis: Any) -> Value:
     return lw.sum(lw.cast(a, lw.f32) * lw.cast(b, lw.f32), axis)
+
+
+def _pairs(x: lw.Memory, packed: Packed) -> Value:
+    """x times the weight. A byte that neighbours share is read once, as is a run's scale."""
+    row, even = lw.self_index(N) + packed.first, RUN * lw.self_index(G) + 2 * lw.self_index(J)
+    first, second = (
+        lw.select(at < K, packed.format(packed, row, at), 0) * lw.read(x, {K: at})
+        for at in (even, even + 1)
+    )
+    return first + second
 
 
 _TOKEN = lw.WorkgroupConstraint(T, 1)  # Neighbours then find the same rows in the cache.
@@ -53,7 +66,10 @@ def token_down(
 
 
 @shipped
-@lw.kernel([_TOKEN, lw.WorkgroupConstraint(N), lw.TilingConstraint(K), lw.TilingConstraint(P)])
+@lw.kernel(
+    [_TOKEN, lw.WorkgroupConstraint(N), *map(lw.TilingConstraint, (K, G, P))],
+    sizes={G: (K + RUN - 1) // RUN, J: RUN // 2},
+)
 def token_up(
     x: lw.Memory[T, K],
     weight: lw.Memory[N, K] | None,
@@ -64,7 +80,10 @@ def token_up(
 ) -> None:
     """`lora_up` of one layer."""
     zeros = lw.Register[T, N](0.0)
-    total = lw.iterate(K, [zeros])(lambda acc: acc + _dot(lw.read(x), _weight(weight, packed), K))
+    if packed is None:
+        total = lw.iterate(K, [zeros])(lambda acc: acc + _dot(lw.read(x), lw.read(weight), K))
+    else:
+        total = lw.iterate(G, [zeros])(lambda acc: acc + lw.sum(_pairs(x, packed), G, J))
     if adapter is not None:
         down, b, mask, spans = adapter
 

@@ -68,13 +68,13 @@ def slabs(tokens: int, features: int, rank: int) -> tuple[int, int]:
     return max(1, -(-tokens // size)), size
 
 
-def one_by_one(tokens: int, elements: int, packed: bool, processors: int) -> bool:
+def one_by_one(tokens: int, elements: int, processors: int) -> bool:
     """Whether each token takes a pass over a weight of so many elements. 0 processors are a CPU's.
 
     On a GPU that saves a launch, which is worth some more passes over a small weight.
     """
     if not processors:
-        return tokens <= (3 if packed else 8)
+        return tokens <= 8
     return tokens <= 2 or (tokens <= 16 and tokens * elements <= processors << 17)
 
 

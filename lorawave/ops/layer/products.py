@@ -42,21 +42,25 @@ def _processors(x: Any) -> int | None:
     return jit.processors(x.device, target) or GPUS[target].processors
 
 
-def one_by_one(x: Any, outputs: int, is_packed: bool = False) -> bool:
+def one_by_one(x: Any, outputs: int) -> bool:
     """Whether so few tokens each take a pass over the weight."""
     if (processors := _processors(x)) is None or x.stride(1) != 1:
         return False
-    return tuning.one_by_one(x.shape[0], x.shape[1] * outputs, is_packed, processors)
+    return tuning.one_by_one(x.shape[0], x.shape[1] * outputs, processors)
 
 
-def _for_rows(kernel: jit.Kernel, x: Tensor) -> jit.Kernel:
+def _for_rows(kernel: jit.Kernel, x: Tensor, axis: Any = kernels.K) -> jit.Kernel:
     """A CPU reads a weight much faster from end to end, so there one step takes a whole row."""
-    return kernel if _processors(x) else _in_steps(kernel, fitted(_LONGEST_STEP, x.shape[1] or 1))
+    return (
+        kernel
+        if _processors(x)
+        else _in_steps(kernel, axis, fitted(_LONGEST_STEP, x.shape[1] or 1))
+    )
 
 
 @functools.cache
-def _in_steps(kernel: jit.Kernel, features: int) -> jit.Kernel:
-    return kernel.tuned({kernels.K: features}, "cpu")
+def _in_steps(kernel: jit.Kernel, axis: Any, features: int) -> jit.Kernel:
+    return kernel.tuned({axis: -(-features // (few.RUN if axis is few.G else 1))}, "cpu")
 
 
 def _rounded(matrix: Tensor, rank: int, x: Any) -> Tensor:
@@ -119,13 +123,8 @@ def up(
     if linear.packing is not None:
         weight, codes = None, packed.for_kernels(linear.weight, linear.packing)
     along_rows = weight is None or (isinstance(weight, Tensor) and weight.stride(1) == 1)
-    if (
-        along_rows
-        and len(adapters) < 2
-        and not others
-        and one_by_one(x, y.shape[1], weight is None)
-    ):
-        kernel = _for_rows(few.token_up, x) if codes is None else few.token_up
+    if along_rows and len(adapters) < 2 and not others and one_by_one(x, y.shape[1]):
+        kernel = _for_rows(few.token_up, x, kernels.K if codes is None else few.G)
         return kernel(x, weight, codes, y, then, *adapters)
     adapters = [each._replace(b=_rounded(each.b, each.b.shape[1], x)) for each in adapters]
     (count, size), rest = _slabs(x, y.shape[1], tuning.WIDE_SLAB), [*adapters, None, None, None]
