@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
+import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,7 @@ from lorawave.runtime.launch import Launch, Slots, grid
 
 _MAX_WORKGROUPS = (1 << 31) - 1
 _MAX_WORKERS = 64
+_ALIGNED = 64  # IREE imports no other memory.
 _ELEMENTS = {
     "f32": "FLOAT_32",
     "f16": "FLOAT_16",
@@ -102,9 +105,10 @@ class _Module:
             module = rt.VmModule.copy_buffer(device.instance, artifact.vmfb)
             self.context = rt.VmContext(device.instance, [device.hal, module])
         self.function = module.lookup_function(function)
-        self.block = torch.zeros(slots + 1, dtype=torch.int64, device="cpu")
-        self.address = self.block.data_ptr()
-        self.view = device.view(self.address, self.block.nbytes, [self.block.nbytes], "i8")
+        size = 8 * (slots + 1)
+        room = numpy.zeros(size + _ALIGNED, numpy.uint8)
+        block = room[-room.ctypes.data % _ALIGNED :][:size]
+        self.block, self.view = block.data, device.view(block.ctypes.data, size, [size], "i8")
 
 
 class CpuLauncher:
@@ -113,18 +117,28 @@ class CpuLauncher:
         self._modules: dict[_Device, _Module] = {}
 
     def prepare(self, call: Call) -> Launch:
-        count, pack = grid(self.entry, call, _MAX_WORKGROUPS), Slots(self.entry, call).pack
+        count, slots = grid(self.entry, call, _MAX_WORKGROUPS), Slots(self.entry, call)
+        fill, fixed = struct.Struct(f"<{slots.codes}{len(slots.fixed)}s").pack_into, slots.fixed
+
+        @functools.cache
+        def bound(device: _Device) -> tuple[Any, Callable[[], Any]]:
+            module, arguments = self._module(device, "main"), rt.VmVariantList(2)
+            arguments.push_ref(module.view)
+            arguments.push_int(count)
+            given = module.function, arguments, rt.VmVariantList(1)
+            return module.block, functools.partial(module.context.invoke, *given)
 
         def launch(
             tensors: Sequence[torch.Tensor], at: Sequence[int], scalars: Sequence[Any]
         ) -> None:
-            device, slots = _device(count), pack(at, scalars)
+            device = _device(count)
             with device.lock:
-                module, arguments = self._module(device, "main"), rt.VmVariantList(2)
-                arguments.push_ref(module.view)
-                arguments.push_int(count)
-                ctypes.memmove(module.address, slots, len(slots))
-                module.context.invoke(module.function, arguments, rt.VmVariantList(1))
+                block, invoke = bound(device)
+                try:
+                    fill(block, 0, *at, *scalars, fixed)
+                except (struct.error, OverflowError):
+                    fill(block, 0, *at, *slots.fitted(scalars), fixed)
+                invoke()
 
         def launch_saved(
             tensors: Sequence[torch.Tensor], at: Sequence[int], scalars: Sequence[Any]
