@@ -37,7 +37,6 @@ from lorawave.passes.diagonals import follows_difference
 
 Form = Layout | Tile
 
-_EXCHANGES = False
 _LONG_ROW = 16
 _LARGEST_RESIDENT = 32  # Registers.
 MAX_ELEMENTS = 512  # Of one value in one thread.
@@ -95,7 +94,7 @@ class Solution:
         self.run = ALIGNMENT // min([4, *(max(x.itemsize, 2) for x in accessed - {i1})])
         self._settle()
         self._request(program.graph)
-        self.exchanged = self._exchanged() if self.tma_loads and _EXCHANGES else {}
+        self.exchanged = self._exchanged() if self.tma_loads else {}
         self.slotted = {x: box.tile for x, box in self.tma_loads.items()} | self.exchanged
         by_tma = self.tma_loads and use is TmaUse.ALL
         self.tma_stores = tma_stores(self.boxes, self.at, ordered) if by_tma else {}

@@ -56,9 +56,13 @@ class Emitter(abc.ABC):
             allocation.solution,
         )
         # Rings keep time together if they have as many slots, and no loop parts any of their uses.
-        rings = {node: allocation.rings[node] for node in self.solution.tma_loads}
+        rings = {node: allocation.rings[node] for node in self.solution.slotted}
         self.counters: dict[fx.Node, Hashable] = {
-            node: (ring.slots, frozenset(_stretch(x) for x in rings if rings[x] == ring))
+            node: (
+                ring.slots,
+                ring.by_consumers,
+                frozenset(_stretch(x) for x in rings if rings[x] == ring),
+            )
             for node, ring in rings.items()
         }
         self.distinct_counters = list(dict.fromkeys(self.counters.values()))
