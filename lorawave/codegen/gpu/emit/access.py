@@ -150,8 +150,7 @@ class Access:
                 row = self._index(rows, keys[0][0]).offset - first.offset
                 outside = ir.compare("sle", ir.select(guard, left, 0) if guard else left, row)
             to_here = place(self.positions[keys[0][0]])
-            size = ir.select(outside, 0, ir.constant(16, "i32"))
-            ptx(ir, text, *to_here, address, offset, size, *filter(None, [owns]))
+            ptx(ir, text, *to_here, address, offset, outside, *filter(None, [owns]))
         ptx(ir, "cp.async.commit_group;")
 
     def _copy_by_waves(self, to: SharedTile) -> None:
