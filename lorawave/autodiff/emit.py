@@ -152,7 +152,8 @@ class Emitter:
             deeper = [x for x in deeper if x not in jobs]
         # An addition's sum may take a barrier, which no later read could be moved above.
         added = self._cone([job.store.value for job in here if job.store.adds])
-        self._compute(self._ready(level, [x for x in added if x.target is ops.read]))
+        reads = [x for x in added if x.target is ops.read or x in self.kept]
+        self._compute(self._ready(level, reads))
         for job in here:
             self._compute(self._ready(level, _uses(job)))
             self._store(job)

@@ -35,7 +35,7 @@ class Storage(NamedTuple):
 
 @dataclass(frozen=True)
 class Specialization:
-    """`sizes` are those of the held axes. `wide` is `Program.wide`.
+    """`sizes` are those of the held axes. `wide` and `bounds` are the `Program`'s.
 
     `tiles` are those to try first. Unlike the rest, they make no call wrong, only slower. Without
     them a back end takes every axis to be long.
@@ -46,6 +46,7 @@ class Specialization:
     wide: tuple[str, ...]
     contiguous: bool = False
     tiles: dict[str, int] = field(default_factory=dict)
+    bounds: dict[str, tuple[int, int]] = field(default_factory=dict)
 
 
 def saved_variants(program: Program, spec: Specialization) -> list[Specialization]:

@@ -24,11 +24,10 @@ def fixed_tiles(program: Program) -> dict[str, int]:
     return asked | {axis: max(size, 1) for axis, size in program.sizes.items()}
 
 
-def specialized(program: Program, specialization: Specialization) -> Program:
+def specialized(program: Program, spec: Specialization) -> Program:
     """Until `with_tiles`, its `tiles` are the largest that a back end should try."""
-    wide = frozenset(specialization.wide)
     return dataclasses.replace(
-        program, sizes=specialization.sizes, wide=wide, tiles=specialization.tiles
+        program, sizes=spec.sizes, wide=frozenset(spec.wide), tiles=spec.tiles, bounds=spec.bounds
     )
 
 

@@ -40,9 +40,10 @@ class Program:
     The graph's placeholders are the run-time arguments, in order; a placeholder's target is the
     argument's name. `held` are the axes that tiles hold whole. Compiling fills in `sizes` (of the
     held axes), `tiles` (the step along each axis), `extents` (each tile's size with padding) and
-    `wide` (the axes and integer arguments that may reach `SMALL` in magnitude). Skipping tiles
-    finds `uneven`, a workgroup axis along which the work changes, and whether it `grows` there.
-    The work is `irregular` if what a workgroup reads decides it.
+    `wide` (the axes and integer arguments that may reach `SMALL` in magnitude). An axis that
+    fits one tile may have `bounds`, its least and greatest size. Skipping tiles finds `uneven`, a
+    workgroup axis along which the work changes, and whether it `grows` there. The work is
+    `irregular` if what a workgroup reads decides it.
     """
 
     name: str
@@ -56,6 +57,7 @@ class Program:
     tiles: dict[str, int] = field(default_factory=dict)
     extents: dict[str, int] = field(default_factory=dict)
     wide: frozenset[str] = frozenset()
+    bounds: dict[str, tuple[int, int]] = field(default_factory=dict)
     uneven: str | None = None
     grows: bool = False
     irregular: bool = False
@@ -63,6 +65,9 @@ class Program:
     @property
     def memories(self) -> dict[str, MemoryType]:
         return {name(n): n.meta["type"] for n in parameters(self.graph) if is_memory(n)}
+
+    def is_one_tile(self, axis: str) -> bool:
+        return axis in self.bounds and self.bounds[axis][1] <= self.tiles[axis]
 
     @property
     def scalars(self) -> dict[str, torch.dtype]:

@@ -107,7 +107,8 @@ class Masks(Rewriter):
         if (axis := self.looped.get(region)) is None:
             return super().inline(region, arguments)
         real = self.valid([axis], own_tile=False)
-        self.b.emit(ops.matters, real)  # Tells later passes that most steps have no padding.
+        if not self.program.is_one_tile(axis):
+            self.b.emit(ops.matters, real)  # Tells later passes that most steps have no padding.
         updates = super().inline(region, arguments)
         del self.bounds[axis]
         return [

@@ -165,7 +165,8 @@ class Ranges:
     def size(self, axis: str) -> Interval:
         if axis in self.program.sizes:
             return self.program.sizes[axis], self.program.sizes[axis]
-        return 0, _LARGEST_SIZE if axis in self.program.wide else g.SMALL - 1
+        largest = _LARGEST_SIZE if axis in self.program.wide else g.SMALL - 1
+        return self.program.bounds.get(axis, (0, largest))
 
     def _range(self, atom: fx.Node) -> Interval:
         if atom not in self._atoms:  # An atom of another analysis of the same graph.

@@ -3,7 +3,7 @@
     iterate(K, 0, K): self_index(K)     ->     loop(0, ceil(K / 64)) with step: step * 64 + iota(K)
 
 An axis whose tiles have one element disappears from all types, so back ends never see it. Nor do
-they see an op that is made of others, such as `sin`.
+they see an op that is made of others, such as `sin`, or a loop over an axis that fits one tile.
 """
 
 from __future__ import annotations
@@ -80,12 +80,16 @@ class _Tiles(Rewriter):
     ) -> list[fx.Node]:
         """Tiles lie at multiples of the tile size whatever the start is, so they stay aligned."""
         b, tile, size = self.b, self.program.tiles[axis], self.size(axis)
-        start, stop = (b.emit(ops.minimum, b.apply(ops.maximum, x, 0), size) for x in (start, stop))
-        last = b.apply(ops.floordiv, b.apply(ops.add, stop, tile - 1), tile)
-        last = b.apply(ops.select, b.emit(ops.lt, start, stop), last, 0)
 
         def step(counter: fx.Node, carried: list[fx.Node]) -> list[fx.Node]:
             self.counters[axis] = counter
             return self.inline(body, carried)
 
+        hinted = any(x.target in (ops.matters, ops.shortcut) for x in body.nodes)
+        whole = g.literal(start) == 0 and stop is size and not hinted
+        if whole and self.program.is_one_tile(axis):
+            return step(b.constant(0, i64), inits)
+        start, stop = (b.emit(ops.minimum, b.apply(ops.maximum, x, 0), size) for x in (start, stop))
+        last = b.apply(ops.floordiv, b.apply(ops.add, stop, tile - 1), tile)
+        last = b.apply(ops.select, b.emit(ops.lt, start, stop), last, 0)
         return b.loop(b.apply(ops.floordiv, start, tile), last, inits, step)
