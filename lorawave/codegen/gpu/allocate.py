@@ -137,7 +137,8 @@ class Allocation:
         def add(key: Hashable, nbytes: int, born: int, dies: int, ring: int | None = None) -> None:
             new = _Buffer(key, round_up(nbytes, self.alignment), born, dies, ring)
             known = found.get(key, new)
-            found[key] = known if ring is None else known._replace(dies=max(known.dies, dies))
+            # Nodes come last to first, so a ring starts at the copy that is added last.
+            found[key] = known if ring is None else new._replace(dies=max(known.dies, dies))
 
         for node, made in solution.made.items():
             here = self.position[node]
