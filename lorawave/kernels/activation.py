@@ -43,11 +43,8 @@ ACTIVATIONS = {
 }
 
 
-def _wide(memory: lw.Memory) -> Value:
-    return lw.cast(lw.read(memory), lw.f32)
-
-
-def _times(tile: Value, gain: lw.Memory | None) -> Value:
+def _wide(memory: lw.Memory, gain: lw.Memory | None = None) -> Value:
+    tile = lw.cast(lw.read(memory), lw.f32)
     return tile if gain is None else tile * lw.read(gain)
 
 
@@ -67,10 +64,8 @@ class Hidden(NamedTuple):
 
     def tile(self) -> tuple[Value, list[Any]]:
         """h, and its slopes before dropout: by up, and by any gate."""
-        function, up = ACTIVATIONS[self.activation], _times(_wide(self.up), self.up_gain)
-        value, slope = function(
-            up if self.gate is None else _times(_wide(self.gate), self.gate_gain)
-        )
+        function, up = ACTIVATIONS[self.activation], _wide(self.up, self.up_gain)
+        value, slope = function(up if self.gate is None else _wide(self.gate, self.gate_gain))
         if self.gate is None:
             return self.dropped(value), [slope]
         return self.dropped(value * up), [value, slope * up]
@@ -89,8 +84,6 @@ class Before(NamedTuple):
     ddown: lw.Memory[S, T, P]
     db: lw.Memory[K, R, lw.f32]
     scaling: float
-    inverse: lw.Memory[K] | None = None  # Of DoRA's norm.
-    dmagnitude: lw.Memory[K, lw.f32] | None = None
 
 
 class After(NamedTuple):
@@ -165,28 +158,20 @@ def activate_thin_backward(
     after: After | None,
     slab_features: int,
 ) -> None:
-    """`activate_backward`, then `dora_backward` and `lora_thin_backward` of its results.
-
-    Also da += ddownᵀ drop(h).
-    """
+    """`activate_backward`, `lora_thin_backward` of its results, and da += ddownᵀ drop(h)."""
     adapters, dtype, rank = present(up, gate), dh.dtype, {R: lw.self_index(P)}
     thin = [lw.read(each.down) for each in adapters]
     thin += [] if after is None else [lw.read(after.ddown)]
 
     def step(accs: Sequence[Value]) -> list[Value]:
-        (h, *outer), grads = hidden.backward(dh), []
-        layers = (hidden.up, hidden.up_gain, dup), (hidden.gate, hidden.gate_gain, dgate)
-        for each, grad, (product, gain, memory) in zip(adapters, outer, layers):
-            if each.dmagnitude is not None:
-                part = lw.sum(grad * _wide(product), T) * lw.read(each.inverse)
-                lw.atomic_add(part, each.dmagnitude)
-            grads.append(lw.cast(_times(grad, gain), dtype))
-            lw.write(grads[-1], memory)
+        h, *grads = (lw.cast(tile, dtype) for tile in hidden.backward(dh))
+        for grad, memory in zip(grads, (dup, dgate)):
+            lw.write(grad, memory)
         columns = [ranks(each.b, dtype) for each in adapters]
         accs = [lw.mma(*operands) for operands in zip(grads, columns, accs)]
         wide, totals = grads, [each.db for each in adapters]
         if after is not None:
-            wide, totals = [*wide, masked(lw.cast(h, dtype), T, K, after.mask)], [*totals, after.da]
+            wide, totals = [*wide, masked(h, T, K, after.mask)], [*totals, after.da]
         parts = [thin_product(*pair, lw.Register[K, P](0.0), dtype) for pair in zip(wide, thin)]
         for part, total in zip(parts, totals):
             lw.atomic_add(part, total, rank)

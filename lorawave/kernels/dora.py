@@ -4,10 +4,14 @@ The norm comes from the factors: |W|² + 2 s B·(W Aᵀ) + s² B·(B A Aᵀ). As
 for the gradients.
 """
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import lorawave as lw
 from lorawave.dsl.values import Value
+from lorawave.kernels.activation import Hidden
 from lorawave.kernels.dropout import Mask, masked
-from lorawave.kernels.linear import K, N, P, R, T, ranks
+from lorawave.kernels.linear import K, N, P, R, T, present, ranks, sums
 from lorawave.kernels.slabs import S, slab, slab_sum
 from lorawave.kernels.tuning import shipped
 
@@ -60,28 +64,40 @@ def dora_dropout(
         lw.write(tile - kept, rest)
 
 
-@shipped
-@lw.kernel([lw.WorkgroupConstraint(N), lw.WorkgroupConstraint(S, 1), lw.TilingConstraint(T)])
-def dora_backward(
-    grad: lw.Memory[T, N],
-    total: lw.Memory[T, N],
-    gain: lw.Memory[N],
-    inverse: lw.Memory[N],
-    gained: lw.Memory[T, N],
-    added: lw.Memory[T, N] | None,
-    partial: lw.Memory[S, N],
-    slab_tokens: int,
-) -> None:
+class Behind(NamedTuple):
     """gained = gain grad, added = (gain - 1) grad, and each slab's gradient of the magnitude."""
-    factor = lw.read(gain)
 
-    @lw.iterate(T, [lw.Register[S, T, N](0.0)], **slab(slab_tokens))
-    def terms(acc: Value) -> Value:
-        tile = lw.cast(lw.read(grad), lw.f32)
-        acc += tile * lw.read(total)
-        lw.write(tile * factor, gained)
-        if added is not None:
-            lw.write(tile * (factor - 1), added)
-        return acc
+    inverse: lw.Memory[K]
+    gained: lw.Memory[T, K]
+    added: lw.Memory[T, K] | None
+    partial: lw.Memory[S, K]
 
-    lw.write(lw.sum(terms, T) * lw.read(inverse), partial)
+
+@shipped
+@lw.kernel([lw.WorkgroupConstraint(K), lw.WorkgroupConstraint(S, 1), lw.TilingConstraint(T)])
+def dora_backward(
+    hidden: Hidden,
+    dh: lw.Memory[T, K],
+    h: lw.Memory[T, K] | None,
+    slab_tokens: int,
+    up: Behind,
+    gate: Behind | None = None,
+) -> None:
+    """`activate_backward`, and on through the gains. A layer alone has the identity after it."""
+    layers = present(up, gate)
+    inputs = (hidden.up, hidden.up_gain), (hidden.gate, hidden.gate_gain)
+
+    def step(accs: Sequence[Value]) -> list[Value]:
+        again, *grads = hidden.backward(dh)
+        accs = [acc + grad * lw.read(x) for acc, grad, (x, _) in zip(accs, grads, inputs)]
+        for each, grad, (_, gain) in zip(layers, grads, inputs):
+            lw.write(grad * lw.read(gain), each.gained)
+            if each.added is not None:
+                lw.write(grad * (lw.read(gain) - 1), each.added)
+        if h is not None:
+            lw.write(again, h)
+        return accs
+
+    starts = [lw.Register[S, T, K](0.0)] * len(layers)  # A sum in each step would be far slower.
+    for each, terms in zip(layers, sums(T, starts, step, **slab(slab_tokens))):
+        lw.write(lw.sum(terms, T) * lw.read(each.inverse), each.partial)

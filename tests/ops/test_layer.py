@@ -168,24 +168,22 @@ def test_dora_in_both_halves(place, p):
 
 
 @broadly
-@pytest.mark.parametrize("names", [("gate", "up", "out"), full(("gate",))])
+@pytest.mark.parametrize("names", [("gate", "up", "out"), full(("up",))])
 def test_gains_that_wait_for_the_activation(place, names):
-    parts, saved = Parts().mlp().dora(*names), []
-    parts.inputs["gate_magnitude"][0] = 0
+    parts, saved = Parts().mlp(gated="gate" in names).dora(*names), []
+    parts.inputs["up_magnitude"][0] = 0
     assert_matches(parts.mlp_call(), parts.inputs, place, parts.base)
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda x: x):
         parts.mlp_call()(ops, **leaves(parts.inputs, place.device))
-    assert sum(x is not None and x.shape == (90, 200) for x in saved) == 2
+    assert sum(x is not None and x.shape == (90, 200) for x in saved) == 1 + ("gate" in names)
 
 
 @pytest.mark.parametrize(
     "place", ["sm_90a", *map(full, ["sm_80", "gfx942", "gfx1201"])], indirect=True
 )
-@pytest.mark.parametrize(
-    ("gated", "dora"), [(True, ()), full(False, ()), full(True, ("gate", "up", "out"))]
-)
-def test_one_pass_over_the_hidden_layer(place, gated, dora):
-    parts = Parts(tokens=(70,), width=32, p=0.1 * (not gated)).mlp(328, gated=gated).dora(*dora)
+@pytest.mark.parametrize("gated", [True, full(False)])
+def test_one_pass_over_the_hidden_layer(place, gated):
+    parts = Parts(tokens=(70,), width=32, p=0.1 * (not gated)).mlp(328, gated=gated)
     assert_matches(parts.mlp_call(), parts.inputs, place, parts.base)
     inputs = leaves({k: x for k, x in parts.inputs.items() if k not in parts.base}, "cpu")
     with lw.emulate(place.name) as launched:

@@ -6,6 +6,7 @@ dropout costs a second product with W in each direction, as it does in PEFT.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from lorawave.kernels import dora as kernels
 from lorawave.kernels import tuning
+from lorawave.kernels.activation import Hidden
 from lorawave.kernels.dropout import Mask
 from lorawave.kernels.few import SlabDown, slab_down
 from lorawave.kernels.linear import Epilogue, Gain, Up
@@ -49,14 +51,12 @@ def can_wait(linear: Linear) -> bool:
     return linear.magnitude is not None and linear.bias is None and linear.dropout.seed is None
 
 
-def before_gain(linear: Linear) -> tuple[Linear, tuple[Any, Any]]:
-    """If the gain can wait: that LoRA layer, then the gain and the norm's inverse."""
-    if not can_wait(linear):
-        return linear, (None, None)
+def before_gain(linear: Linear) -> tuple[Linear, Tensor, Tensor]:
+    """That LoRA layer, the gain, and the norm's inverse."""
     weight = products.dense(linear, linear.dtype)
     gain, inverse = (weight.new_empty(len(weight), dtype=torch.float32) for _ in range(2))
     _gains(weight, linear, gain, inverse)
-    return linear._replace(weight=weight, packing=None, magnitude=None), (gain, inverse)
+    return linear._replace(weight=weight, packing=None, magnitude=None), gain, inverse
 
 
 def _gains(weight: Tensor, linear: Linear, gain: Tensor, inverse: Tensor) -> None:
@@ -80,9 +80,20 @@ class Gained(NamedTuple):
 
 
 def backward(grad: Tensor, linear: Linear, kept: Kept) -> Gained:
-    gained, count = grad.new_empty(grad.shape), max(1, -(-grad.shape[0] // tuning.SLAB_TOKENS))
-    added = None if linear.dropout.seed is None else torch.empty_like(gained)
-    partial = kept.gain.new_empty((count, *kept.gain.shape))
-    kernels.dora_backward(grad, *kept[1:], gained, added, partial, tuning.SLAB_TOKENS)
-    sums.add([partial], [magnitude := linear.magnitude.new_empty(kept.gain.shape)])
-    return Gained(gained, added, magnitude)
+    return through(Hidden(kept.total, up_gain=kept.gain), grad, None, [linear], [kept])[0]
+
+
+def through(
+    hidden: Hidden, dh: Tensor, h: Tensor | None, layers: Sequence[Linear], kept: Sequence[Kept]
+) -> list[Gained]:
+    """From h's gradient to those of the `layers` before it. It fills any `h` again."""
+    size, found, behind = tuning.SLAB_TOKENS, [], []
+    count = max(1, -(-dh.shape[0] // size))
+    for linear, own in zip(layers, kept):
+        gained, partial = torch.empty_like(hidden.up), own.gain.new_empty((count, dh.shape[1]))
+        added = None if linear.dropout.seed is None else torch.empty_like(gained)
+        behind.append(kernels.Behind(own.inverse, gained, added, partial))
+        found.append(Gained(gained, added, linear.magnitude.new_empty(own.gain.shape)))
+    kernels.dora_backward(hidden, dh, h, size, *behind)
+    sums.add([x.partial for x in behind], [x.magnitude for x in found])
+    return found

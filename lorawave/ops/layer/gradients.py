@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -17,17 +17,17 @@ from lorawave.runtime import private
 
 class Gradients:
     """`sums` start at zero. A GPU adds to them from every tile, in no fixed order, which saves it a
-    pass over the tokens. They are those of the adapters' B, and any of a thin layer's in `also`.
+    pass over the tokens. They are those of the adapters' B, and of the A of any layer in `and_a`.
     """
 
     def __init__(
-        self, wanted: frozenset[str], linears: Mapping[str, Linear], also: Collection[str] = ()
+        self, wanted: frozenset[str], linears: Mapping[str, Linear], and_a: str | None = None
     ) -> None:
         self.wanted, self.found = wanted, dict[str, Any].fromkeys(wanted)
         thin = {k: x for k, x in linears.items() if x.a is not None and len(x.a) <= ATOMIC_RANK}
         thin = {k: x for k, x in thin.items() if x.several is None}
-        fields = {f"{k}.{field}": y for k, x in thin.items() for field, y in zip(x._fields, x)}
-        self._summed = {k: y for k, y in fields.items() if k.endswith(".b") or k in also}
+        self._summed = {f"{k}.b": x.b for k, x in thin.items()}
+        self._summed |= {f"{k}.a": x.a for k, x in thin.items() if k == and_a}
         self.sums = {
             name: x.new_empty(x.shape, dtype=torch.float32)
             for name, x in self._summed.items()

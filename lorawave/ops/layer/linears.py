@@ -76,7 +76,7 @@ class Backward:
         self.book, self.linears, self.kept = book, linears, dict(zip(linears, kept))
         self.grads = {name: x for name, x in zip(linears, grads) if x is not None}
         self.ddowns: dict[str, Tensor] = {}
-        self._gained: dict[str, dora.Gained] = {}
+        self.gains: dict[str, dora.Gained] = {}
 
     @property
     def needs_input(self) -> bool:
@@ -87,9 +87,9 @@ class Backward:
         linear, grad = self.linears[name], self.grads[name]
         if linear.magnitude is None:
             return dora.Gained(grad, None, None)
-        if name not in self._gained:
-            self._gained[name] = dora.backward(grad, linear, self.kept[name])
-        return self._gained[name]
+        if name not in self.gains:
+            self.gains[name] = dora.backward(grad, linear, self.kept[name])
+        return self.gains[name]
 
     def _frozen(self, name: str) -> Tensor:
         """The gradient of the product of the weight and the whole input."""

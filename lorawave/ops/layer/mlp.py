@@ -18,10 +18,9 @@ from lorawave.ops import sums
 from lorawave.ops.arguments import rows, with_unit_stride
 from lorawave.ops.layer import adapters, checks, dora, ending, linears, norms, products
 from lorawave.ops.layer.gradients import Gradients
-from lorawave.ops.layer.records import Hidden, Kept, Output
+from lorawave.ops.layer.records import Hidden, Kept, Linear, Output
 
 _LAYERS = "hidden.up", "hidden.gate"
-_ALSO_SUMMED = f"{ending.NAME}.a", *(f"{name}.magnitude" for name in _LAYERS)  # In one pass.
 
 
 def mlp_half(x: Tensor, hidden: Hidden, output: Output) -> Tensor:
@@ -49,10 +48,25 @@ def _check(given: Inputs) -> None:
     checks.output(given.output, checks.hidden(given.x, given.hidden), given.x)
 
 
+def _waiting(hidden: Hidden) -> list[Linear]:
+    """The layers whose gains wait for the activation: all, or none."""
+    layers = [x for x in (hidden.up, hidden.gate) if x.weight is not None]
+    return layers if all(map(dora.can_wait, layers)) else []
+
+
+def _project(z: Tensor, hidden: Hidden) -> tuple[list[Any], list[Kept]]:
+    layers, waiting = [hidden.up, hidden.gate], list(map(dora.before_gain, _waiting(hidden)))
+    layers[: len(waiting)] = [plain for plain, _, _ in waiting]
+    found, kept = linears.project(z, layers)
+    for n, (_, gain, inverse) in enumerate(waiting):
+        kept[n] = kept[n]._replace(gain=gain, inverse=inverse)
+    return found, kept
+
+
 def _activation(hidden: Hidden, up: Tensor, gate: Any, kept: Sequence[Kept]) -> kernels.Hidden:
     mask = adapters.mask(hidden.dropout)
     scale = None if mask is None else adapters.scaled(1.0, hidden.dropout)
-    gains = (x.gain if x.total is None else None for x in kept)
+    gains = [x.gain for x in kept] if _waiting(hidden) else []
     return kernels.Hidden(up, gate, hidden.activation, mask, scale, *gains)
 
 
@@ -66,9 +80,7 @@ def _activation(hidden: Hidden, up: Tensor, gate: Any, kept: Sequence[Kept]) -> 
 def _mlp(given: Inputs) -> Results:
     x, hidden, output = given
     z, last = norms.forward(rows(x), hidden.norm, hidden.up.dtype), output.linear
-    layers, gains = zip(*map(dora.before_gain, (hidden.up, hidden.gate)))
-    (up, gate), before = linears.project(z, layers)
-    before = [y if own[0] is None else Kept(y.down, None, *own) for y, own in zip(before, gains)]
+    (up, gate), before = _project(z, hidden)
     activation, h = _activation(hidden, up, gate, before), torch.empty_like(up, dtype=last.dtype)
     if last.a is None or last.several or products.one_by_one(h, len(last.a)):
         kernels.activate(activation, h)
@@ -89,9 +101,7 @@ def _takes_one_pass(given: Inputs, wanted: frozenset[str]) -> bool:
     before = {k: x for k, x in zip(_LAYERS, (hidden.up, hidden.gate)) if x.weight is not None}
     if f"{ending.NAME}.weight" in wanted or not all(f"{k}.b" in wanted for k in before):
         return False
-    if any(x.several for x in (*before.values(), last)):
-        return False
-    if not all(x.magnitude is None or dora.can_wait(x) for x in before.values()):
+    if any(x.magnitude is not None or x.several for x in (*before.values(), last)):
         return False
     ranks = [x.a.shape[0] for x in (*before.values(), last) if x.a is not None]
     same = all(rank == ranks[0] for rank in ranks)
@@ -102,7 +112,7 @@ def _takes_one_pass(given: Inputs, wanted: frozenset[str]) -> bool:
 def _(given: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) -> dict[str, Any]:
     (x, hidden, output), grad = given, with_unit_stride(rows(grads.y))
     named, one_pass = dict(zip(_LAYERS, (hidden.up, hidden.gate))), _takes_one_pass(given, wanted)
-    book = Gradients(wanted, named | {ending.NAME: output.linear}, _ALSO_SUMMED * one_pass)
+    book = Gradients(wanted, named | {ending.NAME: output.linear}, ending.NAME * one_pass)
     last = ending.backward(book, output, saved.kept, saved.unnormed, grad)
     kept = saved.up_kept, saved.gate_kept
     activation = _activation(hidden, saved.up, saved.gate, kept)
@@ -113,15 +123,13 @@ def _(given: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) -> 
         return book.finished()
     dh = last.to_input(torch.empty_like(h))
     found = [None if y is None else torch.empty_like(y) for y in (saved.up, saved.gate)]
-    if one_pass and book.sums:  # Its gradients are those behind any gain.
-        plain = {name: y._replace(magnitude=None) for name, y in named.items()}
-        _in_one_pass(activation, dh, first := linears.Backward(book, plain, kept, found), last)
+    first, again = linears.Backward(book, named, kept, found), h if last.needs_input else None
+    if one_pass and book.sums:
+        _in_one_pass(activation, dh, first, last)
+    elif waiting := _waiting(hidden):
+        first.gains |= zip(_LAYERS, dora.through(activation, dh, again, waiting, kept))
     else:
-        whole = [
-            y._replace(total=own) if y.total is None else y for y, own in zip(kept, activation)
-        ]
-        first = linears.Backward(book, named, whole, found)
-        kernels.activate_backward(activation, dh, *found, h if last.needs_input else None)
+        kernels.activate_backward(activation, dh, *found, again)
     last.to_parameters(h)
     dx = norms.through(first, "hidden.norm", hidden.norm, rows(x), "x" in wanted, grad)
     return book.finished() | {"x": None if dx is None else dx.view(x.shape)}
@@ -132,11 +140,10 @@ def _in_one_pass(
 ) -> None:
     (count, size), totals, before = feature_slabs(*dh.shape), first.book.sums, {}
     for name in first.grads:
-        linear, (down, *_, inverse) = first.linears[name], first.kept[name]
+        linear, down = first.linears[name], first.kept[name].down
         partial = down.new_empty((count, *down.shape), dtype=torch.float32)
         factor = adapters.scaled(linear.scaling, linear.dropout)
-        db, dmagnitude = totals[f"{name}.b"], totals.get(f"{name}.magnitude")
-        before[name] = kernels.Before(linear.b, down, partial, db, factor, inverse, dmagnitude)
+        before[name] = kernels.Before(linear.b, down, partial, totals[f"{name}.b"], factor)
         first.ddowns[name] = torch.empty_like(down)
     after = None
     if (da := totals.get(f"{ending.NAME}.a")) is not None:
