@@ -4,16 +4,17 @@ The norm comes from the factors: |W|² + 2 s B·(W Aᵀ) + s² B·(B A Aᵀ). As
 for the gradients.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import lorawave as lw
 from lorawave.dsl.values import Value
 from lorawave.kernels.activation import Hidden
 from lorawave.kernels.dropout import Mask, masked
-from lorawave.kernels.linear import K, N, P, R, T, present, ranks, sums
-from lorawave.kernels.slabs import S, slab, slab_sum
+from lorawave.kernels.linear import K, N, P, R, T, present, ranks
+from lorawave.kernels.slabs import S, slab_sum
 from lorawave.kernels.tuning import shipped
+
+TOKENS = 32  # In a tile of `dora_backward`.
 
 
 @lw.kernel(
@@ -65,39 +66,32 @@ def dora_dropout(
 
 
 class Behind(NamedTuple):
-    """gained = gain grad, added = (gain - 1) grad, and each slab's gradient of the magnitude."""
+    """gained = gain grad, added = (gain - 1) grad, and the magnitude's gradient in slabs."""
 
     inverse: lw.Memory[K]
     gained: lw.Memory[T, K]
     added: lw.Memory[T, K] | None
-    partial: lw.Memory[S, K]
+    partial: lw.Memory[S, K, lw.f32]
 
 
 @shipped
-@lw.kernel([lw.WorkgroupConstraint(K), lw.WorkgroupConstraint(S, 1), lw.TilingConstraint(T)])
+@lw.kernel([lw.WorkgroupConstraint(K), lw.WorkgroupConstraint(T, TOKENS)])
 def dora_backward(
     hidden: Hidden,
     dh: lw.Memory[T, K],
     h: lw.Memory[T, K] | None,
-    slab_tokens: int,
     up: Behind,
     gate: Behind | None = None,
 ) -> None:
     """`activate_backward`, and on through the gains. A layer alone has the identity after it."""
-    layers = present(up, gate)
+    (again, *grads), terms = hidden.backward(dh), []
     inputs = (hidden.up, hidden.up_gain), (hidden.gate, hidden.gate_gain)
-
-    def step(accs: Sequence[Value]) -> list[Value]:
-        again, *grads = hidden.backward(dh)
-        accs = [acc + grad * lw.read(x) for acc, grad, (x, _) in zip(accs, grads, inputs)]
-        for each, grad, (_, gain) in zip(layers, grads, inputs):
-            lw.write(grad * lw.read(gain), each.gained)
-            if each.added is not None:
-                lw.write(grad * (lw.read(gain) - 1), each.added)
-        if h is not None:
-            lw.write(again, h)
-        return accs
-
-    starts = [lw.Register[S, T, K](0.0)] * len(layers)  # A sum in each step would be far slower.
-    for each, terms in zip(layers, sums(T, starts, step, **slab(slab_tokens))):
-        lw.write(lw.sum(terms, T) * lw.read(each.inverse), each.partial)
+    for each, grad, (total, gain) in zip(present(up, gate), grads, inputs):
+        terms.append((grad * lw.read(total) * lw.read(each.inverse), each.partial))
+        lw.write(grad * lw.read(gain), each.gained)
+        if each.added is not None:
+            lw.write(grad * (lw.read(gain) - 1), each.added)
+    if h is not None:
+        lw.write(again, h)
+    for tile, partial in terms:
+        lw.atomic_add(lw.sum(tile, T), partial, {S: lw.tile_index(T) % S})

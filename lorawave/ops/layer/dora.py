@@ -20,6 +20,7 @@ from lorawave.kernels.few import SlabDown, slab_down
 from lorawave.kernels.linear import Epilogue, Gain, Up
 from lorawave.ops import sums
 from lorawave.ops.layer import products
+from lorawave.ops.layer.gradients import may_use_atomics
 from lorawave.ops.layer.records import Kept, Linear
 
 Dropping = tuple[Mask, float] | None
@@ -87,13 +88,14 @@ def through(
     hidden: Hidden, dh: Tensor, h: Tensor | None, layers: Sequence[Linear], kept: Sequence[Kept]
 ) -> list[Gained]:
     """From h's gradient to those of the `layers` before it. It fills any `h` again."""
-    size, found, behind = tuning.SLAB_TOKENS, [], []
-    count = max(1, -(-dh.shape[0] // size))
-    for linear, own in zip(layers, kept):
-        gained, partial = torch.empty_like(hidden.up), own.gain.new_empty((count, dh.shape[1]))
-        added = None if linear.dropout.seed is None else torch.empty_like(gained)
-        behind.append(kernels.Behind(own.inverse, gained, added, partial))
-        found.append(Gained(gained, added, linear.magnitude.new_empty(own.gain.shape)))
-    kernels.dora_backward(hidden, dh, h, size, *behind)
-    sums.add([x.partial for x in behind], [x.magnitude for x in found])
-    return found
+    count = 1 if (at_once := may_use_atomics(dh)) else max(1, -(-dh.shape[0] // kernels.TOKENS))
+    partials, behind = [x.gain.new_zeros((count, dh.shape[1])) for x in kept[: len(layers)]], []
+    for linear, own, partial in zip(layers, kept, partials):
+        added = None if linear.dropout.seed is None else torch.empty_like(hidden.up)
+        behind.append(kernels.Behind(own.inverse, torch.empty_like(hidden.up), added, partial))
+    kernels.dora_backward(hidden, dh, h, *behind)
+    if at_once:
+        totals = [x[0].to(linear.magnitude.dtype) for x, linear in zip(partials, layers)]
+    else:
+        sums.add(partials, totals := [x.magnitude.new_empty(dh.shape[1]) for x in layers])
+    return [Gained(x.gained, x.added, total) for x, total in zip(behind, totals)]
