@@ -62,10 +62,11 @@ def partial_tile(solution: Solution, node: fx.Node) -> tuple[Layout, Tile] | Non
         if bit and bit[0] in g.args(node)[2]:
             bits[n] = (WAVES, count) if n >= lanes else None
             count <<= n >= lanes
-    tile = Tile.of(
-        [*ops.axes(node), WAVES], solution.extents | {WAVES: count}, ops.dtype(node).itemsize
-    )
-    return (Layout(tuple(bits)), tile) if count > 1 else None
+    # Lanes whose runs lie side by side would all meet in one bank, if waves were innermost.
+    totals, extents = Layout(tuple(bits)), solution.extents | {WAVES: count}
+    runs = [x for x in ops.axes(node) if totals.mask(x) and totals.run(x, extents[x]) >= 4]
+    order = sorted([*ops.axes(node), WAVES], key=runs.__contains__)
+    return (totals, Tile.of(order, extents, ops.dtype(node).itemsize)) if count > 1 else None
 
 
 def _block_totals(solution: Solution, scan: fx.Node) -> tuple[Layout, Tile] | None:
