@@ -17,10 +17,11 @@ from lorawave.codegen.gpu.configure import Proposal, proposals
 from lorawave.codegen.gpu.cost import Work
 from lorawave.codegen.nki import tiles as nki_tiles
 from lorawave.codegen.sizes import NARROW, SHORT, length_class, width_class, widths
-from lorawave.codegen.tiling import fixed_tiles, power_of_two, specialized
+from lorawave.codegen.tiling import fixed_tiles, power_of_two, round_up, specialized
 from lorawave.dsl.graph import Program
 
 _WORTH_A_COMPILE = 0.9  # Of the first proposal's time, at both ends of the lengths' classes.
+_AS_GOOD = 1.05  # Of the best time, for plain products.
 _LONG, _MANY = 4096, 32  # What a loop over a length is assumed to cover: in tiles, and one by one.
 
 _Narrow = tuple[tuple[str, int], ...]  # The class of each width up to `NARROW`.
@@ -36,7 +37,7 @@ class Chooser:
         self._widths = widths(self._program)
         self._assumed = {axis: fixed[axis] for axis in program.held}
         if gpu := targets.GPUS.get(target):
-            self._work = Work(program, gpu)
+            self._work = Work(program, spec, gpu)
             # A cache of keys grows with every token, and that must not change the choice.
             for axis in program.division.tiled if self._work.multiplies else ():
                 if axis not in self._widths:
@@ -62,7 +63,11 @@ class Chooser:
         return {axis: tiles[axis] for axis in self._free}
 
     def _ends(self, axis: str, size: int) -> tuple[int, int]:
-        return (1, SHORT) if size <= SHORT and axis in self._free else length_class(size)
+        if size <= SHORT and axis in self._free:
+            return 1, SHORT
+        if self._work.plain:  # One more row of their tiles can cost a whole wave.
+            return (round_up(size, SHORT) if axis in self._free else size,) * 2
+        return length_class(size)
 
     def _propose(self, narrow: _Narrow) -> list[Proposal]:
         if gpu := targets.GPUS.get(self._target):
@@ -84,8 +89,11 @@ class Chooser:
         if self._work.multiplies:
             short = [axis for axis in self._lengths if axis in self._free and high[axis] <= SHORT]
             found = [x for x in found if all(x.tiles[axis] <= SHORT for axis in short)] or found
-        times = [[self._work.clocks(*x, sizes, processors) for sizes in (low, high)] for x in found]
+        both = [low] if low == high else [low, high]
+        times = [[self._work.clocks(*x, sizes, processors) for sizes in both] for x in found]
         ratios = [max(time / first for time, first in zip(pair, times[0])) for pair in times]
+        if self._work.plain:  # The earlier ones are more likely to have been compiled.
+            return next(x for x, y in zip(found, ratios) if y <= _AS_GOOD * min(ratios)).tiles
         return found[ratios.index(min(ratios)) if min(ratios) < _WORTH_A_COMPILE else 0].tiles
 
 

@@ -68,12 +68,19 @@ def test_a_length_lies_in_its_class():
         (8192, 576, (256, 160)),  # One wave.
         (16384, 384, (128, 192)),
         (512, 4096, (128, 128)),
+        (512, 4480, (128, 160)),
+        (283, 8704, (128, 224)),
+        (256, 4096, (64, 128)),
         (1, 4096, (64, 64)),
         (8192, 16, (64, 16)),
     ],
 )
 def test_products_fill_whole_waves_without_waste(m, n, tiles):
     assert product(m, n) == tiles
+
+
+def test_small_tiles_take_long_steps():
+    assert chosen(gemm, *meta((256, 4096), (1024, 4096), (256, 1024)), 1.0)["K"] == 128
 
 
 def test_the_number_of_processors_counts():
@@ -129,7 +136,7 @@ def test_an_axis_beside_a_product_gets_a_tile(place):
 @pytest.mark.parametrize("width", [576, 768, 4096])
 def test_all_lengths_share_a_few_choices(target, width):
     found = {product(m, width, target=target) for m in range(1, 20000, 61)}
-    assert len(found) <= (1 if target == "cpu" else 6)
+    assert len(found) <= {"cpu": 1, "sm_90a": 8}.get(target, 6)
 
 
 @pytest.mark.parametrize("target", targets.NAMES)

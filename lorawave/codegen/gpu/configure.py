@@ -14,10 +14,17 @@ from typing import NamedTuple
 from torch import fx
 
 from lorawave.codegen.abi import Specialization
-from lorawave.codegen.gpu.analysis.products import Roles, follows_product, is_float8, roles, sources
+from lorawave.codegen.gpu.analysis.products import (
+    Roles,
+    follows_product,
+    is_float8,
+    is_plain,
+    roles,
+    sources,
+)
 from lorawave.codegen.gpu.float8 import SHORT_SUM, float8_products
 from lorawave.codegen.instructions import MatrixInstruction
-from lorawave.codegen.sizes import GRANULE, fitted, widths
+from lorawave.codegen.sizes import GRANULE, NARROW, fitted, widths
 from lorawave.codegen.targets import GpuTarget
 from lorawave.codegen.tiling import fixed_tiles, power_of_two, round_up, with_tiles
 from lorawave.dsl import graph as g
@@ -29,6 +36,7 @@ MARGIN = 24  # Registers that resident operands leave for masks and biases.
 _CROWDED = 16
 _MAX_ATTEMPTS = 16
 _MAX_THREADS = 512
+_BETWEEN = 192, 160, 224, 96  # Columns with which a plain product's tiles may fill its waves.
 _UNDECIDED = 128  # What a tile counts as while it is being chosen.
 _ELEMENTS = 4096  # In the tile of a kernel without products.
 
@@ -156,7 +164,19 @@ class _Space:
         changes = [dict(zip(axes, sizes)) for sizes in itertools.product(*smaller)][1:]
         rows = {r.row for r in self.matrices}
         columns = [a for a in axes if a in narrow and a not in rows] if self.asynchronous else []
-        changes += [{axis: 192} for axis in columns if tiles[axis] > 192]
+        plain = [r for x, r in self.products.items() if self.asynchronous and is_plain(x)]
+        if plain:  # Large, then square, then wide: one warp group reads less than two.
+            row = plain[0].row or ""
+            changes.sort(key=lambda x: (-math.prod(x.values()), sum(x.values()), x.get(row)))
+        for axis in (a for a in axes if a not in rows):
+            between = (
+                _BETWEEN if any(r.column == axis for r in plain) else (192,) * (axis in columns)
+            )
+            changes += [{axis: n} for n in between if n < tiles[axis]]
+        for change in changes:  # A step of small tiles would be over before the next has started.
+            if all(change.get(axis, tiles[axis]) <= GRANULE for axis in axes):
+                steps = [r.k for r in plain if r.k in self.free and tiles[r.k] == GRANULE]
+                change |= {k: fitted(2 * GRANULE, narrow.get(k, NARROW)) for k in steps}
 
         def fitting(changes: Iterable[Mapping[str, int]]) -> list[Configuration]:
             first = (self._configured({**tiles, **change})[0] for change in changes)

@@ -14,6 +14,8 @@ from collections.abc import Iterator, Mapping
 
 from torch import fx
 
+from lorawave.codegen.abi import Specialization
+from lorawave.codegen.gpu.analysis.products import contiguous, is_plain
 from lorawave.codegen.targets import GpuTarget
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
@@ -23,20 +25,34 @@ _START = 2000  # Clocks to launch a kernel and to fill its pipeline.
 _LATENCY = 1500  # Of a step that waits for its reads, as those without products do.
 _RESIDENT = 4  # So many workgroups of such a kernel wait on a processor at once.
 _CACHE_BYTES = 56  # What a processor moves to or from the L2 cache in a clock.
+_LINE, _ROW = 128, 1.8  # TMA takes so many clocks for each row of a copy, of at most a line.
 _ATOMICS = 1.4  # Additions that the L2 cache does in a clock, for each processor.
 _FEW_ROWS, _EXPOSED = 64, 1.5  # With so few rows, no other waves' products hide a wave's waits.
 
 
-class Work:
-    """What a kernel does for each element of some axes, whatever its tiles."""
+def copy_clocks(nbytes: int, row_bytes: int, shared: bool) -> float:
+    """Of a tile by TMA. A partner can ask for half of its rows, but every byte must arrive."""
+    return _ROW * nbytes / min(_LINE, (row_bytes & -row_bytes) * (1 + shared))
 
-    def __init__(self, program: g.Program, target: GpuTarget) -> None:
+
+class Work:
+    """What a kernel does for each element of some axes, whatever its tiles.
+
+    Its `plain` products run on from step to step, fed by TMA, so they hide their own waits.
+    """
+
+    def __init__(self, program: g.Program, spec: Specialization, target: GpuTarget) -> None:
         self.target, self.division = target, program.division
+        self.plain = Counter[Axes]()
+        self.copied: list[tuple[Axes, Axes]] = []  # Their operands' axes, and the contiguous ones.
         self.multiplies, self.loaded, self.stored, self.atomics = (
             Counter[Axes]() for _ in range(4)
         )
         self.loops = Counter(_nests(program.graph))
         for node in g.walk(program.graph):
+            if node.target is ops.mma and target.matrix.b is None and is_plain(node):
+                self.plain[union(*map(ops.axes, g.args(node)))] += 1
+                self.copied += [(ops.axes(x), contiguous(x, spec)) for x in g.args(node)[:2]]
             if node.target is ops.mma:
                 self.multiplies[union(*map(ops.axes, g.args(node)))] += 1
             elif node.target is ops.read:
@@ -57,14 +73,25 @@ class Work:
         covered = {**tiles} | {axis: tiles[axis] * counts[axis] for axis in self.division.tiled}
 
         multiplying = _total(self.multiplies, covered) / self.target.multiplies
-        multiplying *= _EXPOSED if rows <= _FEW_ROWS else 1
+        exposed = multiplying - _total(self.plain, covered) / self.target.multiplies
+        multiplying += exposed * (_EXPOSED - 1) * (rows <= _FEW_ROWS)
         loading, storing = (_total(x, covered) / _CACHE_BYTES for x in (self.loaded, self.stored))
-        busy = waves * (max(multiplying, loading) + storing)
+        for axes, along in self.copied:
+            nbytes, row = _total({axes: 2}, covered), _total({along: 2}, tiles) if along else _LINE
+            even = (counts[axis] % 2 == 0 for axis in self.division.workgroup if axis not in axes)
+            loading += copy_clocks(nbytes, row, any(even)) - nbytes / _CACHE_BYTES
+        together = _overlapped if self.plain else max
+        busy = waves * (together(multiplying, loading) + storing)
         busy += workgroups * _total(self.atomics, covered) / (_ATOMICS * processors)
         if not self.multiplies:
             busy += -(-waves // _RESIDENT) * max(_total(self.loops, counts), 1) * _LATENCY
         moved = _total(self.loaded, sizes) + _total(self.stored, sizes)
-        return _START + max(busy, moved / (self.target.memory_bytes * processors))
+        return _START + together(busy, moved / (self.target.memory_bytes * processors))
+
+
+def _overlapped(one: float, other: float) -> float:
+    """The longer of two times, and a little more where they are close: neither is quite hidden."""
+    return math.sqrt(math.hypot(one**2, other**2))
 
 
 def _nests(graph: fx.Graph, outer: Axes = ()) -> Iterator[Axes]:

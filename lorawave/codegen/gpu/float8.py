@@ -16,7 +16,7 @@ from typing import Any
 from torch import fx
 
 from lorawave.codegen.abi import Specialization
-from lorawave.codegen.gpu.analysis.products import is_float8, sources
+from lorawave.codegen.gpu.analysis.products import contiguous, is_float8, sources
 from lorawave.codegen.targets import GpuTarget
 from lorawave.codegen.tiling import fixed_tiles
 from lorawave.dsl import graph as g
@@ -53,10 +53,5 @@ class _Float8(Rewriter):
         summed, tiles = ops.contracted(*g.args(node)), fixed_tiles(self.program)
         short = math.prod(tiles.get(axis, SHORT_SUM) for axis in summed) <= 2 * SHORT_SUM
         reads = (x for y in g.args(node)[:2] for x in sources(y) if x.target is ops.read)
-        rows = all(not set(summed).isdisjoint(self.contiguous(x)) for x in reads)
+        rows = all(not set(summed).isdisjoint(contiguous(x, self.spec)) for x in reads)
         return ops.dtype(g.args(node)[0]) in self.unit.dtypes and short and rows
-
-    def contiguous(self, read: fx.Node) -> tuple[str, ...]:
-        memory, indices = g.args(read)
-        minor = self.spec.storage[g.name(memory)].minor
-        return () if minor is None else ops.axes(indices[minor].at)

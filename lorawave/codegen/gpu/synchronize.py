@@ -26,7 +26,7 @@ from lorawave.dsl import ops
 # Accesses go by their bytes of shared memory. The ordered memories count as one more byte, since
 # any two of them may be one tensor.
 _GLOBAL, _EVERYWHERE = range(-1, 0), range(-1, 1 << 31)
-_STAGES_IN_FLIGHT = 99
+_STAGES_IN_FLIGHT = 3  # Two are being read, and TMA fills the next.
 
 
 def synchronize(allocation: Allocation) -> None:

@@ -31,7 +31,7 @@ Left, Right, Out = Memory[M, K, bf16], Memory[D, K, bf16], Memory[M, D]
 # CHECK-NEXT: release([[A]])
 # CHECK-NEXT: release([[C]])
 # CHECK-NEXT: yield
-@scheduled("sm_90a", ROWS, OVER_K)
+@scheduled("sm_90a", ROWS, OVER_K, lw.HardwareConstraint(stages=2))
 def slots(a: Left, b: Right, c: Right, out: Out):
     @lw.iterate(K, [Register[M, D](0.0)] * 2)
     def totals(first, second):
@@ -39,6 +39,35 @@ def slots(a: Left, b: Right, c: Right, out: Out):
         return lw.mma(rows, lw.read(b), first), lw.mma(rows, lw.read(c), second)
 
     lw.write(totals[0] - totals[1], out)
+
+
+# With a third stage, a product that the next step only adds to runs on into that step.
+# CHECK-LABEL: kernel runs_on
+# CHECK: [[A:%[0-9]+]]: bf16[K, M] = read(a,
+# CHECK: [[B:%[0-9]+]]: bf16[D, K] = read(b,
+# CHECK: issue([[SUM:%[0-9]+]])
+# CHECK-NEXT: wait_behind({{.}}[[SUM]]], {{.}}[[A]], [[B]]])
+# CHECK-NEXT: yield
+@scheduled("sm_90a", ROWS, OVER_K)
+def runs_on(a: Left, b: Right, out: Out):
+    @lw.iterate(K, [Register[M, D](0.0)])
+    def total(acc):
+        return lw.mma(lw.read(a), lw.read(b), acc)
+
+    lw.write(total, out)
+
+
+# Not if the next step does anything else with it.
+# CHECK-LABEL: kernel rescaled
+# CHECK: issue([[SUM:%[0-9]+]])
+# CHECK-NEXT: wait({{.}}[[SUM]]], 0)
+@scheduled("sm_90a", ROWS, OVER_K)
+def rescaled(a: Left, b: Right, out: Out):
+    @lw.iterate(K, [Register[M, D](0.0)])
+    def total(acc):
+        return lw.mma(lw.read(a), lw.read(b), -acc)
+
+    lw.write(total, out)
 
 
 # A slot that a loop reads is held around it, since the loop may take no step.

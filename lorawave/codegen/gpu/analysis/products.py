@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 from torch import fx
 
+from lorawave.codegen.abi import Specialization
 from lorawave.codegen.gpu.analysis.layout import Bit, Layout, deal, filled
 from lorawave.codegen.instructions import MatrixInstruction, OperandLayout
 from lorawave.codegen.targets import GpuTarget
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
-from lorawave.dsl.types import FLOAT8
+from lorawave.dsl.types import FLOAT8, Axes
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,13 @@ def is_float8(product: fx.Node) -> bool:
     return ops.dtype(g.args(product)[0]) in FLOAT8
 
 
+def contiguous(read: fx.Node, spec: Specialization) -> Axes:
+    """The axes along which it follows its memory's stride of 1."""
+    memory, indices = g.args(read)
+    minor = spec.storage[g.name(memory)].minor
+    return () if minor is None else ops.axes(indices[minor].at)
+
+
 def sources(node: fx.Node) -> list[fx.Node]:
     """The values with all of `node`'s axes from which elementwise ops alone compute it."""
     seen, queue, found, axes = {node}, [node], [], ops.axes(node)
@@ -57,6 +65,13 @@ def sources(node: fx.Node) -> list[fx.Node]:
 def follows_product(node: fx.Node) -> bool:
     """Whether `node` is elementwise work on a product's result, or on a loop's."""
     return any(x.target in (ops.mma, ops.result) for x in sources(node))
+
+
+def is_plain(product: fx.Node) -> bool:
+    """Whether it adds the product of two 16-bit reads to a value that its loop only carries."""
+    *factors, acc = g.args(product)
+    reads = all(x.target is ops.read and ops.dtype(x).itemsize == 2 for x in factors)
+    return reads and acc.op == "placeholder" and {x.op for x in product.users} == {"output"}
 
 
 def roles(
