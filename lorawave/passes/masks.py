@@ -62,7 +62,7 @@ class Masks(Rewriter):
     def __init__(self, program: g.Program) -> None:
         super().__init__(program)
         self.depends = dependence(program)
-        self.bounds: dict[str, list[fx.Node]] = {}  # An open loop's start and stop, if it has any.
+        self.bounds: dict[str, list[fx.Node]] = {}  # A loop's start and stop, if they cut tiles.
         self.looped: dict[fx.Graph, str] = {}
         self.padding = defaultdict[tuple[str, bool], dict[fx.Node, _Padding | None]](dict)
 
@@ -70,7 +70,8 @@ class Masks(Rewriter):
         b = self.b
         if node.target is ops.iterate:
             axis, start, stop, _, body = g.args(node)
-            whole = g.literal(start) == 0 and stop.target is ops.size and stop.args == (axis,)
+            to_end = stop.target is ops.size and stop.args == (axis,)
+            whole = self.starts_tile(start, axis) and (to_end or self.starts_tile(stop, axis))
             self.bounds[axis] = [] if whole else [self.new[start], self.new[stop]]
             self.looped[body] = axis
         elif node.target is ops.reduce:
@@ -131,6 +132,12 @@ class Masks(Rewriter):
             if own_tile and self.overlaps_next_tile(axis):
                 tests.append(b.apply(ops.lt, b.emit(ops.iota, axis, i64), self.program.tiles[axis]))
         return self.every(tests)
+
+    def starts_tile(self, bound: fx.Node, axis: str) -> bool:
+        """Whether it is visibly a multiple of the tile, which must survive wrapping."""
+        factors, tile = g.args(bound) if bound.target is ops.mul else (), self.program.tiles[axis]
+        known = [n for n in map(g.literal, factors) if n is not None and tile.bit_count() == 1]
+        return g.literal(bound) == 0 or any(n % tile == 0 for n in known)
 
     def tile_end(self, axis: str, combine: ops.Op) -> fx.Node:
         """The first or last position of the workgroup's tile, as a scalar that bounds can use."""

@@ -47,3 +47,13 @@ def once(a: lw.Memory[M, N], out: lw.Memory[M]):
 def factors(a: lw.Memory[M, D], b: lw.Memory[M, D], out: lw.Memory[M]):
     x, y = lw.read(a), lw.read(b)
     lw.write(lw.sum(x * lw.exp(y), D) + (lw.sum(x * lw.log(abs(y)), D) > 0), out)
+
+
+# CHECK-LABEL: kernel whole_tiles
+# CHECK-NOT: select
+# CHECK: write(out,
+@after("mask_edges", lw.WorkgroupConstraint(M, 16), lw.TilingConstraint(N, 4))
+def whole_tiles(a: lw.Memory[M, N], out: lw.Memory[M]):
+    group = lw.tile_index(M)
+    step = lw.iterate(N, [lw.Register[M](0.0)], start=group * 4, stop=(group + 1) * 8)
+    lw.write(step(lambda acc: acc + lw.sum(lw.read(a), N)), out)
