@@ -14,7 +14,7 @@ from workloads import Workload, lora
 
 from lorawave.codegen import targets
 from lorawave.codegen.abi import Entry, Specialization
-from lorawave.runtime.launch import Grid, target_of
+from lorawave.runtime.launch import target_of
 
 HELD, _CALLS = 16, 10
 # Each workgroup waits for a quarter of a second, and with all the shared memory, waits alone.
@@ -43,7 +43,7 @@ def _holder() -> tuple[Callable[[int, int], None], torch.cuda.Stream]:
     target = targets.named(target_of(torch.device("cuda", torch.cuda.current_device())))
     room = {"shared_bytes": target.shared_bytes}
     entry, driver = Entry("wait", Specialization({}, {}, ()), (), {}, resources=room), CudaDriver()
-    return driver.starter(driver.load(WAIT, entry), entry, Grid(HELD)), torch.cuda.Stream()
+    return driver.starter(driver.load(WAIT, entry), entry, HELD), torch.cuda.Stream()
 
 
 def _milliseconds(call: Callable[[], object], held: bool) -> float:

@@ -109,13 +109,17 @@ class Entry:
     counter_bytes: int = 0  # Before those. They are 0 at the launch, and again at its end.
     resources: dict[str, int] = field(default_factory=dict)
     resident: int = 1  # Workgroups that share a processor.
-    clusters: tuple[dict[str, int], ...] = ()  # Shapes in which it may share loads, best first.
-
-    def tile_counts(self, sizes: Mapping[str, int]) -> dict[str, int]:
-        return {axis: max(1, -(-sizes[axis] // tile)) for axis, tile in self.grid.items()}
+    paired: str | None = None  # Neighbours along this axis can share their loads.
 
     def workgroups(self, sizes: Mapping[str, int]) -> int:
-        return math.prod(self.tile_counts(sizes).values())
+        return math.prod(self._tiles(axis, sizes) for axis in self.grid)
+
+    def cluster(self, sizes: Mapping[str, int], workgroups: int) -> int:
+        """2 if every workgroup of the launch, and every tile, has a partner. Otherwise 1."""
+        return math.gcd(2, workgroups, self._tiles(self.paired, sizes)) if self.paired else 1
+
+    def _tiles(self, axis: str, sizes: Mapping[str, int]) -> int:
+        return max(1, -(-sizes[axis] // self.grid[axis]))
 
     def room(self, workgroups: int) -> int:
         """The bytes of scratch memory for a launch."""
@@ -127,7 +131,7 @@ class Entry:
         storage = {name: Storage(*known) for name, known in spec["storage"].items()}
         spec = Specialization(**spec | {"storage": storage, "wide": tuple(spec["wide"])})
         data = data | {"specialization": spec, "slots": tuple(Slot(*s) for s in data["slots"])}
-        return cls(**data | {"clusters": tuple(data.get("clusters", ()))})
+        return cls(**data)
 
 
 class Function(NamedTuple):

@@ -51,7 +51,7 @@ class GpuTarget:
     described: bool = False  # IREE does not know it, so its modules bring a description.
     slow_products: bool = False  # The card has much faster matrix instructions than `matrix`.
     tma: bool = False  # Has a copy engine for tiles, which a producer warp drives.
-    cluster: int = 1  # The most workgroups that can share its loads.
+    multicast: bool = False  # One of its copies can go to two workgroups.
     starts_early: bool = False  # A kernel can set itself up while the one before it ends.
     async_copy: bool = False  # Threads can copy from global to shared memory without waiting.
     matrix_loads: bool = False  # Has `ldmatrix`.

@@ -11,7 +11,7 @@ from cuda.bindings import driver
 from lorawave.codegen.abi import Entry
 from lorawave.codegen.targets import GpuTarget
 from lorawave.dsl.errors import TargetError
-from lorawave.runtime.launch import Grid, Start
+from lorawave.runtime.launch import Start
 
 _FIRST_CUDA = {(8, 0): (12, 0), (8, 5): (12, 5), (8, 7): (12, 8)}  # For each version of PTX.
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
@@ -32,19 +32,18 @@ def _bind_context() -> None:
         _checked("use its context", *driver.cuCtxSetCurrent(context))
 
 
-def _config(entry: Entry, grid: Grid, early: bool) -> Any:
+def _config(shape: tuple[int, ...], cluster: int, early: bool) -> Any:
     """For the default stream. `early` is programmatic dependent launch."""
-    config, overlap, cluster = driver.CUlaunchConfig(), *(driver.CUlaunchAttribute() for _ in "ab")
+    config, overlap, joined = driver.CUlaunchConfig(), *(driver.CUlaunchAttribute() for _ in "ab")
     overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     overlap.value.programmaticStreamSerializationAllowed = 1
-    cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-    (x, y), sides = grid.cluster, cluster.value.clusterDim
-    sides.x, sides.y, sides.z = x, y, 1
-    attributes = [overlap] * early + [cluster] * (x * y > 1)
+    joined.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    sides = joined.value.clusterDim
+    sides.x, sides.y, sides.z = cluster, 1, 1
+    attributes = [overlap] * early + [joined] * (cluster > 1)
     config.attrs, config.numAttrs = attributes, len(attributes)
-    config.gridDimX, config.gridDimY, config.gridDimZ = grid.workgroups // y, y, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = entry.threads, 1, 1
-    config.sharedMemBytes = entry.resources["shared_bytes"]
+    config.gridDimX, config.gridDimY, config.gridDimZ = shape[:3]
+    config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = shape[3:]
     return config
 
 
@@ -68,18 +67,13 @@ class CudaDriver:
         _checked(what, *driver.cuFuncSetAttribute(function, limit, entry.resources["shared_bytes"]))
         return function
 
-    def capacity(self, function: Any, entry: Entry, cluster: int) -> int:
-        """A cluster lies within one group of multiprocessors, and the groups differ in size."""
-        _bind_context()
-        config = _config(entry, Grid(cluster, (cluster, 1)), early=False)
-        status, clusters = driver.cuOccupancyMaxActiveClusters(function, config)
-        return cluster * clusters if status == _SUCCESS else 0
-
-    def starter(self, function: Any, entry: Entry, grid: Grid, early: bool = False) -> Start:
-        shape = grid.workgroups, 1, 1, entry.threads, 1, 1, entry.resources["shared_bytes"]
+    def starter(
+        self, function: Any, entry: Entry, workgroups: int, cluster: int = 1, early: bool = False
+    ) -> Start:
+        shape = workgroups, 1, 1, entry.threads, 1, 1, entry.resources["shared_bytes"]
         launch: Any = functools.partial(driver.cuLaunchKernel, function, *shape)
-        if early or grid.cluster != (1, 1):
-            config = _config(entry, grid, early)
+        if early or cluster > 1:
+            config = _config(shape, cluster, early)
 
             def launch(stream: Any, none: int, extra: int) -> Any:
                 if not early:

@@ -18,7 +18,7 @@ from lorawave.dsl.types import i64, wrap
 from lorawave.emulators.lanes import LaneProgram, Region
 from lorawave.runtime.artifact import Artifact
 from lorawave.runtime.binding import Call, span
-from lorawave.runtime.launch import Launch, Slots, clustered, grid
+from lorawave.runtime.launch import Launch, Slots, grid
 
 # For axes left to the target. It is unlike any target's, which exposes dependence on it.
 _TILE = 48
@@ -52,7 +52,7 @@ class LaneLauncher:
 
     def prepare(self, call: Call) -> Launch:
         count = grid(self.entry, call, self.target.max_workgroups, _PROCESSORS)
-        count, cluster = clustered(self.entry, call, count, lambda size: size * _PROCESSORS)
+        cluster = self.entry.cluster(call.sizes, count)
         pack = Slots(self.entry, call).pack
 
         def launch(

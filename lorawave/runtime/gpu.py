@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import itertools
@@ -18,15 +17,7 @@ from lorawave.codegen import targets
 from lorawave.codegen.abi import COUNTER_BYTES, Entry
 from lorawave.runtime.artifact import Artifact
 from lorawave.runtime.binding import Call
-from lorawave.runtime.launch import (
-    Launch,
-    Slots,
-    clustered,
-    driver,
-    grid,
-    multiprocessors,
-    target_of,
-)
+from lorawave.runtime.launch import Launch, Slots, driver, grid, multiprocessors, target_of
 from lorawave.runtime.private import current_stream, on_device, profiling
 
 _END_OF_EXTRA = {"cuda": 0, "hip": 3}
@@ -83,12 +74,10 @@ class GpuLauncher:
                 code = retargeted(code, card.arch)
             with torch.cuda.device(index):
                 self._functions[index] = vendor.load(code, entry)
-        function = self._functions[index]
-        with torch.cuda.device(index) if entry.clusters else contextlib.nullcontext():
-            shape = clustered(entry, call, count, lambda n: vendor.capacity(function, entry, n))
-        start = early = vendor.starter(function, entry, shape)
+        shape = self._functions[index], entry, count, entry.cluster(call.sizes, count)
+        start = early = vendor.starter(*shape)
         if self._may_start_early:
-            early = vendor.starter(function, entry, shape, early=True)
+            early = vendor.starter(*shape, early=True)
         slots = Slots(entry, call)
         layout = struct.Struct(f"<Q{slots.codes}")  # The scratch comes first.
         parameters, extra = _extra(layout.size, slots.fixed, _END_OF_EXTRA[self.target.driver])

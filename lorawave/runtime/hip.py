@@ -9,7 +9,7 @@ from typing import Any
 from lorawave.codegen.abi import Entry
 from lorawave.codegen.targets import GpuTarget
 from lorawave.dsl.errors import TargetError
-from lorawave.runtime.launch import Grid, Start
+from lorawave.runtime.launch import Start
 
 
 def _library() -> Any:
@@ -42,11 +42,10 @@ class HipDriver:
         )
         return function
 
-    def capacity(self, function: Any, entry: Entry, cluster: int) -> int:
-        return 0
-
-    def starter(self, function: Any, entry: Entry, grid: Grid, early: bool = False) -> Start:
-        shape = grid.workgroups, 1, 1, entry.threads, 1, 1, 0  # Its shared memory is static.
+    def starter(
+        self, function: Any, entry: Entry, workgroups: int, cluster: int = 1, early: bool = False
+    ) -> Start:
+        shape = workgroups, 1, 1, entry.threads, 1, 1, 0  # Its shared memory is static.
         launch, what = self.hip.hipModuleLaunchKernel, f"launch {entry.symbol}"
         return lambda stream, extra: self._check(
             what, launch(function, *shape, stream, None, extra)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import math
 import struct
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -28,11 +27,6 @@ Start = Callable[[int, int], None]
 """Has a GPU's driver start a kernel, given a stream and the address of the parameters' list."""
 
 
-class Grid(NamedTuple):
-    workgroups: int
-    cluster: tuple[int, int] = (1, 1)
-
-
 class Launcher(Protocol):
     def prepare(self, call: Call) -> Launch: ...
 
@@ -45,10 +39,9 @@ class Driver(Protocol):
 
     def load(self, code: bytes, entry: Entry) -> Any: ...
 
-    def capacity(self, function: Any, entry: Entry, cluster: int) -> int:
-        """How many workgroups run at once in clusters of that size."""
-
-    def starter(self, function: Any, entry: Entry, grid: Grid, early: bool = False) -> Start:
+    def starter(
+        self, function: Any, entry: Entry, workgroups: int, cluster: int = 1, early: bool = False
+    ) -> Start:
         """An `early` kernel may start on the default stream before the last one has ended."""
 
 
@@ -90,17 +83,6 @@ def grid(entry: Entry, call: Call, limit: int, processors: int = 0) -> int:
             "Use larger tiles."
         )
     return min(count, processors * entry.resident) if entry.persistent else count
-
-
-def clustered(entry: Entry, call: Call, workgroups: int, capacity: Callable[[int], int]) -> Grid:
-    """Takes the first shape that divides the tiles, and needs no more waves than `workgroups`."""
-    counts, tiles = entry.tile_counts(call.sizes), entry.workgroups(call.sizes)
-    for shape in entry.clusters:
-        if not any(counts[axis] % side for axis, side in shape.items()):
-            room, (x, y, *_) = capacity(math.prod(shape.values())), (*shape.values(), 1)
-            if room * -(-tiles // workgroups) >= tiles:
-                return Grid(min(tiles, room), (x, y))
-    return Grid(workgroups)
 
 
 @functools.cache

@@ -74,7 +74,9 @@ def device(monkeypatch):
         state.allocated.append(allocate(*arguments, **options).fill_(1))
         return state.allocated[-1]
 
-    driver = SimpleNamespace(load=lambda *_: None, starter=lambda _, __, x: partial(launch, x[0]))
+    driver = SimpleNamespace(
+        load=lambda *_: None, starter=lambda _, __, n, cluster: partial(launch, n)
+    )
     monkeypatch.setattr(gpu, "driver", lambda name: driver)
     monkeypatch.setattr(gpu, "_kept", {})
     monkeypatch.setattr(torch.cuda, "synchronize", lambda _: None)

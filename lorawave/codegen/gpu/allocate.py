@@ -33,7 +33,7 @@ class Ring:
     slot_bytes: int
     slots: int
     barriers: int
-    partners: tuple[str, ...] = ()  # The axes along which a cluster's workgroups fill it together.
+    shared: bool = False  # A cluster's workgroups fill it together.
     by_consumers: bool = False  # Whether they fill it, and not TMA.
 
 
@@ -242,8 +242,8 @@ class Allocation:
         )
         barriers, rings = self.tile_queue.barriers + 16 * _QUEUE_SLOTS, {}
         for key, nbytes in slot.items():
-            axes = tuple(sorted({a for x, a in solution.sharing.loads.items() if keys[x] == key}))
+            shared = any(keys[x] == key for x in solution.sharing.loads)
             count, exchanged = slots(key, self.stages), isinstance(key, int) and key < 0
-            rings[key] = ring = Ring(offset, nbytes, count, barriers, axes, exchanged)
+            rings[key] = ring = Ring(offset, nbytes, count, barriers, shared, exchanged)
             offset, barriers = offset + nbytes * ring.slots, barriers + 16 * ring.slots
         self.rings, self.nbytes = {node: rings[key] for node, key in keys.items()}, barriers

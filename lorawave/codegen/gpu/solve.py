@@ -85,7 +85,7 @@ class Solution:
         # IREE's runtime, which runs saved files, keeps no counter at 0. There tiles go in turn.
         self.claims = self.dynamic and not spec.contiguous
         alone = self.dynamic or program.uneven
-        self.sharing = sharing(self.boxes, self.tma_loads, 1 if alone else target.cluster)
+        self.sharing = sharing(self.boxes, {} if alone else self.tma_loads, target)
         self.resident = self._resident(spare)
         self.pinned = self._pinned() if target.matrix_loads else {}
         accessed = {

@@ -41,6 +41,11 @@ def remarks(
         if allocation.solution.tma_loads:
             detail += f". It is persistent, and TMA fills {allocation.stages} stages"
             detail += ". Workgroups claim their tiles" * allocation.solution.claims
+        if (shared := allocation.solution.sharing).axis:
+            names = ", ".join(sorted({accesses.memory(x) for x in shared.loads}))
+            detail += (
+                f". Pairs along {shared.axis} share {names} by multicast, if the tiles pair up"
+            )
     tiled = dataclasses.replace(program, tiles=lowered.tiles, extents=lowered.extents)
     placed = {
         (where or program.location, text) for where, text in (*found, *skipping.remarks(tiled))

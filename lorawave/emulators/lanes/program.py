@@ -42,12 +42,12 @@ class LaneProgram:
         bindings: Sequence[int],
         constants: Sequence[int],
         regions: Sequence[Region],
-        cluster: tuple[int, int] = (1, 1),
+        cluster: int = 1,
     ) -> None:
         """Runs the clusters one after another. They may touch `regions` and nothing else."""
         launch = Launch(workgroups, bindings, constants, GlobalMemory(regions), cluster)
         with np.errstate(all="ignore"):
-            for first in range(0, workgroups, launch.cluster_size):
+            for first in range(0, workgroups, cluster):
                 run_cluster(self._kernel, launch, first)
 
 

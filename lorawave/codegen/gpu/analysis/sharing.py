@@ -1,56 +1,61 @@
-"""Finds the tiles that neighbouring workgroups all load, so that a cluster can load them once."""
+"""Finds the tiles that neighbouring workgroups both load, and whether to load them only once."""
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from torch import fx
 
 from lorawave.codegen.gpu.analysis.boxes import Box, Boxes
+from lorawave.codegen.gpu.analysis.products import is_plain
+from lorawave.codegen.gpu.cost import copy_clocks
+from lorawave.codegen.targets import GpuTarget
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
+from lorawave.dsl.types import union
 
-_SIDES = (1, 2, 4)  # Of a cluster. A partner's part of a tile must have whole groups of 8 rows.
+_ROWS = 16  # Each half of a tile must have whole groups of 8.
+_SLACK = 1.1  # Loads that take so much of the products' time still keep up with them.
 
 
 class Sharing(NamedTuple):
-    """`loads` has the axis along which each is the same. `shapes` are a cluster's, best first."""
+    """These `loads` are the same in all tiles along `axis`."""
 
-    loads: dict[fx.Node, str]
-    shapes: tuple[dict[str, int], ...] = ()
-
-    @property
-    def axes(self) -> list[str]:
-        return list(self.shapes[0]) if self.shapes else []
+    axis: str | None = None
+    loads: frozenset[fx.Node] = frozenset()
 
 
-def sharing(boxes: Boxes, loads: Mapping[fx.Node, Box], largest: int) -> Sharing:
-    """Partners wait for each other in every step, so the loops that load must be alike for them."""
+def sharing(boxes: Boxes, loads: Mapping[fx.Node, Box], target: GpuTarget) -> Sharing:
+    """Partners wait for each other in every step, so that pays only if it lets the loads of the
+    busiest step keep up with its plain products. Their loops must have the same bounds."""
+    loops = {x: loop for x, loop in boxes.loops.items() if not loads.keys().isdisjoint(g.walk(x))}
+    if not (loops and target.multicast):
+        return Sharing()
 
     def follows(nodes: Iterable[fx.Node], axis: str) -> bool:
         return any(x.target is ops.workgroup and x.args == (axis,) for x in nodes)
 
-    loops = [x for body, x in boxes.loops.items() if not loads.keys().isdisjoint(g.walk(body))]
-    bounds = g.ancestors(*(x for loop in loops for x in g.args(loop)[:2]))
-    steps = [
-        x for x in loads if x.graph in boxes.loops and loads[x].tile.rows % (8 * _SIDES[-1]) == 0
-    ]
-    same = {
-        axis: [x for x in steps if not follows(boxes.controls(x, loads[x]), axis)]
+    def multiplying(body: fx.Graph) -> float:
+        products = [x for x in body.nodes if x.target is ops.mma]
+        spans = (union(*map(ops.axes, g.args(x))) for x in products if is_plain(x))
+        return (
+            sum(math.prod(boxes.program.extents[a] for a in x) for x in spans) / target.multiplies
+        )
+
+    def loading(body: fx.Graph, shared: Collection[fx.Node] = ()) -> float:
+        tiles = {x: box.tile for x, box in loads.items() if x.graph is body}
+        return sum(copy_clocks(tile.nbytes, tile.width, x in shared) for x, tile in tiles.items())
+
+    bounds = g.ancestors(*(x for loop in loops.values() for x in g.args(loop)[:2]))
+    steps = {x: box for x, box in loads.items() if x.graph in loops and box.tile.rows % _ROWS == 0}
+    found = [
+        Sharing(axis, frozenset(x for x in steps if not follows(boxes.controls(x, steps[x]), axis)))
         for axis in boxes.program.division.workgroup
         if not follows(bounds, axis)
-    }
-    nbytes = Counter({a: sum(loads[x].tile.nbytes for x in found) for a, found in same.items()})
-    along = {x: axis for axis, _ in nbytes.most_common(2)[::-1] for x in same[axis]}
-    axes = [axis for axis in same if axis in along.values()]
-
-    def moved(shape: Mapping[str, int]) -> int:
-        return sum(box.tile.nbytes // shape.get(along.get(x, ""), 1) for x, box in loads.items())
-
-    shapes = [dict(zip(axes, x)) for x in itertools.product(_SIDES, repeat=len(axes))]
-    shapes = [x for x in shapes if 1 < math.prod(x.values()) <= largest]
-    return Sharing(along, tuple(sorted(shapes, key=moved))) if shapes else Sharing({})
+    ]
+    busiest = max(loops, key=lambda body: (multiplying(body), loading(body)))
+    best = min(found, key=lambda x: loading(busiest, x.loads), default=Sharing())
+    pays = loading(busiest, best.loads) <= _SLACK * multiplying(busiest) < loading(busiest)
+    return best if pays else Sharing()

@@ -42,8 +42,9 @@ def emit_function(allocation: Allocation, symbol: str) -> abi.Function:
         ir.resize(ir.pure("gpu.thread_id x", "index"), "i32", signed=False),
         _shared_memory(ir, allocation),
         solution.boxes.near() if target.buffer_flags else frozenset(),
-        Cluster(ir, solution.sharing.axes) if solution.sharing.axes else None,
     )
+    if paired := solution.sharing.axis:
+        group.cluster = Cluster(ir, paired, group.arguments.workgroup("id"))
     number = ir.div(group.thread, WARP_GROUP)
     number = uniform(ir, number) if target.tma and solution.products else number
     consumer = Consumer(group, allocation, WarpGroup(group, number, threads // WARP_GROUP))
@@ -67,7 +68,7 @@ def emit_function(allocation: Allocation, symbol: str) -> abi.Function:
         counter_bytes=consumer.descriptors.start,
         resources={"threads": threads, "shared_bytes": allocation.nbytes},
         resident=allocation.resident,
-        clusters=solution.sharing.shapes,
+        paired=paired,
     )
     return abi.Function(entry, ir.text())
 

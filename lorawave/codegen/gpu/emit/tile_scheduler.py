@@ -50,8 +50,8 @@ class TileScheduler:
         self.number, self.size = (
             self.ir.resize(group.arguments.workgroup(what), "i32") for what in ("id", "count")
         )
-        if cluster := group.cluster:  # Its workgroups take a block of tiles as if that were one.
-            self.number, self.size = cluster.number, cluster.count
+        if cluster := group.cluster:  # Its workgroups take their tiles as if those were one.
+            self.number, self.size = cluster.share(self.number), cluster.share(self.size)
 
     def only_tile(self) -> Numbers:
         """For a grid with one workgroup per tile, which start in order as others end."""
@@ -157,7 +157,7 @@ class TileScheduler:
         ir, arguments = self.ir, self.group.arguments
         counts = {a: ir.resize(arguments.tile_count(a, n), "i32") for a, n in self.tiles.items()}
         if cluster := self.group.cluster:
-            counts |= {axis: cluster.share(axis, counts[axis]) for axis in cluster.shape}
+            counts[cluster.axis] = cluster.share(counts[cluster.axis])
         if iteration is None:
             return counts
         (zero,) = ptx(ir, "shr.u32 %out, %0, 31;", iteration, results=["i32"])
@@ -165,16 +165,19 @@ class TileScheduler:
 
     def _decode(self, number: Value, counts: Numbers) -> Numbers:
         ir, numbers, cluster = self.ir, {}, self.group.cluster
-        shape, place = (cluster.shape, cluster.place) if cluster else ({}, {})
         for n, (axis, count) in enumerate(counts.items()):
             numbers[axis] = number if n + 1 == len(counts) else ir.rem(number, count)
             number = ir.div(number, count)
         if self.grouped:
             across, down = list(counts)[:2]
             flat = ir.add(ir.mul(numbers[down], counts[across]), numbers[across])
-            group = cluster.share(across, _GROUP) if cluster and across in shape else _GROUP
+            group = cluster.share(_GROUP) if cluster and cluster.axis == across else _GROUP
             left = ir.mul(ir.div(flat, ir.mul(counts[down], group)), group)
             width = ir.op("arith.minui", ir.sub(counts[across], left), group)
             within = ir.sub(flat, ir.mul(left, counts[down]))
             numbers |= {across: ir.add(left, ir.rem(within, width)), down: ir.div(within, width)}
-        return numbers | {a: ir.add(ir.mul(numbers[a], shape[a]), place[a]) for a in shape}
+        if cluster:
+            numbers[cluster.axis] = ir.add(
+                ir.mul(numbers[cluster.axis], cluster.size), cluster.rank
+            )
+        return numbers

@@ -14,7 +14,7 @@ import numpy as np
 from lorawave.dsl.errors import Location
 from lorawave.emulators.lanes.values import I64, Fault, Lanes
 
-AGENTS = 512
+AGENTS = 256
 WAVES_PER_WARP_GROUP = 4
 _TICK = 1 << 32
 _ALWAYS = 1 << 61  # what a wave knows of itself

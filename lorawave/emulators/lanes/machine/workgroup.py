@@ -17,11 +17,7 @@ class Launch(NamedTuple):
     bindings: Sequence[int]
     constants: Sequence[int]
     memory: GlobalMemory
-    cluster: tuple[int, int]
-
-    @property
-    def cluster_size(self) -> int:
-        return self.cluster[0] * self.cluster[1]
+    cluster_size: int
 
 
 class Workgroup(NamedTuple):

@@ -1,4 +1,4 @@
-"""A workgroup's place in its cluster, its partners' addresses, and their barrier."""
+"""A cluster's size, its workgroups' addresses, and their barrier."""
 
 from __future__ import annotations
 
@@ -8,28 +8,12 @@ from lorawave.emulators.lanes.machine.shared import WINDOW
 from lorawave.emulators.lanes.machine.team import Team
 from lorawave.emulators.lanes.ptx.syntax import Statement
 from lorawave.emulators.lanes.ptx.table import WORD, Form, instruction
-from lorawave.emulators.lanes.values import Lanes
 
 
-@instruction(r"mov\.(n?clusterid\.x|cluster_n?ctarank|cluster_n?ctaid\.[xy])", since=90)
-def _special(statement: Statement, name: str) -> Form:
-    """The parser's name for a `mov` from a special register."""
-
-    def run(team: Team) -> Lanes:
-        workgroup, launch = team.workgroup, team.workgroup.launch
-        registers = {
-            "clusterid.x": workgroup.number // launch.cluster_size,
-            "nclusterid.x": launch.workgroups // launch.cluster_size,
-            "cluster_ctarank": workgroup.rank,
-            "cluster_nctarank": launch.cluster_size,
-            "cluster_ctaid.x": workgroup.rank % launch.cluster[0],
-            "cluster_ctaid.y": workgroup.rank // launch.cluster[0],
-            "cluster_nctaid.x": launch.cluster[0],
-            "cluster_nctaid.y": launch.cluster[1],
-        }
-        return np.int32(registers[name])
-
-    return Form(run, [], WORD)
+@instruction(r"mov\.cluster_nctarank", since=90)
+def _size(statement: Statement) -> Form:
+    """The parser's name for a `mov` from that special register."""
+    return Form(lambda team: np.int32(team.workgroup.launch.cluster_size), [], WORD)
 
 
 @instruction(r"mapa\.shared::cluster\.u32", since=90)

@@ -39,7 +39,7 @@ class Statement(NamedTuple):
 def parse(text: str) -> tuple[Statement, ...]:
     text = re.sub(r"//.*|\$\{:uid\}|\b_\|", "", text)  # `_|p` discards the first of two results.
     text = _SPIN.sub(r"mbarrier.wait.parity\g<qualifiers> \g<operands>;", text)
-    text = re.sub(r"mov\.u32 (\S+), %(n?cluster[\w.]+)", r"mov.\2 \1", text)  # A special register.
+    text = re.sub(r"mov\.u32 (\S+), %(cluster\w+)", r"mov.\2 \1", text)  # A special register.
     statements = []
     for part in text.split(";"):
         if found := _STATEMENT.fullmatch(part.lstrip("{} \t\n").rstrip()):

@@ -35,10 +35,10 @@ class Descriptor(NamedTuple):
     shape: tuple[int, int]
     itemsize: int
     swizzle: int
-    parted: str | None  # The axis along which a cluster's workgroups each copy some of the rows.
+    parted: bool  # A cluster's workgroups each copy their share of the rows.
 
     @classmethod
-    def of(cls, box: Box, rows: int, parted: str | None = None) -> Descriptor:
+    def of(cls, box: Box, rows: int, parted: bool = False) -> Descriptor:
         tile, others = box.tile, (d for d in reversed(range(len(box.origin))) if d not in box.dims)
         return cls(
             box.memory,
@@ -56,7 +56,7 @@ class Descriptors:
     def __init__(self, group: Workgroup, solution: Solution) -> None:
         self.group = group
         self.of = {
-            node: Descriptor.of(box, box.tile.rows, solution.sharing.loads.get(node))
+            node: Descriptor.of(box, box.tile.rows, node in solution.sharing.loads)
             for node, box in solution.tma_loads.items()
         }
         self.of |= {
@@ -68,9 +68,8 @@ class Descriptors:
         self.start = COUNTER_BYTES * solution.claims
 
     def address(self, descriptor: Descriptor) -> Value:
-        ir, arguments, cluster = self.group.ir, self.group.arguments, self.group.cluster
-        number = ir.resize(cluster.workgroup, "i64") if cluster else arguments.workgroup("id")
-        own = ir.add(arguments.scratch, ir.mul(number, self.nbytes))
+        ir, arguments = self.group.ir, self.group.arguments
+        own = ir.add(arguments.scratch, ir.mul(arguments.workgroup("id"), self.nbytes))
         return ir.add(own, self.start + self.distinct.index(descriptor) * DESCRIPTOR_BYTES)
 
     def build(self, offset: int, warp: Value) -> None:
@@ -97,7 +96,7 @@ def _build(group: Workgroup, descriptor: Descriptor, local: Value, final: Value)
     memory, dims, shape, itemsize, swizzle, parted = descriptor
     sides = [ir.constant(n, "i32") for n in (*shape, *[1] * len(dims[2:]))]
     if group.cluster and parted:
-        sides[1] = group.cluster.share(parted, shape[1])
+        sides[1] = group.cluster.share(shape[1])
     lane = ir.op("arith.andi", group.thread, 31)
 
     def put(field: str, *operands: Operand) -> None:
@@ -145,8 +144,8 @@ def _build(group: Workgroup, descriptor: Descriptor, local: Value, final: Value)
 
 def init_barriers(group: Workgroup, rings: Iterable[Ring], consumer_warps: int) -> None:
     for ring in rings:
-        cluster = group.cluster if ring.partners else None
-        readers = group.ir.mul(cluster.partners(ring.partners), consumer_warps) if cluster else None
+        cluster = group.cluster if ring.shared else None
+        readers = group.ir.mul(cluster.size, consumer_warps) if cluster else None
         for n in range(2 * ring.slots):
             text = "mbarrier.init.shared::cta.b64 [%0+%1], %2;"
             ptx(
@@ -186,9 +185,7 @@ class Slot:
         )
         ptx(self.ir, spin, barrier, parity)
 
-    def fill(
-        self, descriptor: Value, box: Box, origin: Sequence[Value], parted: str | None
-    ) -> None:
+    def fill(self, descriptor: Value, box: Box, origin: Sequence[Value], parted: bool) -> None:
         """The producer's part. `origin` is in the descriptor's order."""
         ir, tile = self.ir, box.tile
         self._wait(self._empty, ir.op("arith.xori", self.parity, 1))
@@ -196,26 +193,25 @@ class Slot:
         # On sm_120, ptxas makes a copy into a cluster's memory a call.
         space = "cta" if self.group.target.ptx >= (8, 6) else "cluster"
 
-        def copy(row: Value, *receivers: Value) -> None:
+        def copy(row: Value, to_both: bool) -> None:
             start = ir.add(self.address, ir.mul(row, tile.width))
             for column in range(0, tile.shape[1], tile.width // tile.itemsize):
                 ptx(
                     ir,
                     f"cp.async.bulk.tensor.{len(origin)}d.shared::{space}.global"
-                    f".mbarrier::complete_tx::bytes{'.multicast::cluster' * len(receivers)}"
-                    f" [%0], [%1, %2], [%3]{', %4' * len(receivers)};",
+                    f".mbarrier::complete_tx::bytes{'.multicast::cluster' * to_both}"
+                    f" [%0], [%1, %2], [%3]{', 3' * to_both};",
                     ir.add(start, column * tile.itemsize * tile.rows),
                     descriptor,
                     [ir.add(origin[0], column), ir.add(origin[1], row), *origin[2:]],
                     self._full,
-                    *receivers,
                 )
 
-        whole = functools.partial(copy, ir.constant(0, "i32"))
+        whole = functools.partial(copy, ir.constant(0, "i32"), False)
         if (cluster := self.group.cluster) and parted:
-            joined = ir.compare("ne", cluster.shape[parted], 1)
-            row = ir.mul(cluster.share(parted, tile.rows), cluster.place[parted])
-            ir.branch(joined, lambda: copy(row, cluster.receivers[parted]), whole)
+            ir.branch(
+                cluster.joined, lambda: copy(ir.mul(cluster.rank, tile.rows // 2), True), whole
+            )
         else:
             whole()
 
@@ -245,8 +241,8 @@ class Slot:
         self._wait(self._full, self.parity)
 
     def release(self, due: Value | None = None) -> None:
-        if (cluster := self.group.cluster) and self.ring.partners:
-            return cluster.arrive(self._empty, self.ring.partners, self.group.thread, due)
+        if (cluster := self.group.cluster) and self.ring.shared:
+            return cluster.arrive(self._empty, self.group.thread, due)
         self._arrive(self._empty, due)
 
     def _arrive(self, barrier: Value, due: Value | None = None) -> None:
