@@ -8,7 +8,6 @@ import os
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -278,12 +277,13 @@ class Kernel:
     ) -> CompiledKernel:
         spec = specialize(call, program.held, alignment_matters=target in targets.GPUS)
         tuned, chooser = self._tuned(program, spec, target, call.sizes)
-        tiles = chooser.tiles(call.sizes, processors(call.device, target))
+        chosen = chooser.choose(call.sizes, processors(call.device, target))
 
         def compiled() -> CompiledKernel:
-            return CompiledKernel(self, tuned, constants, replace(spec, tiles=tiles), target)
+            return CompiledKernel(self, tuned, constants, chosen, target)
 
-        return remember(self._variants, (chooser, *tiles.values()), compiled)
+        key = chooser, *chosen.tiles.values(), *chosen.bounds.values()
+        return remember(self._variants, key, compiled)
 
     def _tuned(
         self, program: Program, spec: Specialization, target: str, sizes: Mapping[str, int]

@@ -1,7 +1,7 @@
 """Chooses the tiles that a kernel leaves to its target, for a call's classes of sizes.
 
 The choice goes into the `Specialization`, and the class does not. So classes that choose alike
-share their code, and that code is right for every size.
+share their code, and that code is right for every size, or for every row that fits its tile.
 """
 
 from __future__ import annotations
@@ -13,10 +13,10 @@ from collections.abc import Mapping
 from lorawave.codegen import targets
 from lorawave.codegen.abi import Specialization
 from lorawave.codegen.cpu import tiles as cpu_tiles
-from lorawave.codegen.gpu.configure import Proposal, proposals
+from lorawave.codegen.gpu.configure import Proposal, proposals, row_tiles
 from lorawave.codegen.gpu.cost import Work
 from lorawave.codegen.nki import tiles as nki_tiles
-from lorawave.codegen.sizes import NARROW, SHORT, length_class, width_class, widths
+from lorawave.codegen.sizes import NARROW, SHORT, length_class, reread, width_class, widths
 from lorawave.codegen.tiling import fixed_tiles, power_of_two, round_up, specialized
 from lorawave.dsl.graph import Program
 
@@ -34,7 +34,8 @@ class Chooser:
         self._program, self._spec, self._target = specialized(program, spec), spec, target
         fixed = fixed_tiles(self._program)
         self._free = [axis for axis in program.division.tile_sizes if axis not in fixed]
-        self._widths = widths(self._program)
+        self._widths, self._fixed = widths(self._program), fixed
+        self._row = reread(self._program, spec) if target in targets.GPUS else None
         self._assumed = {axis: fixed[axis] for axis in program.held}
         if gpu := targets.GPUS.get(target):
             self._work = Work(program, spec, gpu)
@@ -47,15 +48,21 @@ class Chooser:
         self._cheapest = functools.lru_cache(1024)(self._compare)
 
     def choose(self, sizes: Mapping[str, int], processors: int | None = None) -> Specialization:
-        return dataclasses.replace(self._spec, tiles=self.tiles(sizes, processors))
-
-    def tiles(self, sizes: Mapping[str, int], processors: int | None = None) -> dict[str, int]:
         """`sizes` lacks those that are not known. `processors` defaults to the target's."""
+        tiles, bounds = self._tiles(sizes, processors), {}
+        if (row := self._row) and 0 < sizes.get(row, 0) <= (tile := (self._fixed | tiles)[row]):
+            bounds[row] = tile if sizes[row] == tile else 1, tile
+        return dataclasses.replace(self._spec, tiles=tiles, bounds=bounds)
+
+    def _tiles(self, sizes: Mapping[str, int], processors: int | None) -> dict[str, int]:
         if not self._free or self._target not in targets.NAMES:
             return {}
         classes = tuple((axis, width_class(sizes[axis])) for axis in self._widths if axis in sizes)
         gpu = targets.GPUS.get(self._target)
-        if gpu and all(axis in sizes for axis in (*self._widths, *self._lengths)):
+        if gpu and (row := self._row or "") in self._free and row in sizes:
+            size = length_class(max(sizes[row], SHORT // 4))[1]
+            tiles = row_tiles(self._program, self._spec, gpu, row, size)
+        elif gpu and all(axis in sizes for axis in (*self._widths, *self._lengths)):
             ends = tuple(self._ends(axis, sizes[axis]) for axis in self._lengths)
             tiles = self._cheapest(classes, ends, processors or gpu.processors)
         else:

@@ -7,6 +7,9 @@ changes from call to call, so its classes are coarse.
 
 from __future__ import annotations
 
+from collections import Counter
+
+from lorawave.codegen.abi import Specialization
 from lorawave.codegen.tiling import fixed_tiles, power_of_two, round_up
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
@@ -31,6 +34,18 @@ def widths(program: g.Program) -> list[str]:
         if len(axes) > 1 and (name in written or axes not in results):
             found.add(memory.axes[-1])
     return [axis for axis in program.division.tile_sizes if axis in found]
+
+
+def reread(program: g.Program, spec: Specialization) -> str | None:
+    """In a kernel without products: a contiguous axis along which several loops read one memory."""
+    nodes, passes = list(g.walk(program.graph)), Counter[tuple[str, str]]()
+    for axis, *_, body in (g.args(x) for x in nodes if x.target is ops.iterate):
+        reads = (x for x in body.nodes if x.target is ops.read and axis in ops.axes(x))
+        for name in {g.name(x.args[0]) for x in reads}:
+            minor = spec.storage[name].minor
+            passes[axis, name] += minor is not None and program.memories[name].axes[minor] == axis
+    found = (axis for (axis, _), count in passes.items() if count > 1)
+    return None if any(x.target is ops.mma for x in nodes) else next(found, None)
 
 
 def width_class(size: int) -> int:

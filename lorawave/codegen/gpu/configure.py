@@ -110,6 +110,18 @@ def proposals(
     ]
 
 
+def row_tiles(
+    program: g.Program, spec: Specialization, target: GpuTarget, axis: str, size: int
+) -> dict[str, int]:
+    """For a kernel that reads its rows again. Those that registers can hold are then read once."""
+    space = _Space(program, spec, target, {})
+    room = _room(space.shapes, fixed_tiles(program), 2 * _ELEMENTS)
+    tile = size if size <= 2 * room else room
+    across = [x for x in space.by_contiguity() if x != axis][:1]
+    rows = dict.fromkeys(across, max(room // power_of_two(tile), 1))
+    return dict.fromkeys(space.free, 1) | rows | {axis: tile}
+
+
 class _Space:
     """A kernel's possible configurations. `expected` has tiles that are roughly known."""
 
@@ -265,7 +277,7 @@ class _Space:
         multiplied = {a for node in self.products for x in g.args(node) for a in ops.axes(x)}
         tiles = {axis: sizes[0] for axis, sizes in options.items()} | fixed_tiles(self.program)
         found = {}
-        for axis in self._by_contiguity():
+        for axis in self.by_contiguity():
             if axis not in multiplied and (shapes := [x for x in self.shapes if axis in x]):
                 tiles[axis] = min(_room(shapes, tiles, 2 * _ELEMENTS), _UNDECIDED)
                 found[axis] = (tiles[axis], *(n for n in (16, 1) if n < tiles[axis]))
@@ -274,7 +286,7 @@ class _Space:
     def _plain_options(self) -> dict[str, tuple[int, ...]]:
         """Gives the room that fixed tiles leave to the axes that are contiguous in some memory."""
         room = _room(self.shapes, fixed_tiles(self.program), _ELEMENTS)
-        wide = self._by_contiguity()[:2]
+        wide = self.by_contiguity()[:2]
         if len(wide) < 2:
             return dict.fromkeys(wide, (min(room, 2048),))
         first = min(room, 64 if any(order[-1] == wide[1] for order in self._orders()) else 256)
@@ -286,7 +298,7 @@ class _Space:
         orders = [[*m.axes, m.axes[dim]] for m, dim in minors if dim is not None]
         return sorted(orders, key=len, reverse=True)
 
-    def _by_contiguity(self) -> list[str]:
+    def by_contiguity(self) -> list[str]:
         orders = self._orders()
         nearest = [order[-n] for n in range(1, 7) for order in orders if n <= len(order)]
         return [axis for axis in dict.fromkeys([*nearest, *self.free]) if axis in self.free]
@@ -295,7 +307,8 @@ class _Space:
         extents, unit, wave = program.extents, self.target.matrix, self.target.wave
         if not self.matrices:
             largest = max(math.prod(extents[axis] for axis in axes) for axes in self.shapes)
-            counts = [min(max(power_of_two(largest // 8), wave), 256 if largest <= 16384 else 1024)]
+            most = min(max(power_of_two(largest // 32), 256), 1024)
+            counts = [min(max(power_of_two(largest // 8), wave), most)]
         elif self.asynchronous:
             tall = all(extents[r.row or ""] % (2 * unit.rows) == 0 for r in self.matrices)
             counts = [2 * unit.threads] if tall else [unit.threads, 2 * unit.threads]
