@@ -29,10 +29,10 @@ from lorawave.dsl.sizes import operators_held
 from lorawave.dsl.types import Const, MemoryType
 from lorawave.passes.split import SplitDefinition
 from lorawave.runtime import overlap
-from lorawave.runtime.binding import Call, Interface, check_tensor, specialize
+from lorawave.runtime.binding import Call, Interface, check_tensor, specialize, takes_tf32
 from lorawave.runtime.handles import handle_for
 from lorawave.runtime.launch import Launch, target_of
-from lorawave.runtime.private import increment_versions
+from lorawave.runtime.private import increment_versions, matmul_precision
 from lorawave.runtime.signatures import (
     BySignature,
     Fingerprint,
@@ -196,7 +196,7 @@ class Kernel:
         if self._captures is not None:
             self._follow_captures()
         own, tensors = identify(values)
-        facts, at = (own, emulation.target, pinned), addresses(tensors)
+        facts, at = (own, emulation.target, pinned, matmul_precision()), addresses(tensors)
         launch, scalars_of, written_of = self._prepared.get(facts, tensors, at) or (
             self._prepared.find(facts, tensors, functools.partial(self._prepare, values, pinned))
         )
@@ -233,7 +233,8 @@ class Kernel:
         target = pinned.target if pinned else emulated or target_of(call.device)
         if call.writes_nothing:
             return None
-        return Selection(self._variant(program, constants, call, target), call, bool(emulated))
+        compiled = self._variant(program, constants, call, target, pinned)
+        return Selection(compiled, call, bool(emulated))
 
     def _bind(self, values: Sequence[Any]) -> tuple[Program, dict[str, Any], Call]:
         """Checks a call's arguments, and traces the kernel for them."""
@@ -273,9 +274,15 @@ class Kernel:
         return remember(self._programs, key, trace)
 
     def _variant(
-        self, program: Program, constants: dict[str, Any], call: Call, target: str
+        self,
+        program: Program,
+        constants: dict[str, Any],
+        call: Call,
+        target: str,
+        pinned: CompiledKernel | None = None,
     ) -> CompiledKernel:
-        spec = specialize(call, program.held, alignment_matters=target in targets.GPUS)
+        tf32 = pinned._spec.tf32 if pinned else takes_tf32(program, target)
+        spec = specialize(call, program.held, target in targets.GPUS, tf32)
         tuned, chooser = self._tuned(program, spec, target, call.sizes)
         chosen = chooser.choose(call.sizes, processors(call.device, target))
 
@@ -294,7 +301,13 @@ class Kernel:
         def make() -> tuple[Program, Chooser]:
             return (tuned := applied(program, fitting)), Chooser(tuned, spec, target)
 
-        assumed = *spec.sizes.values(), *spec.storage.values(), spec.wide, spec.contiguous
+        assumed = (
+            *spec.sizes.values(),
+            *spec.storage.values(),
+            spec.wide,
+            spec.contiguous,
+            spec.tf32,
+        )
         return remember(self._choosers, (program.graph, target, assumed, *map(id, fitting)), make)
 
     def _fitting(self, program: Program, target: str, sizes: Mapping[str, int]) -> list[Tuning]:

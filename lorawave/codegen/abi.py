@@ -38,7 +38,7 @@ class Specialization:
     """`sizes` are those of the held axes. `wide` and `bounds` are the `Program`'s.
 
     `tiles` are those to try first. Unlike the rest, they make no call wrong, only slower. Without
-    them a back end takes every axis to be long.
+    them a back end takes every axis to be long. With `tf32`, a float32 product may be TF32.
     """
 
     sizes: dict[str, int]
@@ -47,6 +47,7 @@ class Specialization:
     contiguous: bool = False
     tiles: dict[str, int] = field(default_factory=dict)
     bounds: dict[str, tuple[int, int]] = field(default_factory=dict)
+    tf32: bool = False
 
 
 def saved_variants(program: Program, spec: Specialization) -> list[Specialization]:
@@ -59,8 +60,8 @@ def saved_variants(program: Program, spec: Specialization) -> list[Specializatio
     }
     every = tuple(sorted({*_axes(program), *program.scalars}))
     return [
-        Specialization(spec.sizes, usual, spec.wide, contiguous=True),
-        Specialization(spec.sizes, plain, every, contiguous=True),
+        Specialization(spec.sizes, usual, spec.wide, contiguous=True, tf32=spec.tf32),
+        Specialization(spec.sizes, plain, every, contiguous=True, tf32=spec.tf32),
     ]
 
 

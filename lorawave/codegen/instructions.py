@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import torch
 
-from lorawave.dsl.types import FLOAT8, bf16, f16
+from lorawave.dsl.types import FLOAT8, bf16, f16, f32
 
 RoleDigit = tuple[str | None, int, int]
 
@@ -44,6 +44,7 @@ class MatrixInstruction:
     c: OperandLayout
     dtypes: tuple[torch.dtype, ...] = (f16, bf16)
     parts: int = 1  # It is issued as so many instructions, each for a part of a thread's elements.
+    in_pieces: bool = False  # It takes float32 only as `gpu/float32.py` splits it.
 
     def depth_in(self, dtype: torch.dtype) -> int:
         """Float8 operands come from shared memory alone, and are twice as deep."""
@@ -67,6 +68,10 @@ MMA_SYNC_K8 = MatrixInstruction(
     c=OperandLayout(*_NVIDIA_C),
     dtypes=(f16,),
 )  # fmt: skip
+# Any order of k gives the same product if both operands share it. This one matches the result's.
+MMA_SYNC_TF32 = replace(
+    MMA_SYNC_K8, a=OperandLayout(_NVIDIA_A[0], (("row", 2, 8), ("k", 2, 1))), dtypes=(f32,)
+)
 WGMMA = MatrixInstruction(
     "wgmma", 64, 8, 16, 128,
     a=OperandLayout((*_NVIDIA_A[0], _WARPS), _NVIDIA_A[1]),
@@ -90,7 +95,7 @@ def _runs(role: str, groups: int, run: int, *further: RoleDigit) -> OperandLayou
     return OperandLayout(((role, groups, run),), ((role, run, 1), *further))
 
 
-# Any order of k gives the same product if both operands share it. These orders match the results'.
+# These orders of k match the results' too.
 MFMA_16X16X16 = _amd("amdgpu.mfma", 16, 64, _runs("k", 4, 4), _runs("column", 4, 4))
 MFMA_16X16X32 = _amd("amdgpu.mfma", 32, 64, _runs("k", 4, 4, ("k", 2, 16)), _runs("column", 4, 4))
 # The lanes take `b`'s columns in an order that leaves each thread runs of 8 results. So a result

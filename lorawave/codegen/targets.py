@@ -57,6 +57,8 @@ class GpuTarget:
     matrix_loads: bool = False  # Has `ldmatrix`.
     buffer_flags: int = 0  # The last word of a raw buffer's descriptor, if it has those.
     converts_float8: bool = False
+    tf32: bool = False  # Its tensor cores take float32, rounded to 11 bits.
+    splits_float32: bool = False  # Six 16-bit products are quicker than one on the ordinary cores.
     votes: bool = False  # A wave can branch on whether any of its threads meets a condition.
 
     @property

@@ -51,7 +51,12 @@ def poisoned() -> Iterator[None]:
 
 def settings() -> tuple[Any, ...]:
     """What a plan depends on besides its arguments."""
-    return emulation.target, torch.are_deterministic_algorithms_enabled(), _poison
+    return (
+        emulation.target,
+        torch.are_deterministic_algorithms_enabled(),
+        _poison,
+        private.matmul_precision(),
+    )
 
 
 def rehearse(call: Callable[[], Any], backward: bool, checks: bool = False) -> bool:

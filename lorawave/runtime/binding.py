@@ -14,12 +14,14 @@ import torch
 from torch import Tensor
 
 from lorawave.codegen.abi import ALIGNMENT, NEAR_BYTES, Specialization, Storage
+from lorawave.codegen.gpu.float32 import can_round
+from lorawave.codegen.targets import GPUS
 from lorawave.dsl.errors import ArgumentError
 from lorawave.dsl.graph import MOST_NUMBERED, SMALL, Blocks, Program
 from lorawave.dsl.sized import LARGEST, Rule, size_of, sources, spelled
 from lorawave.dsl.types import DTYPE_NAMES, DTYPES, MemoryType, i64, show_axes, wrap
 from lorawave.runtime import neuron
-from lorawave.runtime.private import holds_its_values
+from lorawave.runtime.private import holds_its_values, matmul_precision
 
 
 class Call(NamedTuple):
@@ -192,7 +194,14 @@ def storage(tensor: Tensor, alignment_matters: bool) -> Storage:
     return Storage(unit[0], 0 not in shape and common % ALIGNMENT == 0, far)
 
 
-def specialize(call: Call, held: tuple[str, ...], alignment_matters: bool) -> Specialization:
+def takes_tf32(program: Program, target: str) -> bool:
+    """Whether torch now allows TF32, and that changes this kernel's code."""
+    return matmul_precision() == "tf32" and target in GPUS and can_round(program, GPUS[target])
+
+
+def specialize(
+    call: Call, held: tuple[str, ...], alignment_matters: bool, tf32: bool = False
+) -> Specialization:
     """The most that code for this call may assume."""
     integers = [
         *call.sizes.items(),
@@ -202,6 +211,7 @@ def specialize(call: Call, held: tuple[str, ...], alignment_matters: bool) -> Sp
         sizes={axis: call.sizes[axis] for axis in held},
         storage={name: storage(tensor, alignment_matters) for name, tensor in call.tensors.items()},
         wide=tuple(sorted({name for name, value in integers if abs(value) >= SMALL})),
+        tf32=tf32,
     )
 
 

@@ -70,6 +70,11 @@ keep_busy: Callable[[int], Any] = _find(  # The current stream, for about so man
     "torch.cuda:_sleep", lambda cycles: torch.zeros(1, device="cuda").expand(256 * cycles).sum()
 )
 
+_precision = _find(
+    "torch._C:_get_fp32_precision_getter", lambda *_: torch.backends.cuda.matmul.fp32_precision
+)
+matmul_precision: Callable[[], str] = functools.partial(_precision, "cuda", "matmul")
+
 
 def _exchange_device(index: int) -> int:
     previous = torch.cuda.current_device()

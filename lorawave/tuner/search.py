@@ -20,7 +20,7 @@ from lorawave.compiled import CompiledKernel, emulation
 from lorawave.dsl.constraints import is_count
 from lorawave.dsl.errors import ArgumentError, KernelError, ResourceError, TargetError
 from lorawave.runtime import tuning
-from lorawave.runtime.binding import specialize
+from lorawave.runtime.binding import specialize, takes_tf32
 from lorawave.runtime.launch import target_of
 from lorawave.runtime.progress import hidden
 from lorawave.tuner.sandbox import Sandbox
@@ -98,7 +98,9 @@ class Search:
     def _climb(self, limit: int) -> Choice:
         """Moves to the best neighbour until none is better."""
         program = self.kernel._with_tunings(self.program, self.target, self.call.sizes)
-        spec = specialize(self.call, program.held, self.target in targets.GPUS)
+        spec = specialize(
+            self.call, program.held, self.target in targets.GPUS, takes_tf32(program, self.target)
+        )
         neighbourhood = Neighbourhood(program, spec, self.target, self.call.sizes)
         best, centre = Choice(), neighbourhood.start()
         while True:

@@ -11,6 +11,7 @@ from lorawave.codegen import targets
 from lorawave.codegen.abi import Specialization
 from lorawave.codegen.chooser import Chooser
 from lorawave.codegen.gpu.configure import configurations
+from lorawave.codegen.gpu.float32 import multipliers
 from lorawave.codegen.tiling import specialized
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
@@ -120,4 +121,5 @@ class Neighbourhood:
         if isinstance(self.target, targets.CpuTarget):
             return True
         program = applied(self.program, [choice.tuning(Tuning(self.program.name))])
-        return next(configurations(program, self.spec, self.target)).spare >= -_SPILL
+        target = multipliers(program, self.spec, self.target)[0]
+        return next(configurations(program, self.spec, target)).spare >= -_SPILL

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import itertools
 
 from lorawave.codegen import abi
-from lorawave.codegen.gpu import pipeline
+from lorawave.codegen.gpu import float32, pipeline
 from lorawave.codegen.gpu.allocate import Allocation
 from lorawave.codegen.gpu.analysis.ordering import ordered_memories
 from lorawave.codegen.gpu.analysis.tma_copies import TmaUse
@@ -37,14 +39,29 @@ def generate(
 def first_that_fits(
     program: Program, spec: abi.Specialization, target: GpuTarget
 ) -> tuple[Allocation, dict[str, object]]:
+    """Float32 products that have no room on tensor cores go to the ordinary ones."""
+    for faster in float32.multipliers(program, spec, target)[:-1]:
+        with contextlib.suppress(ResourceError):
+            return _fitted(program, spec, faster)
+        program = dataclasses.replace(program, tiles={})
+    return _fitted(program, spec, target)
+
+
+def _fitted(
+    program: Program, spec: abi.Specialization, target: GpuTarget
+) -> tuple[Allocation, dict[str, object]]:
     """Prefers a configuration with room to copy one step ahead."""
     cramped, errors, ordered = [], [], ordered_memories(program)
     uses = list(TmaUse) if target.tma else [TmaUse.OPERANDS]
     # `ldmatrix` transposes for free. A transposed copy may take more shared memory.
     transposing = [False] if target.matrix_loads else [True, False]
+    # A slot is free again as soon as its tile is split, and the pieces are a stage of their own.
+    wants_two = program.division.stages != 1 and not target.matrix.in_pieces
     for configuration in configurations(program, spec, target):
         graphs: dict[str, object] = {}
         schedule, finish = pipeline.passes(configuration, spec, target)
+        if target.matrix.in_pieces:
+            finish.append(float32.splitter(target, configuration.threads))
         finish = [fast_paths, *finish] if target.votes else finish
         lowered = lower(configuration.program, graphs, schedule, finish)
         configuration = configuration._replace(program=lowered)
@@ -57,7 +74,7 @@ def first_that_fits(
                 break
             if allocation.nbytes > target.shared_bytes:
                 errors.append(_no_room(lowered, target, allocation.nbytes))
-            elif allocation.stages == 1 and (configuration.program.division.stages != 1):
+            elif allocation.stages == 1 and wants_two:
                 cramped.append((allocation, graphs))
             else:
                 return allocation, graphs

@@ -23,6 +23,7 @@ from lorawave.codegen.gpu.analysis.products import (
     sources,
 )
 from lorawave.codegen.gpu.float8 import SHORT_SUM, float8_products
+from lorawave.codegen.gpu.float32 import multipliers
 from lorawave.codegen.instructions import MatrixInstruction
 from lorawave.codegen.sizes import GRANULE, NARROW, fitted, widths
 from lorawave.codegen.targets import GpuTarget
@@ -30,7 +31,7 @@ from lorawave.codegen.tiling import fixed_tiles, power_of_two, round_up, with_ti
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.constraints import WaveConstraint
-from lorawave.dsl.types import Axes
+from lorawave.dsl.types import Axes, f32
 
 MARGIN = 24  # Registers that resident operands leave for masks and biases.
 _CROWDED = 16
@@ -96,6 +97,7 @@ def proposals(
     program: g.Program, spec: Specialization, target: GpuTarget, narrow: Mapping[str, int]
 ) -> list[Proposal]:
     """The best tiles for these narrow widths and long lengths, then others for `cost` to judge."""
+    target = multipliers(program, spec, target)[0]
     space = _Space(program, spec, target, {a: fitted(_UNDECIDED, n) for a, n in narrow.items()})
     options = {
         axis: tuple(dict.fromkeys(fitted(x, narrow[axis]) if axis in narrow else x for x in tiles))
@@ -246,6 +248,7 @@ class _Space:
         asynchronous, tiled = self.asynchronous, self.program.division.tiled
         # Along a length the operands lie transposed, and work on steps so deep would spill.
         deepest = dict.fromkeys(widths(self.program), (256,))
+        deep = self.thin and asynchronous and not self.target.matrix.in_pieces
         for role in ("k", "column", "row"):
             for node, found in self.products.items():
                 axis = getattr(found, role)
@@ -255,7 +258,7 @@ class _Space:
                     options[axis] = (SHORT_SUM, 64, 32)
                 elif is_float8(node) and role == "column" and axis not in tiled:
                     options[axis] = (192, 128, 64, 32)  # The registers hold two sums.
-                elif self.thin and asynchronous and axis in tiled and role != "column":
+                elif deep and axis in tiled and role != "column":
                     options[axis] = (*deepest.get(axis, ()), 128, 64, 32)
                 elif role == "k":
                     options[axis] = (64, 32)
@@ -354,11 +357,17 @@ def _accumulators(
         fresh = {x: a for x, a in here.items() if g.is_elementwise(a) and a.graph is body}
         fresh = {x: a for x, a in fresh.items() if not follows_product(a)}
         # Threads that its rows leave over would only hold copies.
-        rows = {x: program.extents.get(products[x].row or "", threads) for x in fresh}
-        holders = {x: min(threads, max(n // unit.rows, 1) * unit.threads) for x, n in rows.items()}
+        rows = {x: program.extents.get(products[x].row or "", threads) for x in here}
+        busy = {x: min(threads, max(n // unit.rows, 1) * unit.threads) for x, n in rows.items()}
+        holders = {x: busy[x] for x in fresh}
         tiles = {x for a in fresh.values() for x in sources(a) if x.target is ops.read}
         live = max(len({*fresh.values(), *tiles}) - 1, 1)
         operands += [live * share(a, holders[x]) for x, a in fresh.items()]
+        for x in (x for x, a in here.items() if unit.in_pieces and ops.dtype(a) == f32):
+            # An operand's pieces, and beside those of the first the product's own sum.
+            a, b, summing = here[x], products[x].b, g.literal(g.args(x)[2]) is None
+            operands.append(3 * share(a, busy[x]) // 2 * (a.graph is body) + share(x) * summing)
+            operands.append(2 * share(b) * (b.graph is body))
         separate = [x for x in here if g.args(x)[2] not in here]
         separate += [x for x in here if is_float8(x) and products[x].k not in program.held]
         # A result that waits for others, and is not carried, takes the registers that they leave.

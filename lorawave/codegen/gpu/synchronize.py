@@ -45,6 +45,7 @@ class _Synchronizer:
         self.last_use = {load: allocation.last_use(load) for load in solution.slotted}
         self.awaited: list[fx.Node] = []  # Loads that are named, and not yet acquired.
         self.in_flight: dict[fx.Node, list[fx.Node]] = {}  # With the loads to release after each.
+        self.continued = {x: y for x in solution.products if (y := self.continuation(x))}
         self.loaded: list[range] = []  # Since the last barrier, as is `stored`.
         self.stored: list[range] = []
         self.ping_pong = (
@@ -163,8 +164,21 @@ class _Synchronizer:
         roles = self.solution.products[product].roles
         return list(zip((roles.a, roles.b), self.solution.operands[product]))
 
+    def continuation(self, product: fx.Node) -> fx.Node | None:
+        """The product that alone takes this one's result, and adds to it in the same shape."""
+        found, (user, *others) = self.solution.products, list(product.users) or [product]
+        if others or user not in found or product in g.args(user)[:2]:
+            return None
+        first, second = (
+            (x.is_asynchronous, x.c, x.roles.depth) for x in (found[product], found[user])
+        )
+        return user if first == second else None
+
+    def is_passed_on(self, product: fx.Node) -> bool:
+        return self.continued.get(product) in self.in_flight
+
     def prepare_operands(self, product: fx.Node) -> None:
-        self.use(product.all_input_nodes)
+        self.use(x for x in product.all_input_nodes if x not in self.continued)
         self.load([(x, form) for x, form in self.operands(product) if isinstance(form, Tile)])
 
     def issue(self, product: fx.Node) -> None:
@@ -181,7 +195,8 @@ class _Synchronizer:
             if value in self.in_flight:
                 flying = tuple(self.in_flight)
                 done = flying[: flying.index(value) + 1]
-                self.emit(gpu.wait, done, len(flying) - len(done))
+                results = tuple(x for x in done if not self.is_passed_on(x))
+                self.emit(gpu.wait, results, len(flying) - len(done))
                 for load in [x for product in done for x in self.in_flight.pop(product)]:
                     self.emit(gpu.release, load)
 

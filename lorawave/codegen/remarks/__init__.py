@@ -36,7 +36,10 @@ def remarks(
         found += accesses.remarks(plan.indexing.ranges, spec, aligned=False)
     else:
         allocation = gpu.first_that_fits(program, spec, target)[0]
-        lowered, found = allocation.solution.program, [*on_gpu.remarks(allocation, resources)]
+        lowered, found = (
+            allocation.solution.program,
+            [*on_gpu.remarks(program, allocation, resources)],
+        )
         detail = f", of {resources['threads']} threads"
         if allocation.solution.tma_loads:
             detail += f". It is persistent, and TMA fills {allocation.stages} stages"

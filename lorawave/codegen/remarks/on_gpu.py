@@ -21,7 +21,9 @@ _SMALLER = "Use smaller tiles, through kernel.tuned or a constraint on a long he
 _REGISTERS, _REGISTER_FILE = 255, 65536  # NVIDIA's, for a thread and for a workgroup.
 
 
-def remarks(allocation: Allocation, resources: Mapping[str, int]) -> Iterator[Remark]:
+def remarks(
+    traced: g.Program, allocation: Allocation, resources: Mapping[str, int]
+) -> Iterator[Remark]:
     solution = allocation.solution
     copied = {g.args(x)[0] for x in solution.nodes if x.target is copy_async}
     copied |= {*solution.tma_loads, *solution.tma_stores}
@@ -33,8 +35,10 @@ def remarks(allocation: Allocation, resources: Mapping[str, int]) -> Iterator[Re
     yield from accesses.remarks(solution.boxes.ranges, solution.spec, True, copied)
     yield from _tensor_cores(solution)
     yield from _tma(solution) if solution.target.tma else _prefetching(solution)
-    yield from _stages(allocation)
-    yield from _idle_products(solution)
+    yield from _promoted(traced, solution)
+    if not solution.target.matrix.in_pieces:
+        yield from _stages(allocation)
+        yield from _idle_products(solution)
     yield from _conversions(solution)
     yield from _spills(solution, resources)
 
@@ -58,17 +62,23 @@ def _tensor_cores(solution: Solution) -> Iterator[Remark]:
                 f"the tiles {tiles} are no multiples of {unit.rows}, {unit.columns} and "
                 f"{roles.depth}, and were not padded. Choose such tiles, small enough to fit."
             )
-        elif narrow := _widened(solution, node):
-            name = DTYPE_NAMES[ops.dtype(narrow)]
-            what = memory(narrow) if narrow.target is ops.read else "an operand"
-            why = (
-                f"{what} is {name}, but the product is in f32, because a value of another dtype "
-                "promotes an operand, such as an f32 scale. Scale the result instead, or cast both "
-                f"operands with lw.cast(x, lw.{name})."
-            )
         else:
-            why = "the operands are f32. If their precision allows, use bf16 or f16."
+            why = (
+                _widened(solution, node)
+                or "the operands are f32. If their precision allows, use bf16 or f16."
+            )
         yield g.location(node), f"No tensor cores: {why}"
+
+
+def _promoted(traced: g.Program, solution: Solution) -> Iterator[Remark]:
+    quick = {g.location(x) for x, product in solution.products.items() if product.instruction}
+    for node in g.walk(traced.graph):
+        if (
+            node.target is ops.mma
+            and g.location(node) in quick
+            and (why := _widened(solution, node))
+        ):
+            yield g.location(node), f"Slow product: {why}"
 
 
 def _origins(solution: Solution, value: fx.Node) -> list[fx.Node]:
@@ -81,10 +91,19 @@ def _origins(solution: Solution, value: fx.Node) -> list[fx.Node]:
     return [g.args(x)[0] if x.target is copy_async else x for x in found]
 
 
-def _widened(solution: Solution, product: fx.Node) -> fx.Node | None:
-    """A 16-bit tile that an operand of this f32 product is computed from."""
-    origins = (x for operand in g.args(product)[:2] for x in _origins(solution, operand))
-    return next((x for x in origins if ops.dtype(x) in (bf16, f16)), None)
+def _widened(solution: Solution, product: fx.Node) -> str | None:
+    """Advice for an f32 product with an operand that is computed from a 16-bit tile."""
+    operands = (x for x in g.args(product)[:2] if ops.dtype(x) == f32)
+    origins = (x for operand in operands for x in _origins(solution, operand))
+    if (narrow := next((x for x in origins if ops.dtype(x) in (bf16, f16)), None)) is None:
+        return None
+    name = DTYPE_NAMES[ops.dtype(narrow)]
+    what = memory(narrow) if narrow.target is ops.read else "an operand"
+    return (
+        f"{what} is {name}, but the product is in f32, because a value of another dtype "
+        "promotes an operand, such as an f32 scale. Scale the result instead, or cast both "
+        f"operands with lw.cast(x, lw.{name})."
+    )
 
 
 def _operand_reads(solution: Solution, instruction: bool) -> list[fx.Node]:

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 
 from lorawave.codegen.gpu.analysis.layout import Layout
 from lorawave.codegen.gpu.analysis.products import Product
-from lorawave.codegen.gpu.emit.shared import SharedTile, Window
+from lorawave.codegen.gpu.emit.shared import SharedTile, Window, packed
 from lorawave.codegen.gpu.emit.workgroup import Fragment, Workgroup
+from lorawave.codegen.gpu.vendors.nvidia import ptx
 from lorawave.codegen.mlir.ir import Value
 from lorawave.dsl import ops
 from lorawave.dsl.types import Axes, f32
@@ -53,10 +54,12 @@ def by_waves(group: Workgroup, product: Product, a: Operand, b: Operand, acc: Fr
         left, right = _part(a, product.a, window, False), _part(b, product.b, window, True)
         for n, block in enumerate(blocks):
             words = [
-                elements.words([x.at(moved(block | depth, by)) for by in each])
+                packed(elements, [x.at(moved(block | depth, by)) for by in each], x.dtype)
                 for x, each in ((left, in_a), (right, in_b))
             ]
             totals[n] = group.vendor.multiply(unit, left.dtype, words[0], words[1], totals[n])
+    if unit.in_pieces:  # Or ptxas keeps a piece in registers for the next product, and spills.
+        ptx(group.ir, "bar.warp.sync -1;")
     found = {
         tuple(moved(block, by).values()): x
         for block, values in zip(blocks, totals)

@@ -13,7 +13,7 @@ import torch
 from lorawave.codegen.gpu.vendors.base import GLOBAL, Vendor, size_of
 from lorawave.codegen.instructions import MatrixInstruction
 from lorawave.codegen.mlir.ir import Ir, Value
-from lorawave.dsl.types import DTYPE_NAMES, FLOAT8, f8e5m2, f16
+from lorawave.dsl.types import DTYPE_NAMES, FLOAT8, f8e5m2, f16, f32
 
 _CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "f32": "f"}
 
@@ -263,6 +263,12 @@ class Nvidia(Vendor):
         acc: list[Value],
     ) -> list[Value]:
         name, shape = TYPE_NAMES[dtype], f"m{unit.rows}n{unit.columns}k{unit.depth}"
+        if dtype == f32:  # The instruction itself would truncate them.
+            name, rounded = (
+                "tf32",
+                functools.partial(self._function, "cvt.rna.tf32.f32", kind="i32"),
+            )
+            a, b = list(map(rounded, a)), list(map(rounded, b))
         text = f"{unit.name}.aligned.{shape}.row.col.f32.{name}.{name}.f32 %out, %0, %1, %out;"
         text = text if b[1:] else text.replace("%1", "{%1}")  # Even one register is a list.
         return ptx(self.ir, text, a, b, results=acc)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import numpy as np
 
 from lorawave.emulators.lanes.machine.team import Team
-from lorawave.emulators.lanes.values import F32, F64, Fault, Lanes
+from lorawave.emulators.lanes.values import F32, F64, I64, Fault, Lanes
 
 Table = Callable[[Lanes, Lanes], tuple[Lanes, Lanes]]
 
@@ -45,16 +45,24 @@ class Fragment:
         return flat.take(self._places, 1).reshape(-1, self.elements)
 
 
+def truncated(total: Lanes) -> Lanes:
+    """As NVIDIA's tensor cores end a float64 sum: towards zero, after 24 bits."""
+    return (total.view(I64) & -1 << 29).view(F64).astype(F32, order="C")
+
+
 class MatrixInstruction:
     """A product within each wave. Unless given, B's table is that of A transposed."""
 
-    def __init__(self, a: Fragment, d: Fragment, b: Fragment | None = None) -> None:
-        self.a, self.b, self.d = a, b or a.transposed(), d
+    def __init__(
+        self, a: Fragment, d: Fragment, b: Fragment | None = None, truncates: bool = False
+    ) -> None:
+        self.a, self.b, self.d, self.truncates = a, b or a.transposed(), d, truncates
 
     def __call__(self, team: Team, a: Lanes, b: Lanes, c: Lanes) -> Lanes:
         team.require_whole_waves("matrix instruction")
         product = self.a.assemble(team.gather(a)) @ self.b.assemble(team.gather(b))
-        return team.scatter((self.d.distribute(product) + team.gather(c)).astype(F32))
+        total = self.d.distribute(product) + team.gather(c)
+        return team.scatter(truncated(total) if self.truncates else total.astype(F32))
 
 
 def _mfma(size: int, elements: int) -> MatrixInstruction:
@@ -109,6 +117,13 @@ MMA_M16N8 = {
         a=nvidia_rows(1, k),
         b=Fragment(32, k // 4, lambda lane, e: (e // 2 * 8 + lane % 4 * 2 + e % 2, lane // 4)),
         d=nvidia_rows(1, 8),
+        truncates=True,
     )
     for k in (8, 16)
 }
+MMA_TF32 = MatrixInstruction(
+    a=Fragment(32, 4, lambda lane, e: (e % 2 * 8 + lane // 4, e // 2 * 4 + lane % 4)),
+    d=nvidia_rows(1, 8),
+    b=Fragment(32, 2, lambda lane, e: (e * 4 + lane % 4, lane // 4)),
+    truncates=True,
+)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lorawave.emulators.lanes.machine.matrix import MMA_M16N8, nvidia_rows
+from lorawave.emulators.lanes.machine.matrix import MMA_M16N8, MMA_TF32, nvidia_rows, truncated
 from lorawave.emulators.lanes.machine.shared import Access, swizzle
 from lorawave.emulators.lanes.machine.team import Team
 from lorawave.emulators.lanes.ptx.syntax import Statement
@@ -85,6 +85,17 @@ def _mma(statement: Statement, depth: str, kind: str) -> Form:
     return Form(run, [Slot(I32, k // 4), Slot(I32, k // 8), Slot(F32, 4)], Slot(F32, 4))
 
 
+@instruction(r"mma\.sync\.aligned\.m16n8k8\.row\.col\.f32\.tf32\.tf32\.f32", since=80)
+def _mma_tf32(statement: Statement) -> Form:
+    """It ignores an operand's low 13 bits."""
+
+    def run(team: Team, *operands: Sequence[Lanes]) -> Lanes:
+        a, b, c = (stack(team.size, registers) for registers in operands)
+        return MMA_TF32(team, *((x & -1 << 13).view(F32) for x in (a, b)), c).T
+
+    return Form(run, [Slot(I32, 4), Slot(I32, 2), Slot(F32, 4)], Slot(F32, 4))
+
+
 @functools.lru_cache(maxsize=1024)
 def _chunk_addresses(descriptor: int, size: int, transposed: bool) -> Lanes:
     """Where an operand of `size` (M or N) by 32 bytes (K) lies, in the ISA's canonical layouts.
@@ -159,7 +170,7 @@ def _wgmma(statement: Statement, columns: str, *kinds: str) -> Form:
         result = nvidia_rows(4, n).distribute(scale_a * scale_b * left @ right.T)
         if keep:
             result += stack(team.size, old)
-        return result.T.astype(F32, order="C")
+        return truncated(result.T)
 
     a_slot, options = (Slot(I32, 4), 3) if in_registers else (Slot(I64), 2 if narrow else 4)
     inputs = [a_slot, Slot(I64), ANY, *[WORD] * options]

@@ -100,6 +100,16 @@ def _convert_pair(statement: Statement, to: str) -> Form:
     return Form(run, [FLOAT, FLOAT], WORD, pure=True)
 
 
+@instruction(r"cvt\.rna\.tf32\.f32", since=80)
+def _to_tf32(statement: Statement) -> Form:
+    """Ties go away from zero."""
+
+    def run(x: Lanes) -> Lanes:
+        return np.where(np.isnan(x), 0x7FFFE000, x.view(I32) + 0x1000 & -1 << 13).astype(I32)[()]
+
+    return Form(run, [FLOAT], WORD, pure=True)
+
+
 @instruction(r"cvt\.rn\.satfinite\.(e4m3|e5m2)x2\.f32", since=90)
 def _to_float8(statement: Statement, to: str) -> Form:
     """An infinity saturates too, and every NaN gives the canonical one."""
