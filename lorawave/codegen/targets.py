@@ -152,7 +152,7 @@ _ROWS = (
     replace(_LIKE_SM_80, name="sm_80_a100", code="sm_80", shared_bytes=163 * KIB),
     replace(
         _SM_80, name="sm_90a", ptx=(8, 5), shared_bytes=227 * KIB, accumulators=208,
-        matrix=matrix.WGMMA, tma=True, starts_early=True, converts_float8=True,
+        matrix=matrix.WGMMA, tma=True, multicast=True, starts_early=True, converts_float8=True,
         processors=132, multiplies=2048,
     ),
     replace(

@@ -17,7 +17,6 @@ from lorawave.dsl import ops
 from lorawave.dsl.types import union
 
 _ROWS = 16  # Each half of a tile must have whole groups of 8.
-_SLACK = 1.1  # Loads that take so much of the products' time still keep up with them.
 
 
 class Sharing(NamedTuple):
@@ -57,5 +56,5 @@ def sharing(boxes: Boxes, loads: Mapping[fx.Node, Box], target: GpuTarget) -> Sh
     ]
     busiest = max(loops, key=lambda body: (multiplying(body), loading(body)))
     best = min(found, key=lambda x: loading(busiest, x.loads), default=Sharing())
-    pays = loading(busiest, best.loads) <= _SLACK * multiplying(busiest) < loading(busiest)
+    pays = loading(busiest, best.loads) <= multiplying(busiest) < loading(busiest)
     return best if pays else Sharing()
