@@ -117,8 +117,8 @@ def row_tiles(
 ) -> dict[str, int]:
     """For a kernel that reads its rows again. Those that registers can hold are then read once."""
     space = _Space(program, spec, target, {})
-    room = _room(space.shapes, fixed_tiles(program), 2 * _ELEMENTS)
-    tile = size if size <= 2 * room else room
+    room = _room(space.shapes, fixed_tiles(program), _ELEMENTS)
+    tile = size if size <= 4 * room else room
     across = [x for x in space.by_contiguity() if x != axis][:1]
     rows = dict.fromkeys(across, max(room // power_of_two(tile), 1))
     return dict.fromkeys(space.free, 1) | rows | {axis: tile}
@@ -310,7 +310,8 @@ class _Space:
         extents, unit, wave = program.extents, self.target.matrix, self.target.wave
         if not self.matrices:
             largest = max(math.prod(extents[axis] for axis in axes) for axes in self.shapes)
-            most = min(max(power_of_two(largest // 32), 256), 1024)
+            # Whole rows are loaded once and at once, so more of them should wait side by side.
+            most = min(max(power_of_two(largest // 32), 128 if program.bounds else 256), 1024)
             counts = [min(max(power_of_two(largest // 8), wave), most)]
         elif self.asynchronous:
             tall = all(extents[r.row or ""] % (2 * unit.rows) == 0 for r in self.matrices)

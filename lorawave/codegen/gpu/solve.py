@@ -88,16 +88,30 @@ class Solution:
         self.sharing = sharing(self.boxes, {} if alone else self.tma_loads, target)
         self.resident = self._resident(spare)
         self.pinned = self._pinned() if target.matrix_loads else {}
-        accessed = {
-            ops.dtype(g.args(x)[0]) for x in self.nodes if x.target in (ops.read, *ops.STORES)
-        }
-        self.run = ALIGNMENT // min([4, *(max(x.itemsize, 2) for x in accessed - {i1})])
+        self.run = self._run()
         self._settle()
         self._request(program.graph)
         self.exchanged = self._exchanged() if self.tma_loads else {}
         self.slotted = {x: box.tile for x, box in self.tma_loads.items()} | self.exchanged
         by_tma = self.tma_loads and use is TmaUse.ALL
         self.tma_stores = tma_stores(self.boxes, self.at, ordered) if by_tma else {}
+
+    def _run(self) -> int:
+        """The neighbours that a thread holds: a vector's, unless shifting them would cost more.
+
+        That is so where a kernel sums over several memories whose rows are not aligned.
+        """
+        accesses = [x for x in self.nodes if x.target in (ops.read, *ops.STORES)]
+        accessed = {ops.dtype(g.args(x)[0]) for x in accesses} - {i1}
+        odd = defaultdict[str, list[Axes]](list)
+        for memory in {g.args(x)[0] for x in accesses if x.target is ops.read}:
+            minor, aligned, _ = self.spec.storage[g.name(memory)]
+            if minor is not None and not aligned:
+                odd[ops.axes(memory)[minor]].append(ops.axes(memory))
+        sums = not self.products and any(x.target is ops.reduce for x in self.nodes)
+        if sums and any(len(x) > 1 and max(map(len, x)) > 1 for x in odd.values()):
+            return 1
+        return ALIGNMENT // min([4, *(max(x.itemsize, 2) for x in accessed)])
 
     def _resident(self, spare: int) -> set[fx.Node]:
         """A wave's own rows of an operand that a loop never changes, as far as registers last."""
