@@ -71,5 +71,5 @@ def test_block_sparse_attention_reads_only_its_list_and_by_tma():
         found = script["sparse_attention"](q, k, v, visible)
     assert (found - exact).abs().max() <= 2 * (plain - exact).abs().max()
     (remark,) = launched[0].remarks  # Each optimisation that is given up would add one.
-    assert "TMA fills" in remark and "claim their tiles" in remark
+    assert "TMA fills" in remark and "Data decide" in remark
     assert "ping_pong_wait" in launched[0].stages["synchronize"]

@@ -18,6 +18,8 @@ ALIGNMENT = 16
 NEAR_BYTES = 1 << 31
 WORKER_BYTES = 4 << 20  # The scratch memory that the runtime gives each CPU worker.
 COUNTER_BYTES = 128  # What follows a counter in a GPU's scratch memory must be aligned to this.
+# Added to that memory's address, it says not to use the counter. LLVM folds any bit below 16.
+NO_COUNTER = 64
 
 
 class Storage(NamedTuple):
@@ -111,6 +113,7 @@ class Entry:
     resources: dict[str, int] = field(default_factory=dict)
     resident: int = 1  # Workgroups that share a processor.
     paired: str | None = None  # Neighbours along this axis can share their loads.
+    uneven: bool = False  # Whether its tiles differ in their work.
 
     def workgroups(self, sizes: Mapping[str, int]) -> int:
         return math.prod(self._tiles(axis, sizes) for axis in self.grid)

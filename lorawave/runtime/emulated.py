@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from lorawave.codegen import targets
-from lorawave.codegen.abi import Entry
+from lorawave.codegen.abi import NO_COUNTER, Entry
 from lorawave.codegen.tiling import with_tiles
 from lorawave.dsl.errors import EmulationError
 from lorawave.dsl.graph import Program
@@ -54,6 +54,8 @@ class LaneLauncher:
         count = grid(self.entry, call, self.target.max_workgroups, _PROCESSORS)
         cluster = self.entry.cluster(call.sizes, count)
         pack = Slots(self.entry, call).pack
+        # As on a stream other than the default one, which takes tiles in both ways.
+        unused = NO_COUNTER * bool(self.entry.counter_bytes and not self.entry.uneven)
 
         def launch(
             tensors: Sequence[torch.Tensor], at: Sequence[int], scalars: Sequence[Any]
@@ -68,7 +70,7 @@ class LaneLauncher:
             ]
             slots = pack(at, scalars)
             constants = struct.unpack(f"<{len(slots) // 4}I", slots)
-            self.program.launch(count, [scratch.data_ptr()], constants, regions, cluster)
+            self.program.launch(count, [scratch.data_ptr() + unused], constants, regions, cluster)
             if counter.any():
                 raise EmulationError("the kernel does not leave its counter of tiles at 0")
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from lorawave.codegen import targets
-from lorawave.codegen.abi import COUNTER_BYTES, Entry
+from lorawave.codegen.abi import COUNTER_BYTES, NO_COUNTER, Entry
 from lorawave.runtime.artifact import Artifact
 from lorawave.runtime.binding import Call
 from lorawave.runtime.launch import Launch, Slots, driver, grid, multiprocessors, target_of
@@ -83,7 +83,11 @@ class GpuLauncher:
         parameters, extra = _extra(layout.size, slots.fixed, _END_OF_EXTRA[self.target.driver])
         fill = functools.partial(layout.pack_into, parameters, 0)
         in_order = _in_order.setdefault(index, threading.Lock())
-        room, skipped = entry.room(count), COUNTER_BYTES - entry.counter_bytes
+        room, unused = entry.room(count), NO_COUNTER * bool(entry.counter_bytes)
+        claims = unused and entry.workgroups(call.sizes) > count
+        # The default stream keeps its counters at 0. Zeroing another pays if tiles are uneven.
+        skipped, zeroes = COUNTER_BYTES - entry.counter_bytes, claims and entry.uneven
+        skipped += 0 if claims else unused
 
         def launch(
             tensors: Sequence[torch.Tensor], at: Sequence[int], scalars: Sequence[Any]
@@ -91,7 +95,7 @@ class GpuLauncher:
             stream, scratch = current_stream(index), 0
             if not (usual := not stream and room <= _KEPT_BYTES) and room:
                 owned = torch.empty(room, dtype=torch.uint8, device=device)
-                scratch = (owned.zero_() if entry.counter_bytes else owned).data_ptr()
+                scratch = owned.zero_().data_ptr() if zeroes else owned.data_ptr() + unused
             with in_order:
                 if usual and room:  # A kernel without a counter leaves that of the others at zero.
                     scratch = next(_kept.get(index) or _kept_scratch(device)) + skipped

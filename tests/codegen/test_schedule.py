@@ -1,5 +1,7 @@
 """The order of tiles and of stores, on Hopper's persistent grid above all."""
 
+import re
+
 import pytest
 import torch
 from conftest import Place, places
@@ -8,6 +10,7 @@ from tensors import assert_equal, poisoned, whole
 
 import lorawave as lw
 from lorawave import jit, ops
+from lorawave.codegen.abi import NO_COUNTER
 from lorawave.codegen.gpu.emit import function
 
 B, M, N, K = lw.symbols("B M N K")
@@ -102,7 +105,7 @@ def test_a_split_loop_does_not_hide_which_tiles_are_long(monkeypatch, tmp_path, 
 
     def note(group, solution):
         program = solution.program
-        found[program.name] = program.uneven, program.grows, solution.claims
+        found[program.name] = program.uneven, program.grows, solution.irregular
         raise Seen
 
     def lower(kernel, values):
@@ -120,6 +123,14 @@ def test_a_split_loop_does_not_hide_which_tiles_are_long(monkeypatch, tmp_path, 
         jit.interceptor.reset(token)
     by_queries = dict.fromkeys(["attention", "attention_dq"], ("M", True, packed))
     assert found.items() >= (by_queries | {"attention_dkv": ("N", False, packed)}).items()
+
+
+def test_the_flag_for_a_launch_without_a_counter_outlives_llvm():
+    """The emulator runs the code from before LLVM, which knows the scratch memory's alignment."""
+    a, b = torch.empty(2, 64, 64, dtype=lw.bf16), torch.empty(16, 64, dtype=lw.bf16)
+    ptx = lw.compile(triangular, a, b, torch.empty(2, 64, 16), True, target="sm_90a").stages["asm"]
+    masks = set(map(int, re.findall(r"and\.b64\s+%\w+, %\w+, (-?\d+);", ptx)))
+    assert NO_COUNTER in masks and any(x < 0 and not x & NO_COUNTER for x in masks)
 
 
 @lw.kernel(CONSTRAINTS)

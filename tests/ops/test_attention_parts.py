@@ -121,7 +121,7 @@ def test_one_gradient_in_parts(place, short_loops, trained):
     assert_matches(call, inputs, place, frozen=tuple(set(inputs) - {trained}))
 
 
-@full
+@pytest.mark.full
 @pytest.mark.parametrize(("size", "value_size"), [(192, 192), (192, 128)])
 def test_the_sums_of_wide_heads_are_found_apart(place, short_loops, size, value_size):
     def call(library, **x):

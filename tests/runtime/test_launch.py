@@ -87,21 +87,34 @@ def device(monkeypatch):
     return state
 
 
-@pytest.mark.parametrize("counter", [0, 128])
-def test_only_launches_on_the_default_stream_share_their_scratch(device, counter):
+@pytest.mark.parametrize(
+    ("counter", "uneven", "size", "unused"),
+    [
+        (0, True, 100, (0, 0)),
+        (128, True, 100, (0, 0)),
+        (128, False, 100, (0, 1)),
+        (128, True, 16, (1, 1)),
+    ],
+)
+def test_only_launches_on_the_default_stream_share_their_scratch(
+    device, counter, uneven, size, unused
+):
+    """`unused` is whether the counter is, on that stream and on another."""
     a = torch.zeros(100)
     slots = Slot("address", "a"), Slot("scalar", "by"), Slot("size", "M")
-    entry = Entry("k", Specialization({}, {}, ()), slots, {"M": 8}, 32, True, 128, counter)
+    entry = Entry(
+        "k", Specialization({}, {}, ()), slots, {"M": 8}, 32, True, 128, counter, uneven=uneven
+    )
     launcher = gpu.GpuLauncher(SimpleNamespace(code={"k": b""}, target="sm_90a"), entry)
-    launch = launcher.prepare(Call({"a": a}, {"by": 0}, {"M": 100}, a.device, ["a"]))
+    launch = launcher.prepare(Call({"a": a}, {"by": 0}, {"M": size}, a.device, ["a"]))
     for device.stream in (0, 7, 7, 0, 0):
         launch((), [a.data_ptr()], [-3])
-    kept, first, second = (x.data_ptr() for x in device.allocated)
+    kept, first, second = (x.data_ptr() + 64 * unused[x.dim() == 1] for x in device.allocated)
     kept += 128 - counter  # No other kernel's scratch lies over a counter.
-    assert not any(x[..., :counter].any() for x in device.allocated)
+    assert [x[..., :counter].any() for x in device.allocated] == [0, unused[1], unused[1]]
     other = kept + device.allocated[0].stride(0)
     assert device.launches == [
-        (2, stream, scratch, a.data_ptr(), -3, 100)
+        (2, stream, scratch, a.data_ptr(), -3, size)
         for stream, scratch in [(0, kept), (7, first), (7, second), (0, other), (0, kept)]
     ]
     assert min(x.nbytes for x in device.allocated) == counter + 2 * 128

@@ -81,12 +81,12 @@ class Solution:
         self.tma_loads = tma_loads(self.boxes, use) if fed else {}
         self.foreseen = {x for load in self.tma_loads.items() for x in self.boxes.controls(*load)}
         self.posted = [x for x in self.nodes if x in self.foreseen and x.target is ops.reduce]
-        self.dynamic = bool(self.tma_loads and (program.irregular or self.posted))
-        # IREE's runtime, which runs saved files, keeps no counter at 0. There tiles go in turn.
-        self.claims = self.dynamic and not spec.contiguous
-        alone = self.dynamic or program.uneven
+        self.irregular = bool(program.irregular or self.posted)
+        alone = self.irregular or program.uneven
         self.sharing = sharing(self.boxes, {} if alone else self.tma_loads, target)
-        self.resident = self._resident(spare)
+        # IREE's runtime, which runs saved files, keeps no counter at 0. There tiles go in turn.
+        self.claims = bool(self.tma_loads) and not (spec.contiguous or self.sharing.axis)
+        self.resident, self.spare = self._resident(spare)
         self.pinned = self._pinned() if target.matrix_loads else {}
         self.run = self._run()
         self._settle()
@@ -113,8 +113,8 @@ class Solution:
             return 1
         return ALIGNMENT // min([4, *(max(x.itemsize, 2) for x in accessed)])
 
-    def _resident(self, spare: int) -> set[fx.Node]:
-        """A wave's own rows of an operand that a loop never changes, as far as registers last."""
+    def _resident(self, spare: int) -> tuple[set[fx.Node], int]:
+        """A wave's own rows of operands that a loop never changes, and the registers they leave."""
         found, loops = set(), self.boxes.loops.values()
         rows = (sum(len(ops.axes(x)) == 1 for x in g.args(loop)[2]) for loop in loops)
         spare -= 2 * max(rows, default=0)  # A thread has two elements of each carried row.
@@ -130,7 +130,7 @@ class Solution:
             ):
                 found.add(a)
                 spare -= cost
-        return found
+        return found, spare
 
     def _pinned(self) -> dict[fx.Node, Layout]:
         """Work on reads that makes a product's rows, and has other users too, is done only once."""

@@ -43,7 +43,7 @@ def remarks(
         detail = f", of {resources['threads']} threads"
         if allocation.solution.tma_loads:
             detail += f". It is persistent, and TMA fills {allocation.stages} stages"
-            detail += ". Workgroups claim their tiles" * allocation.solution.claims
+            detail += ". Data decide the work of a tile" * allocation.solution.irregular
         if (shared := allocation.solution.sharing).axis:
             names = ", ".join(sorted({accesses.memory(x) for x in shared.loads}))
             detail += (

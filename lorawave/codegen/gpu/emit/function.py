@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from lorawave.codegen import abi
 from lorawave.codegen.gpu.allocate import Allocation
+from lorawave.codegen.gpu.configure import MARGIN
 from lorawave.codegen.gpu.emit.consumer import Consumer
 from lorawave.codegen.gpu.emit.hopper import persistent, tma
 from lorawave.codegen.gpu.emit.hopper.cluster import Cluster
@@ -22,7 +23,7 @@ _VENDORS = {"cuda": Nvidia, "hip": Amd}
 # By the number of consumers: each of the producer's threads' registers, and of theirs. They add up
 # to what the launch gives all threads alike.
 _REGISTERS = {2: (24, 240), 4: (32, 112)}
-_FORESEEING = {**_REGISTERS, 2: (40, 232)}  # For a producer that holds bounds from memory.
+_FORESEEING = {**_REGISTERS, 2: (40, 232)}  # For a producer that holds many bounds of loops.
 _RESIDENT = {1: (24, 232)}  # With two workgroups to a processor.
 
 
@@ -69,6 +70,7 @@ def emit_function(allocation: Allocation, symbol: str) -> abi.Function:
         resources={"threads": threads, "shared_bytes": allocation.nbytes},
         resident=allocation.resident,
         paired=paired,
+        uneven=solution.irregular or bool(program.uneven),
     )
     return abi.Function(entry, ir.text())
 
@@ -95,6 +97,8 @@ def _specialize(producer: Producer, consumer: Consumer, scheduler: TileScheduler
     threads, allocation = consumer.solution.threads, consumer.allocation
     solution, descriptors, wave = consumer.solution, consumer.descriptors, group.target.wave
     warp = uniform(ir, ir.div(group.thread, wave))
+    feeds = ir.compare("eq", warp, threads // wave)
+    first = scheduler.claim(ir.constant(0, "i32"), feeds)  # It arrives during the set-up.
     descriptors.build(allocation.descriptor_offset, warp)
     with ir.when(ir.compare("eq", group.thread, threads)):
         rings = dict.fromkeys([*allocation.rings.values(), allocation.tile_queue])
@@ -105,16 +109,17 @@ def _specialize(producer: Producer, consumer: Consumer, scheduler: TileScheduler
     assert isinstance(group.vendor, Nvidia)
     group.vendor.consumers = threads
 
-    shares = _FORESEEING if solution.dynamic and not solution.crowded else _REGISTERS
+    lends = solution.program.uneven and solution.spare >= MARGIN
+    shares = _FORESEEING if lends or (solution.irregular and not solution.crowded) else _REGISTERS
     shares = _RESIDENT if allocation.resident > 1 else shares
 
     def produce() -> None:
         if warps.count in shares:
             ptx(ir, "setmaxnreg.dec.sync.aligned.u32 %0;", shares[warps.count][0])
-        with ir.when(ir.compare("eq", warp, threads // wave)):
+        with ir.when(feeds):
             descriptors.acquire(solution.tma_loads)
             _wait_for_predecessor(ir)
-            persistent.produce(producer, scheduler)
+            persistent.produce(producer, scheduler, first)
 
     def consume() -> None:
         if warps.count in shares:

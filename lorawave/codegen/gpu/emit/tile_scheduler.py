@@ -1,27 +1,24 @@
 """The order in which a grid's workgroups take tiles.
 
-If a loop's length depends on a workgroup axis, as under a causal mask, the long tiles go first. A
-persistent workgroup then takes a long tile and a short one in turn, so that all have equal work:
-six tiles pair as 6 + 1, 5 + 2 and 4 + 3, and five as 5 alone, 4 + 1 and 3 + 2. That would leave
-some idle for a whole pair at the end, so the last pairs are broken up, sorted by length, and dealt
-out forwards and backwards in turn.
+If a loop's length depends on a workgroup axis, as under a causal mask, each line of tiles along it
+starts with its longest. Otherwise tiles go in groups of a few columns, which keeps a product's
+operands in the L2 cache.
 
-Otherwise tiles go in groups of a few columns, which keeps a product's operands in the L2 cache.
-
-If data decide the work, no share can be fixed. The schedule is then *dynamic*: after its first tile
-a workgroup claims each next one from a counter, at the start of the scratch memory. There is one
-claim for every tile, and the last one wraps the counter to 0, which the next launch needs.
+A persistent workgroup *claims* each tile from a counter, so one that has long tiles takes fewer,
+and one that must wait for another stream's kernel takes none. Every workgroup's last claim fails,
+and the last of all wraps the counter to 0, which the next launch needs. In a launch without a
+counter, workgroups take tiles in turn: if these are uneven, forwards and backwards.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
-from typing import NamedTuple
 
+from lorawave.codegen.abi import NO_COUNTER
 from lorawave.codegen.gpu.emit.workgroup import Workgroup
 from lorawave.codegen.gpu.solve import Solution
-from lorawave.codegen.gpu.vendors.nvidia import ptx, uniform
+from lorawave.codegen.gpu.vendors.nvidia import ptx
 from lorawave.codegen.mlir.ir import Value
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
@@ -29,19 +26,13 @@ from lorawave.dsl import ops
 Numbers = dict[str, Value]  # A tile's number along each workgroup axis.
 
 _GROUP = 8
-_SORTED_ROUNDS = 3  # A dynamic schedule ends with so many tiles for each workgroup, longest first.
-
-
-class _Pairs(NamedTuple):
-    per_line: Value  # A line is the tiles along the uneven axis.
-    rounds: Value  # In which every workgroup takes a pair.
-    broken: Value  # The pairs that those rounds leave.
+_SORTED_ROUNDS = 3  # The last lines are sorted by length together: so many tiles for a workgroup.
 
 
 class TileScheduler:
     def __init__(self, group: Workgroup, solution: Solution) -> None:
         self.group, self.ir, program = group, group.ir, solution.program
-        self.dynamic, self.claims = solution.dynamic, solution.claims
+        self.claims = solution.claims
         self.tiles = {axis: program.tiles[axis] for axis in program.division.workgroup}
         self.uneven, self.grows = program.uneven, program.grows
         multiplies = any(node.target is ops.mma for node in g.walk(program.graph))
@@ -58,34 +49,8 @@ class TileScheduler:
         at_once = self.ir.constant(2 * self.group.target.processors, "i32")
         return self._in_order(self.number, self._counts(), at_once)
 
-    def iterations(self) -> Value:
-        """How many times this workgroup of a persistent grid asks for a tile."""
-        ir, counts = self.ir, self._counts()
-        if not self.uneven:
-            return self._ceil(ir.sub(self._product(counts.values()), self.number), self.size)
-        pairs = self._pairs(counts)
-        return ir.add(ir.mul(pairs.rounds, 2), self._ceil(ir.mul(pairs.broken, 2), self.size))
-
-    def tile(self, iteration: Value) -> tuple[Numbers, Value | None]:
-        """The tile for one of the `iterations`, and whether there is one, if that is in doubt."""
-        ir, counts = self.ir, self._counts(iteration)
-        if not (axis := self.uneven):
-            return self._decode(ir.add(ir.mul(iteration, self.size), self.number), counts), None
-        pairs, count = self._pairs(counts), counts.pop(axis)
-        pair, second, exists = self._pair(iteration, pairs)
-        # The lines with broken pairs are interleaved, so that pairs come in order of length.
-        lines = self._ceil(pairs.broken, pairs.per_line)
-        interleaved = ir.compare("ult", pair, ir.mul(lines, pairs.per_line))
-        divisor = ir.select(interleaved, lines, pairs.per_line)
-        quotient, remainder = ir.div(pair, divisor), ir.rem(pair, divisor)
-        near = ir.select(interleaved, quotient, remainder)
-        place = ir.select(second, ir.sub(near, ir.rem(count, 2)), self._mirrored(near, count))
-        numbers = self._decode(ir.select(interleaved, remainder, quotient), counts)
-        numbers[axis] = place if self.grows else self._mirrored(place, count)
-        return numbers, ir.select(ir.compare("slt", place, 0), 0, exists)
-
-    def claimed_tile(self, number: Value) -> tuple[Numbers, Value]:
-        """The tile with this place in a dynamic schedule, or else the last, and which it is."""
+    def tile(self, number: Value) -> tuple[Numbers, Value]:
+        """The tile with this place in a persistent grid's order, or else the last, and which."""
         ir, counts = self.ir, self._counts(number)
         total = self._product(counts.values())
         exists = ir.compare("ult", number, total)
@@ -106,42 +71,21 @@ class TileScheduler:
         numbers, place = self._decode(line, counts), ir.select(late, quotient, remainder)
         return numbers | {axis: self._mirrored(place, count) if self.grows else place}
 
-    def claim(self, number: Value, wanted: Value) -> Value:
-        """For a whole warp: the place of the tile to take after this one."""
-        ir = self.ir
+    def claim(self, iteration: Value, wanted: Value) -> Value:
+        """The place of the workgroup's tile for this iteration, in the first lane of a warp."""
+        ir, scratch, seat = self.ir, self.group.arguments.scratch, self.number
+        if self.uneven:
+            odd = ir.compare("ne", ir.rem(iteration, 2), 0)
+            seat = ir.select(odd, self._mirrored(seat, self.size), seat)
+        in_turn = ir.add(ir.mul(iteration, self.size), seat)
         if not self.claims:
-            return ir.add(number, self.size)
-        first = ir.compare("eq", ir.op("arith.andi", self.group.thread, 31), 0)
-        (earlier,) = ptx(
-            ir,
-            "@%0 atom.relaxed.gpu.global.inc.u32 %out, [%1], %2;",
-            ir.op("arith.andi", first, wanted),
-            self.group.arguments.scratch,
-            ir.add(self._product(self._counts(number).values()), -1),
-            results=[ir.constant(0, "i32")],
-        )
-        return ir.add(uniform(ir, earlier), self.size)
-
-    def _pair(self, iteration: Value, pairs: _Pairs) -> tuple[Value, Value, Value]:
-        """A pair's number, whether to take its short tile, and whether it exists."""
-        ir, broken = self.ir, pairs.broken
-        late, odd = (
-            ir.sub(iteration, ir.mul(pairs.rounds, 2)),
-            ir.compare("ne", ir.rem(iteration, 2), 0),
-        )
-        seat = ir.select(odd, self._mirrored(self.number, self.size), self.number)
-        rank, early = ir.add(ir.mul(late, self.size), seat), ir.compare("slt", late, 0)
-        short = ir.compare("sge", rank, broken)
-        whole = ir.add(broken, ir.add(ir.mul(ir.div(iteration, 2), self.size), self.number))
-        part = ir.select(short, self._mirrored(rank, ir.mul(broken, 2)), rank)
-        exists = ir.compare("slt", rank, ir.mul(broken, 2))
-        return ir.select(early, whole, part), ir.select(early, odd, short), exists
-
-    def _pairs(self, counts: Numbers) -> _Pairs:
-        ir, per_line = self.ir, self.ir.div(self.ir.add(counts[self.uneven or ""], 1), 2)
-        total = self._product(per_line if a == self.uneven else n for a, n in counts.items())
-        rounds = ir.op("arith.maxsi", ir.add(ir.div(total, self.size), -1), 0)
-        return _Pairs(per_line, rounds, ir.sub(total, ir.mul(rounds, self.size)))
+            return in_turn
+        leads = ir.compare("eq", ir.op("arith.andi", self.group.thread, 31), 0)
+        counts = ir.compare("eq", ir.op("arith.andi", scratch, NO_COUNTER), 0)
+        claims = ir.add(self._product(self._counts(in_turn).values()), self.size)
+        text = "@%0 atom.relaxed.gpu.global.inc.u32 %out, [%1], %2;"
+        asks = ir.op("arith.andi", ir.op("arith.andi", leads, counts), wanted)
+        return ptx(ir, text, asks, scratch, ir.add(claims, -1), results=[in_turn])[0]
 
     def _product(self, counts: Iterable[Value]) -> Value:
         return functools.reduce(self.ir.mul, counts, self.ir.constant(1, "i32"))
@@ -152,15 +96,15 @@ class TileScheduler:
     def _mirrored(self, number: Value, count: Value) -> Value:
         return self.ir.sub(self.ir.add(count, -1), number)
 
-    def _counts(self, iteration: Value | None = None) -> Numbers:
-        """With `iteration` they seem to depend on it, so that no registers hold work done ahead."""
+    def _counts(self, number: Value | None = None) -> Numbers:
+        """With a `number` they seem to depend on it, so that no registers hold work done ahead."""
         ir, arguments = self.ir, self.group.arguments
         counts = {a: ir.resize(arguments.tile_count(a, n), "i32") for a, n in self.tiles.items()}
         if cluster := self.group.cluster:
             counts[cluster.axis] = cluster.share(counts[cluster.axis])
-        if iteration is None:
+        if number is None:
             return counts
-        (zero,) = ptx(ir, "shr.u32 %out, %0, 31;", iteration, results=["i32"])
+        (zero,) = ptx(ir, "shr.u32 %out, %0, 31;", number, results=["i32"])
         return {axis: ir.add(count, zero) for axis, count in counts.items()}
 
     def _decode(self, number: Value, counts: Numbers) -> Numbers:

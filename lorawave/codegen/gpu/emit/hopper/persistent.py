@@ -14,65 +14,46 @@ from lorawave.codegen.gpu.emit.emitter import Emitter, Facts
 from lorawave.codegen.gpu.emit.hopper.producer import Producer
 from lorawave.codegen.gpu.emit.hopper.tma import Slot
 from lorawave.codegen.gpu.emit.tile_scheduler import TileScheduler
-from lorawave.codegen.gpu.vendors.nvidia import ptx
+from lorawave.codegen.gpu.vendors.nvidia import ptx, uniform
 from lorawave.codegen.mlir.ir import Ir, Value, register_type
 from lorawave.dsl import ops
 
 
-def produce(producer: Producer, scheduler: TileScheduler) -> None:
+def produce(producer: Producer, scheduler: TileScheduler, first: Value) -> None:
     """For a whole warp. One of its threads starts the copies."""
     ir = scheduler.ir
 
-    def elected() -> Value:
-        return ptx(ir, "elect.sync _|%out, -1;", results=["i1"])[0]
-
-    def feed(
-        iteration: Value, tile: Any, exists: Value | None, posted: list[Value], counts: list[Value]
-    ) -> list[Value]:
-        words = [tile[axis] for axis in scheduler.tiles]
-        words += [] if exists is None else [ir.resize(exists, "i32", signed=False)]
-        _slot(producer, iteration).post([*words, *(x for y in posted for x in _words(ir, y))])
-        return _work(producer, tile.__getitem__, exists, counts)
-
-    def fixed_share(iteration: Value, counts: list[Value]) -> list[Value]:
-        return feed(iteration, *scheduler.tile(iteration), [], counts)
-
-    def claimed(state: list[Value]) -> tuple[Value, list[Value]]:
+    def step(state: list[Value]) -> tuple[Value, list[Value]]:
         number, iteration, *counts = state
-        tile, exists = scheduler.claimed_tile(number)
+        tile, exists = scheduler.tile(number)
         posted = producer.foresee(tile.__getitem__)
-        counts = ir.branch(
-            elected(), lambda: feed(iteration, tile, exists, posted, counts), lambda: counts
-        )
-        return exists, [scheduler.claim(number, exists), ir.add(iteration, 1), *counts]
 
-    if scheduler.dynamic:
-        ir.repeat([scheduler.number, ir.constant(0, "i32"), *_zeros(producer)], claimed)
-    else:
-        with ir.when(elected()):
-            ir.loop(0, scheduler.iterations(), 1, _zeros(producer), fixed_share)
+        def feed() -> list[Value]:
+            words = [*(tile[axis] for axis in scheduler.tiles), ir.resize(exists, "i32", False)]
+            _slot(producer, iteration).post([*words, *(x for y in posted for x in _words(ir, y))])
+            return _work(producer, tile.__getitem__, exists, counts)
+
+        (elected,) = ptx(ir, "elect.sync _|%out, -1;", results=["i1"])
+        fed = ir.branch(elected, feed, lambda: counts)
+        following = ir.add(iteration, 1)
+        return exists, [uniform(ir, scheduler.claim(following, exists)), following, *fed]
+
+    ir.repeat([uniform(ir, first), *_zeros(producer)], step)
 
 
 def consume(consumer: Emitter, scheduler: TileScheduler) -> None:
     ir, axes = scheduler.ir, list(scheduler.tiles)
 
-    def step(iteration: Value, counts: list[Value]) -> tuple[Any, list[Value]]:
+    def step(state: list[Value]) -> tuple[Value, list[Value]]:
+        iteration, *counts = state
         slot = _slot(consumer, iteration)
         slot.acquire()
-        in_doubt = scheduler.uneven or scheduler.dynamic
-        exists = ir.compare("ne", slot.word(len(axes)), 0) if in_doubt else None
+        exists = ir.compare("ne", slot.word(len(axes)), 0)
         counts = _work(consumer, _posted(consumer, axes, slot.word), exists, counts)
         slot.release()
-        return exists, counts
+        return exists, [ir.add(iteration, 1), *counts]
 
-    def until_none(state: list[Value]) -> tuple[Value, list[Value]]:
-        exists, counts = step(state[0], state[1:])
-        return exists, [ir.add(state[0], 1), *counts]
-
-    if scheduler.dynamic:
-        ir.repeat([ir.constant(0, "i32"), *_zeros(consumer)], until_none)
-    else:
-        ir.loop(0, scheduler.iterations(), 1, _zeros(consumer), lambda *state: step(*state)[1])
+    ir.repeat(_zeros(consumer), step)
 
 
 def _words(ir: Ir, value: Value) -> list[Value]:
@@ -99,12 +80,11 @@ def _slot(emitter: Emitter, iteration: Value) -> Slot:
     return Slot(emitter.group, ring, emitter.ir.rem(iteration, 2 * ring.slots))
 
 
-def _work(emitter: Emitter, facts: Facts, exists: Value | None, counts: list[Value]) -> list[Value]:
-    if exists is None:
-        return emitter.work(facts, counts)
+def _work(emitter: Emitter, facts: Facts, exists: Value, counts: list[Value]) -> list[Value]:
     times = emitter.ir.resize(exists, "i32", signed=False)
     return emitter.ir.loop(0, times, 1, counts, lambda _, now: emitter.work(facts, now))
 
 
 def _zeros(emitter: Emitter) -> list[Value]:
-    return [emitter.ir.constant(0, "i32")] * len(emitter.distinct_counters)
+    """The counts of the queue and of the rings."""
+    return [emitter.ir.constant(0, "i32")] * (1 + len(emitter.distinct_counters))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from torch import fx
 
-from lorawave.codegen.abi import COUNTER_BYTES
+from lorawave.codegen.abi import COUNTER_BYTES, NO_COUNTER
 from lorawave.codegen.gpu.allocate import DESCRIPTOR_BYTES, DESCRIPTOR_WARPS, Ring
 from lorawave.codegen.gpu.analysis.boxes import Box
 from lorawave.codegen.gpu.emit.workgroup import Workgroup
@@ -69,7 +69,8 @@ class Descriptors:
 
     def address(self, descriptor: Descriptor) -> Value:
         ir, arguments = self.group.ir, self.group.arguments
-        own = ir.add(arguments.scratch, ir.mul(arguments.workgroup("id"), self.nbytes))
+        scratch = ir.op("arith.andi", arguments.scratch, ~NO_COUNTER if self.start else -1)
+        own = ir.add(scratch, ir.mul(arguments.workgroup("id"), self.nbytes))
         return ir.add(own, self.start + self.distinct.index(descriptor) * DESCRIPTOR_BYTES)
 
     def build(self, offset: int, warp: Value) -> None:
