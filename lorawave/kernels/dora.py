@@ -4,17 +4,19 @@ The norm comes from the factors: |W|² + 2 s B·(W Aᵀ) + s² B·(B A Aᵀ). As
 for the gradients.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import lorawave as lw
 from lorawave.dsl.values import Value
 from lorawave.kernels.activation import Hidden
 from lorawave.kernels.dropout import Mask, masked
-from lorawave.kernels.linear import K, N, P, R, T, present, ranks
+from lorawave.kernels.linear import K, N, P, R, T, present, ranks, sums
 from lorawave.kernels.slabs import S, slab_sum
 from lorawave.kernels.tuning import shipped
 
-TOKENS = 32  # In a tile of `dora_backward`.
+G = lw.symbols("G")  # groups of tokens
+TOKENS = 128  # In each of those.
 
 
 @lw.kernel(
@@ -75,7 +77,10 @@ class Behind(NamedTuple):
 
 
 @shipped
-@lw.kernel([lw.WorkgroupConstraint(K), lw.WorkgroupConstraint(T, TOKENS)])
+@lw.kernel(
+    [lw.WorkgroupConstraint(K), lw.WorkgroupConstraint(G, 1), lw.TilingConstraint(T)],
+    sizes={G: (T + TOKENS - 1) // TOKENS},
+)
 def dora_backward(
     hidden: Hidden,
     dh: lw.Memory[T, K],
@@ -84,14 +89,21 @@ def dora_backward(
     gate: Behind | None = None,
 ) -> None:
     """`activate_backward`, and on through the gains. A layer alone has the identity after it."""
-    (again, *grads), terms = hidden.backward(dh), []
+    layers, group = present(up, gate), lw.tile_index(G)
     inputs = (hidden.up, hidden.up_gain), (hidden.gate, hidden.gate_gain)
-    for each, grad, (total, gain) in zip(present(up, gate), grads, inputs):
-        terms.append((grad * lw.read(total) * lw.read(each.inverse), each.partial))
-        lw.write(grad * lw.read(gain), each.gained)
-        if each.added is not None:
-            lw.write(grad * (lw.read(gain) - 1), each.added)
-    if h is not None:
-        lw.write(again, h)
-    for tile, partial in terms:
-        lw.atomic_add(lw.sum(tile, T), partial, {S: lw.tile_index(T) % S})
+
+    def step(accs: Sequence[Value]) -> list[Value]:
+        again, *grads = hidden.backward(dh)
+        accs = [acc + grad * lw.read(x) for acc, grad, (x, _) in zip(accs, grads, inputs)]
+        for each, grad, (_, gain) in zip(layers, grads, inputs):
+            lw.write(grad * lw.read(gain), each.gained)
+            if each.added is not None:
+                lw.write(grad * (lw.read(gain) - 1), each.added)
+        if h is not None:
+            lw.write(again, h)
+        return accs
+
+    starts = [lw.Register[T, K](0.0)] * len(layers)  # A sum in each step would be far slower.
+    terms = sums(T, starts, step, start=group * TOKENS, stop=(group + 1) * TOKENS)
+    for each, tile in zip(layers, terms):
+        lw.atomic_add(lw.sum(tile * lw.read(each.inverse), T), each.partial, {S: group % S})

@@ -1,7 +1,4 @@
-"""RMSNorm and LayerNorm of rows that a tile holds whole. The backward pass measures them again.
-
-Every read comes before the first sum, whose barrier it could not be moved above.
-"""
+"""RMSNorm and LayerNorm of rows that a tile holds whole. The backward pass measures them again."""
 
 from typing import NamedTuple
 
@@ -22,18 +19,21 @@ class Rule(NamedTuple):
     def centre(self, rows: Value) -> Value:
         return rows - lw.sum(rows, K) / K if self.centred else rows
 
-    def standard(self, x: Value) -> tuple[Value, Value]:
+    def standard(self, x: lw.Memory) -> tuple[Value, Value]:
         """The rows at unit size, and the factor that took them there."""
-        rows = self.centre(lw.cast(x, lw.f32))
+        rows = self.centre(lw.cast(lw.read(x), lw.f32))
         factor = lw.rsqrt(lw.sum(rows * rows, K) / K + self.eps)
         return rows * factor, factor
 
     def gain(self) -> Value:
         return lw.cast(lw.read(self.weight), lw.f32) + self.offset
 
+    def affine(self, unit: Value) -> Value:
+        return _plus(unit * self.gain(), self.bias)
 
-def _reads(*memories: lw.Memory | None) -> list[Value]:
-    return [lw.read(x) for x in memories if x is not None]
+
+def _plus(value: Value, term: lw.Memory | None) -> Value:
+    return value if term is None else value + lw.read(term)
 
 
 @shipped
@@ -42,8 +42,7 @@ def normalize(
     x: lw.Memory[T, K], rule: Rule, z: lw.Memory[T, K], residual: lw.Memory[T, K] | None
 ) -> None:
     """z = norm(x) + residual."""
-    rows, gain, added = lw.read(x), rule.gain(), _reads(rule.bias, residual)
-    lw.write(sum(added, rule.standard(rows)[0] * gain), z)
+    lw.write(_plus(rule.affine(rule.standard(x)[0]), residual), z)
 
 
 @shipped
@@ -58,11 +57,13 @@ def normalize_backward(
     terms: lw.Memory[T, K] | None,
 ) -> None:
     """dx = the gradient through the norm + passed. The weight's is the sum of `terms` over rows."""
-    rows, grad, added, gain = lw.read(x), lw.read(dz), _reads(passed), rule.gain()
-    (unit, factor), scaled = rule.standard(rows), grad * gain
+    added = None if passed is None else lw.read(passed)  # Later, it would wait for two barriers.
+    grad, gain = lw.cast(lw.read(dz), lw.f32), rule.gain()
+    (unit, factor), scaled = rule.standard(x), grad * gain
     along = lw.sum(scaled * unit, K) / K
-    lw.write(sum(added, (rule.centre(scaled) - unit * along) * factor), dx)
+    found = (rule.centre(scaled) - unit * along) * factor
+    lw.write(found if added is None else found + added, dx)
     if z is not None:
-        lw.write(sum(_reads(rule.bias), unit * gain), z)
+        lw.write(rule.affine(unit), z)
     if terms is not None:
         lw.write(grad * unit, terms)
