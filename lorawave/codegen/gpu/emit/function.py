@@ -98,9 +98,12 @@ def _specialize(producer: Producer, consumer: Consumer, scheduler: TileScheduler
     solution, descriptors, wave = consumer.solution, consumer.descriptors, group.target.wave
     warp = uniform(ir, ir.div(group.thread, wave))
     feeds = ir.compare("eq", warp, threads // wave)
-    first = scheduler.claim(ir.constant(0, "i32"), feeds)  # It arrives during the set-up.
+    # Different warps find the first tile, build the descriptors and set up the barriers, at once.
+    zero = ir.constant(0, "i32")
+    none = [zero] * len(scheduler.tiles) + [feeds]
+    first = ir.branch(feeds, lambda: persistent.next_tile(scheduler, zero, feeds), lambda: none)
     descriptors.build(allocation.descriptor_offset, warp)
-    with ir.when(ir.compare("eq", group.thread, threads)):
+    with ir.when(ir.compare("eq", group.thread, threads + wave)):
         rings = dict.fromkeys([*allocation.rings.values(), allocation.tile_queue])
         tma.init_barriers(group, filter(None, rings), threads // wave)
     consumer.barrier()

@@ -19,26 +19,31 @@ from lorawave.codegen.mlir.ir import Ir, Value, register_type
 from lorawave.dsl import ops
 
 
-def produce(producer: Producer, scheduler: TileScheduler, first: Value) -> None:
+def next_tile(scheduler: TileScheduler, iteration: Value, wanted: Value) -> list[Value]:
+    """For a whole warp: its numbers, and whether it exists."""
+    tile, exists = scheduler.tile(uniform(scheduler.ir, scheduler.claim(iteration, wanted)))
+    return [*(tile[axis] for axis in scheduler.tiles), exists]
+
+
+def produce(producer: Producer, scheduler: TileScheduler, first: list[Value]) -> None:
     """For a whole warp. One of its threads starts the copies."""
-    ir = scheduler.ir
+    ir, axes = scheduler.ir, list(scheduler.tiles)
 
     def step(state: list[Value]) -> tuple[Value, list[Value]]:
-        number, iteration, *counts = state
-        tile, exists = scheduler.tile(number)
+        tile, (exists, iteration, *counts) = dict(zip(axes, state)), state[len(axes) :]
         posted = producer.foresee(tile.__getitem__)
 
         def feed() -> list[Value]:
-            words = [*(tile[axis] for axis in scheduler.tiles), ir.resize(exists, "i32", False)]
+            words = [*tile.values(), ir.resize(exists, "i32", False)]
             _slot(producer, iteration).post([*words, *(x for y in posted for x in _words(ir, y))])
             return _work(producer, tile.__getitem__, exists, counts)
 
         (elected,) = ptx(ir, "elect.sync _|%out, -1;", results=["i1"])
         fed = ir.branch(elected, feed, lambda: counts)
         following = ir.add(iteration, 1)
-        return exists, [uniform(ir, scheduler.claim(following, exists)), following, *fed]
+        return exists, [*next_tile(scheduler, following, exists), following, *fed]
 
-    ir.repeat([uniform(ir, first), *_zeros(producer)], step)
+    ir.repeat([*first, *_zeros(producer)], step)
 
 
 def consume(consumer: Emitter, scheduler: TileScheduler) -> None:
