@@ -158,7 +158,7 @@ def activate_thin_backward(
     after: After | None,
     slab_features: int,
 ) -> None:
-    """`activate_backward`, `lora_thin_backward` of its results, and da += ddownᵀ drop(h)."""
+    """`activate_backward`, dU and dB of its results, and da += ddownᵀ drop(h)."""
     adapters, dtype, rank = present(up, gate), dh.dtype, {R: lw.self_index(P)}
     thin = [lw.read(each.down) for each in adapters]
     thin += [] if after is None else [lw.read(after.ddown)]

@@ -28,7 +28,7 @@ from lorawave.kernels.linear import (
     ranks,
     sums,
 )
-from lorawave.kernels.slabs import S, slab, slab_sum, thin_backward
+from lorawave.kernels.slabs import S, slab, slab_sum
 from lorawave.kernels.tuning import shipped
 
 G, J = lw.symbols("G J")  # runs of features, and the pairs in one
@@ -43,7 +43,7 @@ def _dot(a: Value, b: Value, axis: Any) -> Value:
     return lw.sum(lw.cast(a, lw.f32) * lw.cast(b, lw.f32), axis)
 
 
-def _pairs(x: lw.Memory, packed: Packed) -> Value:
+def _pairs(x: lw.Memory, packed: Any) -> Value:
     """x times the weight. A byte that neighbours share is read once, as is a run's scale."""
     row, even = lw.self_index(N) + packed.first, RUN * lw.self_index(G) + 2 * lw.self_index(J)
     first, second = (
@@ -80,7 +80,7 @@ def token_up(
 ) -> None:
     """`lora_up` of one layer."""
     zeros = lw.Register[T, N](0.0)
-    if packed is None:
+    if weight is not None:
         total = lw.iterate(K, [zeros])(lambda acc: acc + _dot(lw.read(x), lw.read(weight), K))
     else:
         total = lw.iterate(G, [zeros])(lambda acc: acc + lw.sum(_pairs(x, packed), G, J))
@@ -133,22 +133,6 @@ def slab_down(
         lw.write(total * each.scaling, each.partial)
     if squares is not None:
         lw.write(totals[-1], squares)
-
-
-@shipped
-@lw.kernel([*_THIN, lw.TilingConstraint(N)])
-def slab_thin_backward(
-    grad: lw.Memory[T, N],
-    b: lw.Memory[N, R],
-    down: lw.Memory[T, P],
-    partial: lw.Memory[S, T, P],
-    db: lw.Memory[N, R, lw.f32],
-    scaling: float,
-    slab_features: int,
-) -> None:
-    """`lora_thin_backward` for each slab of features."""
-    total = thin_backward(grad, b, down, db, (S, T, P), **slab(slab_features))
-    lw.write(total * scaling, partial)
 
 
 _RESULTS = [lw.WorkgroupConstraint(N), lw.WorkgroupConstraint(T)]

@@ -246,3 +246,9 @@ def lora_spread(
 ) -> None:
     """The adapters of `lora_up` alone. Its tile has no room for a second accumulator."""
     lw.write(epilogue(adapted(present(first, second, third), dtype)), y)
+
+
+@shipped
+@lw.kernel([lw.WorkgroupConstraint(P), lw.WorkgroupConstraint(N)])
+def lora_round(matrix: lw.Memory[N, R], rounded: lw.Memory[N, P]) -> None:
+    lw.write(ranks(matrix, rounded.dtype), rounded)

@@ -10,7 +10,7 @@ import lorawave as lw
 from lorawave.dsl.values import Value
 from lorawave.kernels.dropout import Mask, masked
 from lorawave.kernels.linear import K, N, P, R, T, present, spared, sums, thin_product
-from lorawave.kernels.tuning import shipped
+from lorawave.kernels.tuning import SLAB_TOKENS, shipped
 
 S = lw.symbols("S")  # slabs
 
@@ -34,11 +34,12 @@ class Sum(NamedTuple):
     total: lw.Memory[K]
 
 
-def slab(tokens: Any) -> dict[str, Value]:
-    if tokens is None:
+def slab(size: Any) -> dict[str, Value]:
+    """A loop's bounds. The compiler sees that they are multiples of its tile, and masks neither."""
+    if size is None:
         return {}
-    first = lw.sum(lw.self_index(S), S) * tokens  # The sum makes a scalar of a tile of one.
-    return {"start": first, "stop": first + tokens}
+    number, units = lw.sum(lw.self_index(S), S), size // SLAB_TOKENS  # The sum makes a scalar.
+    return {"start": number * units * SLAB_TOKENS, "stop": (number + 1) * units * SLAB_TOKENS}
 
 
 def slab_sum(partial: lw.Memory) -> Value:
@@ -74,6 +75,7 @@ def lora_gradient(
         lw.write(total, each.partial, {R: lw.self_index(P)})
 
 
+@shipped
 @lw.kernel([lw.WorkgroupConstraint(K, 1024), lw.TilingConstraint(S, 4)])
 def add_slabs(first: Sum, second: Sum | None = None, third: Sum | None = None) -> None:
     given = present(first, second, third)
@@ -83,37 +85,6 @@ def add_slabs(first: Sum, second: Sum | None = None, third: Sum | None = None) -
 
     for each, total in zip(given, sums(S, [lw.Register[K](0.0)] * len(given), step)):
         lw.write(total, each.total)
-
-
-def thin_backward(
-    grad: lw.Memory, b: lw.Memory, down: lw.Memory, db: lw.Memory, axes: Any, **bounds: Value
-) -> Value:
-    """Gives grad b along `axes`, and adds gradᵀ down to db."""
-    saved, rank = lw.read(down), {R: lw.self_index(P)}
-
-    @lw.iterate(N, init_args=[lw.Register[axes](0.0)], **bounds)
-    def total(acc: Value) -> Value:
-        columns, tile = lw.cast(lw.read(b, rank), grad.dtype), lw.read(grad)
-        part = thin_product(tile, saved, lw.Register[N, P, lw.f32](0.0), grad.dtype)
-        acc = lw.mma(tile, columns, acc)
-        lw.atomic_add(part, db, rank)
-        return acc
-
-    return total
-
-
-@shipped
-@lw.kernel([lw.WorkgroupConstraint(P), lw.WorkgroupConstraint(T), lw.TilingConstraint(N)])
-def lora_thin_backward(
-    grad: lw.Memory[T, N],
-    b: lw.Memory[N, R],
-    down: lw.Memory[T, P],
-    ddown: lw.Memory[T, P],
-    db: lw.Memory[N, R, lw.f32],
-    scaling: float,
-) -> None:
-    """ddown = scaling grad b, and db += gradᵀ down, in one pass over grad."""
-    lw.write(thin_backward(grad, b, down, db, (T, P)) * scaling, ddown)
 
 
 @shipped

@@ -11,16 +11,20 @@ SLAB_FEATURES = 64  # The features that one workgroup is assumed to cover,
 THIN_RANK = 32  # up to this rank. Above it, a workgroup covers twice as many.
 SLAB_TOKENS = 256  # A slab is a multiple of this, and so of every target's tile.
 FEATURE_WAVES = 4
+UNCUT_ELEMENTS = 320 << 10  # One workgroup reads so many in the time of the launches that it saves.
 
 FEW_TOKENS = 64  # Up to here a GPU decodes a packed weight in the product. It is the least tile.
-# The fewest features in a slab of a contraction: of a thin product, and of one with a weight.
-THIN_SLAB, WIDE_SLAB = 256, 512
+# A contraction is cut from so many features: of a thin product, and of one with a weight.
+THIN_CUT, WIDE_CUT = 1024, 3072
+SHORT_ROW = 2048  # One token's pass over a shorter row of a weight takes as long.
 NORM_SLABS = 8  # The most that DoRA's norm has. Each of its workgroups adds them again.
 
 # Above this rank, and from so many tokens, a GPU rounds an adapter once and not in every tile.
-ROUNDED_RANK, ROUNDED_TOKENS = 64, 1024
+ROUNDED_RANK, ROUNDED_TOKENS = 32, 512
 
-ATOMIC_RANK = 32  # Beyond it, atomic adds to B's gradient cost more than a pass over the tokens.
+ATOMIC_RANK = (
+    32  # Beyond it, atomic adds to an MLP's gradients cost more than a pass over the tokens.
+)
 
 # In deterministic mode, a table's gradient has a partial sum for this many queries. No target's
 # tile of queries may be smaller, or two workgroups would share a sum.
@@ -68,34 +72,62 @@ def slabs(tokens: int, features: int, rank: int) -> tuple[int, int]:
     return max(1, -(-tokens // size)), size
 
 
-def one_by_one(tokens: int, elements: int, processors: int) -> bool:
-    """Whether each token takes a pass over a weight of so many elements. 0 processors are a CPU's.
+def one_by_one(tokens: int, features: int, outputs: int, packed: bool, processors: int) -> bool:
+    """Whether each token takes a pass over the weight. 0 processors are a CPU's.
 
     On a GPU that saves a launch, which is worth some more passes over a small weight.
     """
     if not processors:
         return tokens <= 8
-    return tokens <= 2 or (tokens <= 16 and tokens * elements <= processors << 17)
+    elements = tokens * max(features, SHORT_ROW) * outputs
+    return tokens <= 1 + packed or (tokens <= 16 and elements <= processors << 16)
 
 
 def slab_size(features: int, count: int) -> int:
     return max(1, -(-features // (count * SLAB_TOKENS))) * SLAB_TOKENS
 
 
-def contraction_slabs(
-    tokens: int, features: int, outputs: int, least: int, processors: int
-) -> tuple[int, int]:
-    """As `slabs`, for a product. It is cut only if its least tiles leave half of a GPU idle."""
-    tiles = max(1, -(-tokens // FEW_TOKENS) * -(-outputs // FEW_TOKENS))
-    wanted = min(2 * processors // tiles, features // least) if 2 * tiles <= processors else 1
-    size = slab_size(features, max(wanted, 1))
+def _cut(features: int, count: int) -> tuple[int, int]:
+    size = slab_size(features, max(count, 1))
     return max(1, -(-features // size)), size
+
+
+def _tiles(rows: int, columns: int, side: int) -> int:
+    return max(1, -(-rows // side) * -(-columns // side))
+
+
+def thin_slabs(tokens: int, features: int, rank: int, processors: int) -> tuple[int, int]:
+    """As `slabs`, for a thin product's contraction. They fill one wave of workgroups."""
+    count = processors // _tiles(tokens, rank, FEW_TOKENS)
+    return _cut(features, count if features >= THIN_CUT else 1)
+
+
+def wide_slabs(
+    tokens: int, features: int, outputs: int, packed: bool, processors: int
+) -> tuple[int, int]:
+    """The same for a product with a weight. Decoding a packed one makes every step slow.
+
+    Beyond `FEW_TOKENS` its tiles are larger than they would be uncut, so few slabs gain little.
+    """
+    few = tokens <= FEW_TOKENS
+    count = processors // _tiles(tokens, outputs, FEW_TOKENS if few else 2 * FEW_TOKENS)
+    pays = packed or features >= WIDE_CUT * (1 if few or count >= 4 else 2)
+    return _cut(features, min(count, features // (2 * SLAB_TOKENS)) if pays else 1)
 
 
 def norm_slabs(outputs: int, features: int) -> tuple[int, int]:
-    count = contraction_slabs(outputs, features, 1, THIN_SLAB, 2 * SLAB_WORKGROUPS)[0]
-    size = slab_size(features, min(count, NORM_SLABS))
-    return max(1, -(-features // size)), size
+    tiles = _tiles(outputs, 1, FEW_TOKENS)
+    wanted = 4 * SLAB_WORKGROUPS // tiles if tiles <= SLAB_WORKGROUPS else 1
+    return _cut(features, min(wanted, features // SLAB_TOKENS, NORM_SLABS))
+
+
+def in_one_launch(tokens: int, features: int, rank: int, drops: bool, processors: int) -> bool:
+    """Whether dA and dB, of so many `features` together, are quicker without slabs.
+
+    That saves launches, but may leave processors idle, as it does while dA's hash their masks.
+    """
+    fills = not drops and 3 * _tiles(features, rank, SLAB_FEATURES) >= processors
+    return fills or tokens * (SLAB_FEATURES + rank) * (1 + drops) <= UNCUT_ELEMENTS
 
 
 def key_parts(heads: int, queries: int, keys: int) -> int:

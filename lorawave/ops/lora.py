@@ -95,7 +95,7 @@ def _lora(given: Inputs) -> Results:
 @_lora.backward
 def _(given: Inputs, results: Results, grads: Results, wanted: frozenset[str]) -> dict[str, Any]:
     x, named = given.x, {"linear": given.linear}
-    book = Gradients(wanted, named if wanted & {"x", "linear.a"} else {})
+    book = Gradients(wanted)
     layer = linears.Backward(book, named, [results.kept], [with_unit_stride(rows(grads.y))])
     if "x" in wanted:
         book.found["x"] = dx = x.new_empty(x.shape)

@@ -79,7 +79,7 @@ def _project(given: Inputs) -> Results:
 @_project.backward
 def _(given: Inputs, results: Results, grads: Results, wanted: frozenset[str]) -> dict[str, Any]:
     x, output, _ = given
-    book = Gradients(wanted, {ending.NAME: output.linear})
+    book = Gradients(wanted)
     layer = ending.backward(book, output, results.kept, None, with_unit_stride(rows(grads.y)))
     if "x" in wanted:  # Its heads lie side by side, so that a plain product can write it.
         dx = x.new_empty(x.transpose(1, 2).shape)

@@ -131,7 +131,7 @@ def _(given: Inputs, results: Results, found: Results, wanted: frozenset[str]) -
         heads.matrix(like.zero_() if grad is None else with_unit_stride(grad))
         for grad, like in zip(found[:3], _empty_heads(given))
     ]
-    book = Gradients(wanted, named)
+    book = Gradients(wanted)
     layers = linears.Backward(book, named, results[3:], grads)
     with heads.in_place():
         if "x" in wanted:

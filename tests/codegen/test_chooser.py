@@ -11,8 +11,7 @@ import lorawave as lw
 from lorawave import jit, ops
 from lorawave.codegen import targets
 from lorawave.codegen.sizes import length_class
-from lorawave.kernels.linear import Down, Epilogue, Up, lora_down, lora_up
-from lorawave.kernels.slabs import lora_thin_backward
+from lorawave.kernels.linear import Down, Epilogue, P, Up, lora_down, lora_up
 from lorawave.kernels.tuning import SLAB_QUERIES
 from lorawave.runtime.binding import specialize
 
@@ -24,6 +23,25 @@ def log_sums(x: lw.Memory[M, N], out: lw.Memory[M]):
         return acc + lw.sum(lw.exp(lw.cast(lw.read(x), lw.f32)), N)
 
     lw.write(lw.log(total), out)
+
+
+@lw.kernel([lw.WorkgroupConstraint(P), lw.WorkgroupConstraint(M), lw.TilingConstraint(N)])
+def both_ways(
+    x: lw.Memory[M, N],
+    u: lw.Memory[M, P],
+    xb: lw.Memory[M, P],
+    b: lw.Memory[N, P],
+    xu: lw.Memory[N, P],
+):
+    rows = lw.read(u)
+
+    @lw.iterate(N, [lw.Register[M, P](0.0)])
+    def total(acc):
+        tile = lw.read(x)
+        lw.atomic_add(lw.mma(tile, rows, lw.Register[N, P](0.0)), xu)
+        return lw.mma(tile, lw.cast(lw.read(b), x.dtype), acc)
+
+    lw.write(total, xb)
 
 
 def meta(*shapes, dtype=BF16):
@@ -102,10 +120,9 @@ def test_a_short_width_gets_a_short_tile(target, rank, tile):
     [(4096, 4096, (64, 256)), (8192, 4096, (128, 128)), (8192, 576, (64, 192))],
 )
 def test_taller_tiles_save_atomic_additions(tokens, width, tiles):
-    grad, down = meta((tokens, width), (tokens, 16))
     (b,) = meta((width, 16), dtype=F32)
-    found = chosen(lora_thin_backward, grad, b, down, down, b, 1.0)
-    assert (found["T"], found["N"]) == tiles
+    found = chosen(both_ways, *meta((tokens, width), (tokens, 16), (tokens, 16)), b, b)
+    assert (found["M"], found["N"]) == tiles
 
 
 def test_a_reduction_over_long_rows_fills_the_gpu():

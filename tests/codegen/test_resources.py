@@ -229,15 +229,13 @@ def four_bit(outputs, features):
 @pytest.mark.parametrize(
     ("tokens", "packed", "dora", "rank"),
     [
-        *((tokens, packed, False, 16) for tokens in (1, 32) for packed in (False, True)),
+        *((tokens, packed, False, 16) for tokens in (1, 8, 32, 100) for packed in (False, True)),
         (4096, True, True, 16),
         (4096, False, False, 256),
+        (16384, False, False, 256),
     ],
 )
-def test_variants_of_lora(processors, target, tokens, packed, dora, rank, request):
-    if (target, rank) == ("sm_90a", 256):
-        request.applymarker(pytest.mark.xfail(reason="lora_gradient spills 4 bytes", strict=True))
-
+def test_variants_of_lora(processors, target, tokens, packed, dora, rank):
     def forward(width):
         inputs = leaves(layer(tokens, width, width, rank, BF16), "cpu")
         inputs["weight"] = four_bit(width, width) if packed else inputs["weight"].detach()

@@ -149,13 +149,28 @@ def test_a_llama_attention(place, p):
 def test_layers_on_one_input_with_their_contractions_cut(monkeypatch, p):
     """As on a GPU with few tokens. The adapters are rounded beforehand, as for a high rank."""
     monkeypatch.setattr(layer.products, "_processors", lambda x: 132)
-    for name in ("ROUNDED_RANK", "ROUNDED_TOKENS"):
+    for name in ("ROUNDED_RANK", "ROUNDED_TOKENS", "WIDE_CUT"):
         monkeypatch.setattr(layer.products.tuning, name, 0)
     parts = Parts(tokens=(1, 20), width=1030, p=p).attention((66, 22), bias=True).normed()
     with lw.emulate("interpreter") as launched:
         assert_matches(parts.attention_call(causal=True), parts.inputs, Place("cpu"), parts.base)
     names = {kernel.name for kernel in launched}
-    assert {"slab_down", "slab_up"} <= names and "lora_up" not in names
+    assert {"slab_down", "slab_up", "lora_ddowns", "lora_gradients"} <= names
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("place", ["sm_90a", "sm_80", "gfx942"], indirect=True)
+@pytest.mark.parametrize(("rank", "p"), [(8, 0.1), (36, 0.0)])
+def test_q_k_and_v_share_their_thin_launches(place, monkeypatch, rank, p):
+    monkeypatch.setattr(layer.products.tuning, "ROUNDED_TOKENS", 0)
+    parts = Parts(tokens=(1, 70), width=136, p=p).attention((6, 3), ranks=(rank,) * 4)
+    assert_matches(parts.attention_call(causal=True), parts.inputs, place, parts.base)
+    inputs = leaves({k: x for k, x in parts.inputs.items() if k not in parts.base}, "cpu")
+    with lw.emulate(place.name) as launched:
+        parts.attention_call(causal=True)(ops, **parts.inputs | inputs).sum().backward()
+    names = [kernel.name for kernel in launched]
+    assert (names.count("lora_ddowns"), names.count("lora_gradients")) == (1, 2)
+    assert "lora_gradient" not in names
 
 
 @broadly

@@ -178,8 +178,8 @@ def test_forty_lengths_take_few_compiles(place):
             inputs = leaves(layer(tokens, 200, 136, 16, BF16), place.device)
             dropping(ops, **inputs | {"weight": inputs["weight"].detach()}).sum().backward()
     names = [kernel.name for kernel in set(launched)]
-    assert "lora_gradient" in names
-    assert max(map(names.count, names)) <= 4
+    assert {"lora_gradient", "lora_gradients"} & set(names)
+    assert max(map(names.count, names)) <= 2 * 3  # A kernel may serve both directions.
 
 
 @pytest.mark.parametrize("shape", [(), (7,), (0, 3), (3, 0), (2, 3, 65, 131)], ids=str)

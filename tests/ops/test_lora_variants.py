@@ -7,6 +7,7 @@ from operator_cases import BF16, F16, F32, assert_matches, broadly, full, interp
 import lorawave as lw
 from lorawave import ops, reference
 from lorawave.dsl.errors import ArgumentError
+from lorawave.kernels import tuning
 
 GPUS = ["sm_90a", "gfx942"]
 on_gpus = pytest.mark.parametrize("place", [full(x) for x in GPUS], indirect=True)
@@ -182,12 +183,13 @@ def test_single_tokens(place, tokens, dtype):
 
 
 @on_gpus
-@pytest.mark.parametrize(("tokens", "p"), [(2, 0.1), (17, 0.0), (70, 0.1)])
-def test_a_contraction_is_cut_when_tiles_are_few(place, processors, tokens, p):
+@pytest.mark.parametrize(("tokens", "p"), [(2, 0.1), (17, 0.0), (40, 0.0), (70, 0.1)])
+def test_a_contraction_is_cut_when_tiles_are_few(place, processors, monkeypatch, tokens, p):
     processors(None)
-    inputs = layer(tokens, 1096, 1032 if tokens == 17 else 520, 8, BF16)
+    monkeypatch.setattr(tuning, "WIDE_CUT", 512)
+    inputs = layer(tokens, 2056 if tokens == 70 else 1096, 1032 if tokens == 17 else 136, 8, BF16)
     assert_adapter_matches(place, inputs, p, ("weight",))
     given = leaves(inputs, "cpu") | {"weight": inputs["weight"]}
     names = kernels_of(place.name, lambda: ops.lora_linear(**given).sum().backward())
     forward = {"token_down", "token_up"} if tokens == 2 else {"slab_down", "slab_up"}
-    assert {*forward, "slab_thin_backward"} <= set(names)
+    assert {*forward, "lora_gradients"} <= set(names)

@@ -79,7 +79,7 @@ def _end_backward(
 
 @_end.backward
 def _(given: EndInputs, saved: End, grads: End, wanted: frozenset[str]) -> dict[str, Any]:
-    book, grad = Gradients(wanted, {ending.NAME: given.output.linear}), rows(grads.y)
+    book, grad = Gradients(wanted), rows(grads.y)
     found = _end_backward(book, *given[:2], saved, with_unit_stride(grad), "attended" in wanted)
     return book.finished() | {"attended": found}
 
@@ -134,7 +134,7 @@ def _half(given: Inputs) -> Results:
 @_half.backward
 def _(given: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) -> dict[str, Any]:
     (x, heads, output, source, how), (end, made, attended) = given, saved
-    book = Gradients(wanted, projections.named(heads) | {ending.NAME: output.linear})
+    book = Gradients(wanted)
     grad = with_unit_stride(rows(grads.end.y))
     inner = any(not k.startswith("output") for k in wanted)
     dout = _end_backward(book, attended.out, output, end, grad, inner)

@@ -10,24 +10,17 @@ from torch import Tensor
 
 from lorawave.codegen.targets import GPUS
 from lorawave.compiled import emulation
-from lorawave.kernels.tuning import ATOMIC_RANK
-from lorawave.ops.layer.records import Linear
 from lorawave.runtime import private
 
 
 class Gradients:
-    """`sums` start at zero. A GPU adds to them from every tile, in no fixed order, which saves it a
-    pass over the tokens. They are those of the adapters' B, and of the A of any layer in `and_a`.
+    """`sums` start at zero, and a GPU adds to them from every tile, in no fixed order. They are
+    those among `summed` that are wanted, each of its tensor's shape.
     """
 
-    def __init__(
-        self, wanted: frozenset[str], linears: Mapping[str, Linear], and_a: str | None = None
-    ) -> None:
+    def __init__(self, wanted: frozenset[str], summed: Mapping[str, Tensor] | None = None) -> None:
         self.wanted, self.found = wanted, dict[str, Any].fromkeys(wanted)
-        thin = {k: x for k, x in linears.items() if x.a is not None and len(x.a) <= ATOMIC_RANK}
-        thin = {k: x for k, x in thin.items() if x.several is None}
-        self._summed = {f"{k}.b": x.b for k, x in thin.items()}
-        self._summed |= {f"{k}.a": x.a for k, x in thin.items() if k == and_a}
+        self._summed = summed or {}
         self.sums = {
             name: x.new_empty(x.shape, dtype=torch.float32)
             for name, x in self._summed.items()

@@ -108,6 +108,6 @@ def _project(given: Inputs) -> Results:
 
 @_project.backward
 def _(given: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) -> dict[str, Any]:
-    book = Gradients(wanted, named(given.heads))
+    book = Gradients(wanted)
     dx = backward(book, *given, saved, grads[:3], "x" in wanted)
     return book.finished() | {"x": dx}

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lorawave.kernels import linear as kernels
+from lorawave.kernels import together
 from lorawave.kernels.linear import Epilogue
 from lorawave.ops import sums
 from lorawave.ops.arguments import empty_thin
@@ -97,17 +98,29 @@ class Backward:
         return total if added is None else self.grads[name]
 
     def ddown(self, name: str) -> Tensor:
-        """The thin activation's gradient. Its pass also gives B's, if that is one of the sums."""
-        if name not in self.ddowns:
-            linear, grad, down = self.linears[name], self.gained(name).total, self.kept[name].down
-            found = self.ddowns[name] = torch.empty_like(down)
-            if (db := self.book.sums.get(f"{name}.b")) is not None:
-                factor = scaled(linear.scaling, linear.dropout)
-                products.thin_backward(grad, linear.b, down, found, db, factor)
-            else:
-                for group in self._adapters([name]):
-                    adapters.down(grad, [(y, y.b.T, found, None) for y in group])
+        """The thin activation's gradient. On a GPU, one launch gives those of all the layers."""
+        if name in self.ddowns:
+            return self.ddowns[name]
+        group = self._one_launch([k for k in self.grads if k not in self.ddowns])
+        grads = [self.gained(y.owner).total for y in group]
+        if len(group) > 1 and products.share_launches(grads):
+            self.ddowns |= {y.owner: torch.empty_like(self.kept[y.owner].down) for y in group}
+            parts = [kernels.Down(y.b.T, self.ddowns[y.owner], y.scaling) for y in group]
+            products.ddowns(grads, parts)
+        else:
+            found = self.ddowns[name] = torch.empty_like(self.kept[name].down)
+            for group in self._adapters([name]):
+                adapters.down(self.gained(name).total, [(y, y.b.T, found, None) for y in group])
         return self.ddowns[name]
+
+    def _one_launch(self, names: Sequence[str]) -> list[adapters.Adapter]:
+        """These layers' adapters, if each has at most a single one and they have one rank."""
+        groups = self._adapters(names)
+        return (
+            groups[0]
+            if len(groups) == 1 and not any(self.linears[k].several for k in names)
+            else []
+        )
 
     def _adapters(self, names: Iterable[str]) -> list[list[adapters.Adapter]]:
         tokens = next(iter(self.grads.values())).shape[0]
@@ -140,11 +153,10 @@ class Backward:
         """`x` is the input, unless `needs_input` is false."""
         book = self.book
         mixed = any(y.several and y.several.spans is not None for y in self.linears.values())
+        done = book.sums.keys() | self._both_matrices(x)
         for name, grad in self.grads.items():
             linear, down = self.linears[name], self.kept[name].down
-            if f"{name}.b" in book.sums:
-                self.ddown(name)
-            elif book.wants(name, "b"):
+            if book.wants(name, "b") and f"{name}.b" not in done:
                 total = self.gained(name).total
                 (db,) = sums.across(total, [(down, None)], [linear.b], False, mixed)
                 book.found[f"{name}.b"] = db
@@ -158,7 +170,7 @@ class Backward:
                 if added is not None and (dropping := _dropping(linear)):
                     other = kernels.Term(added.T, dora.parted(x, dropping).T)
                 kernels.lora_up(self._frozen(name).T, x.T, found, NO_EPILOGUE, other=other)
-        open_ = [k for k in self.grads if book.wants(k, "a") and f"{k}.a" not in book.sums]
+        open_ = [k for k in self.grads if book.wants(k, "a") and f"{k}.a" not in done]
         pieces = dict[Any, Tensor]()
         for group in self._adapters(open_):
             across = [(y.own(self.ddown(y.owner)), y.mask) for y in group]
@@ -167,3 +179,20 @@ class Backward:
         for name in open_:
             own = [pieces[name, ranks.start] for ranks, _ in self.linears[name].dropouts()]
             book.found[f"{name}.a"] = torch.cat(own) if own[1:] else own[0]
+
+    def _both_matrices(self, x: Any) -> set[str]:
+        """Finds the gradients of every A and B at once, if it can, and gives their names."""
+        group = self._one_launch([*self.grads])
+        likes = {f"{y.owner}.{k}": like for y in group for k, like in (("a", y.a), ("b", y.b))}
+        if not likes or not likes.keys() <= self.book.wanted - self.book.sums.keys():
+            return set()
+        found = {name: like.new_empty(like.shape) for name, like in likes.items()}
+        inputs = [together.Input(self.ddown(y.owner), found[f"{y.owner}.a"], y.mask) for y in group]
+        outputs = [
+            together.Output(self.gained(k).total, self.kept[k].down, found[f"{k}.b"])
+            for k in (y.owner for y in group)
+        ]
+        if not products.gradients(x, inputs, outputs):
+            return set()
+        self.book.found |= found
+        return set(found)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lorawave.dispatch import operator
 from lorawave.kernels import activation as kernels
-from lorawave.kernels.tuning import feature_slabs
+from lorawave.kernels.tuning import ATOMIC_RANK, feature_slabs
 from lorawave.ops import sums
 from lorawave.ops.arguments import rows, with_unit_stride
 from lorawave.ops.layer import adapters, checks, dora, ending, linears, norms, products
@@ -104,7 +104,7 @@ def _takes_one_pass(given: Inputs, wanted: frozenset[str]) -> bool:
     if any(x.magnitude is not None or x.several for x in (*before.values(), last)):
         return False
     ranks = [x.a.shape[0] for x in (*before.values(), last) if x.a is not None]
-    same = all(rank == ranks[0] for rank in ranks)
+    same = all(rank == ranks[0] <= ATOMIC_RANK for rank in ranks)
     return same and hidden.up.dtype == last.dtype == torch.bfloat16
 
 
@@ -112,7 +112,8 @@ def _takes_one_pass(given: Inputs, wanted: frozenset[str]) -> bool:
 def _(given: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) -> dict[str, Any]:
     (x, hidden, output), grad = given, with_unit_stride(rows(grads.y))
     named, one_pass = dict(zip(_LAYERS, (hidden.up, hidden.gate))), _takes_one_pass(given, wanted)
-    book = Gradients(wanted, named | {ending.NAME: output.linear}, ending.NAME * one_pass)
+    summed = {f"{k}.b": y.b for k, y in named.items()} | {f"{ending.NAME}.a": output.linear.a}
+    book = Gradients(wanted, summed if one_pass else None)
     last = ending.backward(book, output, saved.kept, saved.unnormed, grad)
     kept = saved.up_kept, saved.gate_kept
     activation = _activation(hidden, saved.up, saved.gate, kept)

@@ -92,6 +92,6 @@ def _normalize(given: Inputs) -> Results:
 
 @_normalize.backward
 def _(given: Inputs, _: Results, grads: Results, wanted: frozenset[str]) -> dict[str, Any]:
-    book = Gradients(wanted, {})
+    book = Gradients(wanted)
     dx = backward(book, "norm", given.norm, given.x, with_unit_stride(grads.y))
     return book.finished() | {"x": dx}

@@ -12,12 +12,13 @@ from torch import Tensor
 from lorawave import jit
 from lorawave.codegen.sizes import fitted
 from lorawave.codegen.targets import GPUS, NEURON
+from lorawave.codegen.tiling import round_up
 from lorawave.compiled import emulation
-from lorawave.kernels import few, formats, tuning
+from lorawave.kernels import few, formats, together, tuning
 from lorawave.kernels import linear as kernels
 from lorawave.kernels.linear import Down, Epilogue, Term, Up
-from lorawave.kernels.slabs import lora_thin_backward
 from lorawave.ops import packed, sums
+from lorawave.ops.arguments import empty_thin
 from lorawave.ops.layer.records import Linear
 from lorawave.runtime import private
 from lorawave.runtime.launch import target_of
@@ -42,37 +43,39 @@ def _processors(x: Any) -> int | None:
     return jit.processors(x.device, target) or GPUS[target].processors
 
 
-def one_by_one(x: Any, outputs: int) -> bool:
+def one_by_one(x: Any, outputs: int, is_packed: bool = False) -> bool:
     """Whether so few tokens each take a pass over the weight."""
     if (processors := _processors(x)) is None or x.stride(1) != 1:
         return False
-    return tuning.one_by_one(x.shape[0], x.shape[1] * outputs, processors)
+    return tuning.one_by_one(x.shape[0], x.shape[1], outputs, is_packed, processors)
 
 
-def _for_rows(kernel: jit.Kernel, x: Tensor, axis: Any = kernels.K) -> jit.Kernel:
+def _for_rows(kernel: jit.Kernel, x: Tensor, axis: Any = kernels.K, unit: int = 1) -> jit.Kernel:
     """A CPU reads a weight much faster from end to end, so there one step takes a whole row."""
-    return (
-        kernel
-        if _processors(x)
-        else _in_steps(kernel, axis, fitted(_LONGEST_STEP, x.shape[1] or 1))
-    )
+    step = -(-fitted(_LONGEST_STEP, x.shape[1] or 1) // unit)
+    return kernel if _processors(x) else _in_steps(kernel, axis, step)
 
 
 @functools.cache
-def _in_steps(kernel: jit.Kernel, axis: Any, features: int) -> jit.Kernel:
-    return kernel.tuned({axis: -(-features // (few.RUN if axis is few.G else 1))}, "cpu")
+def _in_steps(kernel: jit.Kernel, axis: Any, step: int) -> jit.Kernel:
+    return kernel.tuned({axis: step}, "cpu")
 
 
-def _rounded(matrix: Tensor, rank: int, x: Any) -> Tensor:
-    """An adapter's matrix. One that a tile has to round cannot go straight to the tensor cores."""
+def _rounded(matrix: Tensor, x: Any) -> Tensor:
+    """An adapter's matrix, [features, rank], as tensor cores take it straight from memory."""
+    features, rank = matrix.shape
     large = _processors(x) and rank > tuning.ROUNDED_RANK and x.shape[0] >= tuning.ROUNDED_TOKENS
-    return matrix.to(x.dtype) if large and x.dtype == torch.bfloat16 else matrix
+    if not large or x.dtype != torch.bfloat16 or (matrix.dtype == x.dtype and rank % 8 == 0):
+        return matrix
+    found = empty_thin(x, features, rank=rank)
+    found = found if matrix.stride(1) == 1 else found.view(-1, features).T
+    kernels.lora_round(matrix, found)
+    return found
 
 
-def _slabs(x: Any, outputs: int, least: int) -> tuple[int, int]:
-    if not (processors := _processors(x)):
-        return 1, 0
-    return tuning.contraction_slabs(x.shape[0], x.shape[1], outputs, least, processors)
+def _thin_slabs(x: Any, rank: int) -> tuple[int, int]:
+    processors = _processors(x)
+    return tuning.thin_slabs(x.shape[0], x.shape[1], rank, processors) if processors else (1, 0)
 
 
 def _partial(like: Tensor, count: int) -> Tensor:
@@ -92,22 +95,47 @@ def down(x: Any, parts: Sequence[Down]) -> None:
     """`lora_down`."""
     if one_by_one(x, rank := parts[0].down.shape[1]):
         return _for_rows(few.token_down, x)(x, *parts)
-    parts = [each._replace(a=_rounded(each.a, rank, x)) for each in parts]
-    count, size = _slabs(x, rank, tuning.THIN_SLAB)
-    if count == 1:
+    parts = [each._replace(a=_rounded(each.a.T, x).T) for each in parts]
+    count, size = _thin_slabs(x, rank)
+    if count == 1 or not all(each.down.is_contiguous() for each in parts):
         return kernels.lora_down(x, *parts)
     slabs = [few.SlabDown(y.a, _partial(y.down, count), y.scaling, y.mask) for y in parts]
     few.slab_down(x, x.dtype, size, None, *slabs)
     sums.add([each.partial for each in slabs], [each.down for each in parts])
 
 
-def thin_backward(grad: Any, b: Tensor, u: Tensor, du: Tensor, db: Tensor, scaling: float) -> None:
-    """`lora_thin_backward`."""
-    count, size = _slabs(grad, u.shape[1], tuning.THIN_SLAB)
-    if count == 1:
-        return lora_thin_backward(grad, b, u, du, db, scaling)
-    few.slab_thin_backward(grad, b, u, partial := _partial(du, count), db, scaling, size)
-    sums.add([partial], [du])
+def share_launches(grads: Sequence[Any]) -> bool:
+    """Whether the kernels of `together.py` take the layers with these gradients."""
+    return all(map(_processors, grads)) and len({x.shape for x in grads[1:]}) <= 1
+
+
+def ddowns(grads: Sequence[Tensor], parts: Sequence[Down]) -> None:
+    """`down` of two or three layers' gradients, each with its own part."""
+    count, size = _thin_slabs(grads[0], parts[0].down.shape[1])
+    partials = [_partial(y.down, count) if count > 1 else y.down[None] for y in parts]
+    kinds = together.First, together.Later, together.Later
+    records = (
+        kind(grad, _rounded(y.a.T, grad), partial, y.scaling)
+        for kind, grad, y, partial in zip(kinds, grads, parts, partials)
+    )
+    together.lora_ddowns(size, tuning.slab_size(grads[1].shape[1], count), *records)
+    if count > 1:
+        sums.add(partials, [each.down for each in parts])
+
+
+def gradients(x: Any, inputs: Sequence[together.Input], outputs: Sequence[together.Output]) -> bool:
+    """Fills in every dA and dB by one launch, unless slabs are quicker. It says which."""
+    wide = [x, *(each.grad for each in outputs)]
+    if not share_launches(wide[1:]) or not (processors := _processors(x)) or not x.numel():
+        return False
+    features = sum(round_up(y.shape[1], together.GAP) for y in wide)
+    drops = any(each.mask is not None for each in inputs)
+    if not tuning.in_one_launch(len(x), features, len(inputs[0].da), drops, processors):
+        return False
+    later = (together.LaterOutput(*each) for each in outputs[1:])
+    adapters = [*inputs, None, None][:3]
+    together.lora_gradients(x[0, 0].expand(features), x, *adapters, outputs[0], *later)
+    return True
 
 
 def up(
@@ -123,13 +151,16 @@ def up(
     if linear.packing is not None:
         weight, codes = None, packed.for_kernels(linear.weight, linear.packing)
     along_rows = weight is None or (isinstance(weight, Tensor) and weight.stride(1) == 1)
-    if along_rows and len(adapters) < 2 and not others and one_by_one(x, y.shape[1]):
-        kernel = _for_rows(few.token_up, x, kernels.K if codes is None else few.G)
-        return kernel(x, weight, codes, y, then, *adapters)
-    adapters = [each._replace(b=_rounded(each.b, each.b.shape[1], x)) for each in adapters]
-    (count, size), rest = _slabs(x, y.shape[1], tuning.WIDE_SLAB), [*adapters, None, None, None]
-    in_place = count > 1 if codes is None else size > 0 and x.shape[0] <= tuning.FEW_TOKENS
-    if not in_place:
+    is_packed, processors = codes is not None, _processors(x)
+    if along_rows and len(adapters) < 2 and not others and one_by_one(x, y.shape[1], is_packed):
+        steps = (few.G, few.RUN) if is_packed else ()
+        return _for_rows(few.token_up, x, *steps)(x, weight, codes, y, then, *adapters)
+    rest = [*(each._replace(b=_rounded(each.b, x)) for each in adapters), None, None, None]
+    in_place = bool(processors and is_packed and x.shape[0] <= tuning.FEW_TOKENS)
+    count, size = 1, 0
+    if processors:
+        count, size = tuning.wide_slabs(x.shape[0], x.shape[1], y.shape[1], in_place, processors)
+    if not in_place and (count == 1 or is_packed):
         return kernels.lora_up(x, dense(linear, x.dtype), y, then, *rest[:3], *others)
     sizes = size, tuning.slab_size(others[0].x.shape[1] if others else 0, count)
     few.slab_up(x, weight, codes, partial := _partial(y, count), *sizes, *rest[:3], *others)
