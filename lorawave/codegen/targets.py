@@ -109,6 +109,7 @@ _SM_80 = GpuTarget(
     async_copy=True,
     matrix_loads=True,
     votes=True,
+    tf32=True,
 )
 _LIKE_SM_80 = replace(_SM_80, tuned_as="sm_80")
 _GFX942 = GpuTarget(
@@ -146,18 +147,20 @@ _LIKE_GFX1100 = replace(_GFX1100, tuned_as="gfx1100")
 _ROWS = (
     replace(
         _SM_80, name="sm_75", shared_bytes=64 * KIB, matrix=matrix.MMA_SYNC_K8, async_copy=False,
-        processors=40, multiplies=512, memory_bytes=5,
+        processors=40, multiplies=512, memory_bytes=5, tf32=False,
     ),
     _SM_80,
-    replace(_LIKE_SM_80, name="sm_80_a100", code="sm_80", shared_bytes=163 * KIB),
+    replace(
+        _LIKE_SM_80, name="sm_80_a100", code="sm_80", shared_bytes=163 * KIB, splits_float32=True
+    ),
     replace(
         _SM_80, name="sm_90a", ptx=(8, 5), shared_bytes=227 * KIB, accumulators=208,
         matrix=matrix.WGMMA, tma=True, multicast=True, starts_early=True, converts_float8=True,
-        processors=132, multiplies=2048,
+        splits_float32=True, processors=132, multiplies=2048,
     ),
     replace(
         _LIKE_SM_80, name="sm_100", code="sm_80", shared_bytes=227 * KIB, slow_products=True,
-        processors=148, memory_bytes=27,
+        splits_float32=True, processors=148, memory_bytes=27,
     ),
     replace(
         _LIKE_SM_80, name="sm_120", code="sm_120a", ptx=(8, 7), tma=True, starts_early=True,

@@ -81,10 +81,11 @@ def test_only_a_bound_from_a_matrix_loses_tma(losses):
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a", "gfx942"])
 def test_a_float32_scale_loses_the_tensor_cores(losses, target):
     found = losses(gemm, *operands("scale", lw.f32), target=target)
-    assert_are(found, r"lw.mma.* # No tensor cores: 'a' is bf16, .* lw.cast\(x, lw.bf16\)")
+    loss = "Slow product" if target == "sm_90a" else "No tensor cores"
+    assert_are(found, rf"lw.mma.* # {loss}: 'a' is bf16, .* lw.cast\(x, lw.bf16\)")
     assert losses(gemm, *operands("scale and cast", lw.f32), target=target) == []
     found = losses(gemm, *operands(dtype=lw.f32), target=target)
-    assert_are(found, "No tensor cores: the operands are f32")
+    assert_are(found, *["No tensor cores: the operands are f32"] * (target != "sm_90a"))
 
 
 @pytest.mark.parametrize(("target", "loss"), [("sm_90a", "No TMA"), ("sm_80", "No overlap")])

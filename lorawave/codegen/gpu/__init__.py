@@ -60,8 +60,8 @@ def _fitted(
     for configuration in configurations(program, spec, target):
         graphs: dict[str, object] = {}
         schedule, finish = pipeline.passes(configuration, spec, target)
-        if target.matrix.in_pieces:
-            finish.append(float32.splitter(target, configuration.threads))
+        if target.matrix.in_pieces:  # Their barriers leave nothing to gain by clusters of products.
+            finish = [float32.splitter(target, configuration.threads)]
         finish = [fast_paths, *finish] if target.votes else finish
         lowered = lower(configuration.program, graphs, schedule, finish)
         configuration = configuration._replace(program=lowered)

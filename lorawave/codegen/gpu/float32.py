@@ -22,16 +22,17 @@ from torch import fx
 
 from lorawave.codegen.abi import Specialization
 from lorawave.codegen.gpu.analysis.products import products
-from lorawave.codegen.instructions import MMA_SYNC, MMA_SYNC_TF32
-from lorawave.codegen.targets import GPUS, GpuTarget
+from lorawave.codegen.instructions import MMA_SYNC_TF32
+from lorawave.codegen.targets import GpuTarget
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.dsl.types import bf16, f16, f32
 from lorawave.passes import Pass
 from lorawave.passes.rewrite import Rewriter
 
-_LONGEST_TALL = 128  # Of a held axis. With a longer one, the 64 rows of `wgmma` leave no room.
-LONGEST_HELD = 256  # Truncation grows with a sum's length, and pieces take half as much room again.
+# Pieces of a longer axis leave no room for good tiles. The limit is the same for every kernel,
+# since a backward pass must round a product as its forward pass did.
+_LONGEST_HELD = 192
 _SCALE = 2.0**6  # S. With a larger one, `t` could overflow while the result does not.
 _INWARDS = 1 - 2.0**-9  # Keeps the largest float32s from rounding to infinity.
 _PIECES = {bf16: 1, f16: 2, f32: 3}
@@ -52,15 +53,10 @@ def multipliers(program: g.Program, spec: Specialization, target: GpuTarget) -> 
         return [replace(target, matrix=MMA_SYNC_TF32), target]
     axes = {axis for x in _factors(program) if ops.dtype(x) == f32 for axis in ops.axes(x)}
     held = max((program.sizes.get(axis, 1) for axis in axes), default=0)
-    if program.exact or not target.splits_float32 or not 0 < held <= LONGEST_HELD:
+    if program.exact or not target.splits_float32 or not 0 < held <= _LONGEST_HELD:
         return [target]
-    base = target if held <= _LONGEST_TALL else _by_waves(target)
-    unit = replace(base.matrix, dtypes=(*base.matrix.dtypes, f32), in_pieces=True)
-    return [replace(base, matrix=unit), target]
-
-
-def _by_waves(target: GpuTarget) -> GpuTarget:
-    return replace(target, matrix=MMA_SYNC, tma=False, accumulators=GPUS["sm_80"].accumulators)
+    unit = replace(target.matrix, dtypes=(*target.matrix.dtypes, f32), in_pieces=True)
+    return [replace(target, matrix=unit), target]
 
 
 def splitter(target: GpuTarget, threads: int) -> Pass:

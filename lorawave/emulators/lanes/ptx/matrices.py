@@ -91,7 +91,8 @@ def _mma_tf32(statement: Statement) -> Form:
 
     def run(team: Team, *operands: Sequence[Lanes]) -> Lanes:
         a, b, c = (stack(team.size, registers) for registers in operands)
-        return MMA_TF32(team, *((x & -1 << 13).view(F32) for x in (a, b)), c).T
+        a, b = ((x & -1 << 13).view(F32) for x in (a, b))
+        return MMA_TF32(team, a, b, c).T
 
     return Form(run, [Slot(I32, 4), Slot(I32, 2), Slot(F32, 4)], Slot(F32, 4))
 
