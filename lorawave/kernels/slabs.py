@@ -35,7 +35,7 @@ class Sum(NamedTuple):
 
 
 def slab(size: Any) -> dict[str, Value]:
-    """A loop's bounds. The compiler sees that they are multiples of its tile, and masks neither."""
+    """A loop's bounds. `size` is a multiple of `SLAB_TOKENS`, so the compiler masks neither."""
     if size is None:
         return {}
     number, units = lw.sum(lw.self_index(S), S), size // SLAB_TOKENS  # The sum makes a scalar.

@@ -68,7 +68,7 @@ def _rounded(matrix: Tensor, x: Any) -> Tensor:
     if not large or x.dtype != torch.bfloat16 or (matrix.dtype == x.dtype and rank % 8 == 0):
         return matrix
     found = empty_thin(x, features, rank=rank)
-    found = found if matrix.stride(1) == 1 else found.view(-1, features).T
+    found = found if matrix.stride(1) == 1 else found.view(found.shape[::-1]).T
     kernels.lora_round(matrix, found)
     return found
 
