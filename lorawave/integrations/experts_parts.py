@@ -78,7 +78,7 @@ def parts(module: Any, at_rest: bool = False) -> Parts | str:
 
 def _own_class(module: Any) -> Any:
     """Without the subclasses that a patch and a parametrization make."""
-    own = getattr(module, OWN_CLASS, type(module))
+    own: Any = getattr(module, OWN_CLASS, type(module))
     return own.__base__ if own.__name__ == f"Parametrized{own.__base__.__name__}" else own
 
 

@@ -113,7 +113,8 @@ def _adapted(layer: Experts, adapters: list[Any]) -> Experts:
     if not adapters:
         return layer
     if len(adapters) == 1 and not isinstance(adapters[0][2], Tensor):
-        return Experts(layer.weight, layer.bias, *adapters[0], layer.packing)
+        a, b, scaling = adapters[0]
+        return Experts(layer.weight, layer.bias, a, b, scaling, layer.packing)
     a = torch.cat([a for a, _, _ in adapters], 1)
     return layer._replace(a=a, b=torch.cat([b * s for _, b, s in adapters], 2))
 

@@ -165,7 +165,7 @@ def activate_thin_backward(
 
     def step(accs: Sequence[Value]) -> list[Value]:
         h, *grads = (lw.cast(tile, dtype) for tile in hidden.backward(dh))
-        for grad, memory in zip(grads, (dup, dgate)):
+        for grad, memory in zip(grads, present(dup, dgate)):
             lw.write(grad, memory)
         columns = [ranks(each.b, dtype) for each in adapters]
         accs = [lw.mma(*operands) for operands in zip(grads, columns, accs)]

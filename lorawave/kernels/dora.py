@@ -5,7 +5,7 @@ for the gradients.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import lorawave as lw
 from lorawave.dsl.values import Value
@@ -90,7 +90,7 @@ def dora_backward(
 ) -> None:
     """`activate_backward`, and on through the gains. A layer alone has the identity after it."""
     layers, group = present(up, gate), lw.tile_index(G)
-    inputs = (hidden.up, hidden.up_gain), (hidden.gate, hidden.gate_gain)
+    inputs: Any = (hidden.up, hidden.up_gain), (hidden.gate, hidden.gate_gain)
 
     def step(accs: Sequence[Value]) -> list[Value]:
         again, *grads = hidden.backward(dh)
