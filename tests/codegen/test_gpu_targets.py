@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import dataclasses
+import itertools
 import math
 import re
 import struct
@@ -107,6 +108,31 @@ def test_a_deeper_ring_waits_for_its_oldest_copies_and_no_fewer(stages, planted,
     monkeypatch.setattr(Nvidia, "wait_copies", lambda self, n: wait(self, n and n + 1))
     with pytest.raises(EmulationError, match="still in flight"):
         emulated(planted.tuned({K: 16}, stages=stages), "sm_80")
+
+
+@pytest.mark.parametrize("dropped", [None, full(0), full(1), full(2)])
+def test_two_products_refill_one_slot_each_in_turn(dropped, planted, monkeypatch):
+    """Two slots would leave no room for a second workgroup. Each of the three waits is needed."""
+    E = lw.symbols("E")
+
+    @lw.kernel([lw.WorkgroupConstraint(M, 64), lw.TilingConstraint(N, 64)])
+    def chained(q: lw.Memory[M, K], k: lw.Memory[N, K], v: lw.Memory[N, E], out: lw.Memory[M, E]):
+        rows = lw.read(q)
+
+        def step(acc):
+            scores = lw.mma(rows, lw.read(k), lw.Register[M, N](0.0))
+            return lw.mma(lw.cast(lw.clamp(scores, -2, 2), BF16), lw.read(v), acc)
+
+        lw.write(lw.iterate(N, [lw.Register[M, E](0.0)])(step), out)
+
+    q, k, v = (torch.randint(-3, 4, (rows, 128)).to(BF16) for rows in (50, 150, 150))
+    out, wait, numbers = torch.full((50, 128), math.nan), Nvidia.wait_copies, itertools.count(-1)
+    monkeypatch.setattr(Nvidia, "wait_copies", lambda *x: next(numbers) == dropped or wait(*x))
+    faults = contextlib.nullcontext() if dropped is None else pytest.raises(EmulationError)
+    with faults, lw.emulate("sm_80") as launched:
+        chained(q, k, v, out)
+        assert_equal(out, (q.float() @ k.float().T).clamp(-2, 2) @ v.float())
+        assert launched[0].resources["shared_bytes"] == k[:64].nbytes + v[:64].nbytes
 
 
 @each(["gfx942", "gfx950"], brief=["gfx950"])

@@ -37,6 +37,11 @@ def copy_async(frame: Any, read: Tensor, buffer: int, step: Tensor, slots: int) 
     return read
 
 
+def is_in_place(copy: fx.Node) -> bool:
+    """Whether the `copy_async` has one slot, which it refills after the product that reads it."""
+    return copy.args[3] == 1
+
+
 def is_for_later_step(copy: fx.Node) -> bool:
     """Otherwise the `copy_async` stands before its loop, and is for one of the first steps."""
     return any(user.op == "output" for user in copy.users)

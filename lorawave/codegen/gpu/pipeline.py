@@ -9,6 +9,7 @@ A read that depends on the step's number alone can run one step *ahead*:
                                            loop(x): y = read(a, step + 1); mma(x, ...); yield y
 
 A copy into shared memory holds no registers, and so runs as many steps ahead as its ring has room.
+With one slot, it follows the product that reads the slot, and the step's other products hide it.
 
 The products that wait for no other form a *cluster*, and are issued together. One that does wait,
 but only adds to a carried value, can run one step *behind*, in the next step's cluster:
@@ -32,21 +33,20 @@ from torch import fx
 
 from lorawave.codegen.abi import ALIGNMENT, Specialization
 from lorawave.codegen.gpu import ops as gpu
-from lorawave.codegen.gpu.allocate import MAX_STAGES, RESERVED_BYTES
+from lorawave.codegen.gpu.allocate import MAX_STAGES
 from lorawave.codegen.gpu.analysis.boxes import Boxes
 from lorawave.codegen.gpu.analysis.products import follows_product
+from lorawave.codegen.gpu.analysis.room import LIGHT, half_of_shared
 from lorawave.codegen.gpu.configure import Configuration
 from lorawave.codegen.targets import GpuTarget
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
-from lorawave.dsl.types import f32
+from lorawave.dsl.types import f32, union
 from lorawave.passes import Pass
 from lorawave.passes.rewrite import Rewriter
 
 _SMALL_SUMS = 64 * 256  # Elements: 64 registers in each thread of two warp groups.
-_STAGES = 2
-_LIGHT = {ops.add, ops.sub, ops.mul, ops.exp, ops.exp2, ops.cast, ops.broadcast, ops.select}
-_LIGHT |= {ops.lt, ops.le, ops.and_, ops.minimum, ops.maximum}
+_LATENCY, _MOST_SLOTS = 700, 4  # A copy's clocks, and a ring's slots without a hint.
 
 
 def passes(
@@ -73,7 +73,7 @@ class _Schedule(NamedTuple):
 
     `ahead` is the next step's work, and `behind` the last step's, which takes `passed` from it.
     The reads of `ahead` that are `copied` go straight to shared memory, the others to registers.
-    Those are `depth` steps ahead.
+    The former each have so many `slots`.
     """
 
     before: Sequence[fx.Node]
@@ -83,7 +83,7 @@ class _Schedule(NamedTuple):
     passed: Sequence[fx.Node] = ()
     ahead: Sequence[fx.Node] = ()
     copied: Sequence[fx.Node] = ()
-    depth: int = 1
+    slots: int = 2
 
 
 def _dependents(body: fx.Graph, roots: Iterable[fx.Node]) -> set[fx.Node]:
@@ -122,6 +122,9 @@ class _Planner:
     ) -> None:
         self.program, self.target, self.crowded = program, target, chosen.crowded
         self.ping_pong = chosen.threads == 2 * target.matrix.threads
+        self.lone = (
+            chosen.threads <= 4 * target.wave
+        )  # One wave for each of a processor's quarters.
         self.boxes = Boxes(program, spec)
 
     def across_steps(self, body: fx.Graph) -> _Schedule:
@@ -130,24 +133,32 @@ class _Planner:
         nodes = [x for x in g.statements(body) if x not in moved]
         schedule = self.ordered(body, nodes, behind, passed) if behind else _Schedule(nodes)
         copied = list(filter(self.is_copied, ahead))
-        return schedule._replace(ahead=ahead, copied=copied, depth=self.stages(body, copied) - 1)
+        return schedule._replace(ahead=ahead, copied=copied, slots=self.slots(body, copied))
 
-    def stages(self, body: fx.Graph, copied: list[fx.Node]) -> int:
-        """Without a hint, they leave room for a second workgroup. AMD waits for all copies."""
+    def slots(self, body: fx.Graph, copied: list[fx.Node]) -> int:
+        """Enough to hide memory's latency behind the products. AMD can only wait for all copies."""
 
-        def nbytes(tiles: Iterable[fx.Node]) -> int:
-            extents = self.program.extents
-            return sum(
-                math.prod(map(extents.get, ops.axes(x))) * ops.dtype(x).itemsize for x in tiles
-            )
+        def count(*nodes: fx.Node) -> int:
+            return math.prod(self.program.extents[a] for a in union(*map(ops.axes, nodes)))
 
         if not copied or self.target.buffer_flags:
             return 2
-        operands = {x for node in body.nodes if node.target is ops.mma for x in g.args(node)[:2]}
-        others = nbytes(x for x in operands if x not in copied and not follows_product(x))
-        hinted, room = self.program.division.stages, self.target.shared_bytes
-        room = room if hinted else (room - RESERVED_BYTES) // 2
-        return max(2, min((room - others) // nbytes(copied), hinted or _STAGES, MAX_STAGES))
+        products, room = [x for x in body.nodes if x.target is ops.mma], self.target.shared_bytes
+        operands = {x for node in products for x in g.args(node)[:2] if not follows_product(x)}
+        step, others = (
+            sum(count(x) * ops.dtype(x).itemsize for x in tiles)
+            for tiles in (copied, operands - set(copied))
+        )
+        if hinted := self.program.division.stages:
+            return max(2, min((room - others) // step, hinted, MAX_STAGES))
+        # Two small workgroups hide each other's waits. For room, their products' copies take turns.
+        apart = [list(x.users) for x in copied] == [[x] for x in products] and len(products) > 1
+        narrow = self.lone and all(ops.dtype(x).itemsize == 2 for x in copied)
+        if apart and narrow and step <= half_of_shared(self.target) - others < 2 * step:
+            return 1
+        clocks = sum(count(*g.args(x)) for x in products) / self.target.multiplies
+        wanted = 1 + math.ceil(_LATENCY / max(clocks, 1))
+        return max(2, min((2 * room // 3 - others) // step, wanted, _MOST_SLOTS))
 
     def is_copied(self, read: fx.Node) -> bool:
         """A wave's copy from a buffer takes whole kilobytes, and no load transposes them later."""
@@ -188,7 +199,7 @@ class _Planner:
         extents, carried = self.program.extents, g.parameters(body)
         sums = sum(math.prod(extents[axis] for axis in ops.axes(x)) for x in carried[1:])
         small = self.ping_pong and not self.crowded and sums <= _SMALL_SUMS
-        return small and work <= _LIGHT and all(map(_is_row, reads))
+        return small and work <= LIGHT and all(map(_is_row, reads))
 
     def ahead(self, body: fx.Graph) -> list[fx.Node]:
         """An innermost loop's operands, or under TMA its rows; an outer loop's single rows."""
@@ -269,7 +280,8 @@ class _Expander(Rewriter):
         if node.target is not ops.loop:
             return self.clone(node)
         b, (first, last, inits, body) = self.b, self.operands(node)
-        before, cluster, after, behind, passed, ahead, copied, depth = self.plan(body)
+        before, cluster, after, behind, passed, ahead, copied, slots = self.plan(body)
+        depth = max(slots - 1, 1)
         counter, *carried = g.parameters(body)
         names = [*carried, *ahead, *passed]
         updates = [g.args(x)[2] if x in behind else x for x in g.yields(body)]
@@ -279,7 +291,7 @@ class _Expander(Rewriter):
             if read not in copied:
                 return value
             buffer = self.buffers.setdefault(read, len(self.buffers))
-            return b.emit(gpu.copy_async, value, buffer, step, depth + 1)
+            return b.emit(gpu.copy_async, value, buffer, step, slots)
 
         def catch_up(step: fx.Node) -> None:
             """Runs what the step before `step` left behind."""
@@ -305,9 +317,12 @@ class _Expander(Rewriter):
                 b.emit(gpu.mma_cluster, False)
                 self.visit_all(after)
             else:
-                own = {*before, *cluster, *after}
-                queue += [prefetch(x, b.apply(ops.add, number, depth)) for x in copied]
-                self.visit_all(x for x in g.statements(body) if x in own)
+                own, early = {*before, *cluster, *after}, copied if slots > 1 else ()
+                queue += [prefetch(x, b.apply(ops.add, number, depth)) for x in early]
+                for each in (x for x in g.statements(body) if x in own):
+                    self.visit_all([each])
+                    freed = (x for x in copied if slots == 1 and each in x.users)
+                    queue += [prefetch(x, b.apply(ops.add, number, 1)) for x in freed]
             upcoming |= zip(copied, queue)
             state = [*(self.new[x] for x in updates), *(upcoming[x] for x in ahead)]
             return [*state, *(self.new[x] for x in passed), *queue[len(copied) :]]

@@ -73,7 +73,8 @@ class _Synchronizer:
         """Leaves the cursor at the region's end."""
         nodes = list(region.nodes)
         self.cursor = nodes[0]
-        if copies := [x for x in nodes if x.target is gpu.copy_async and gpu.is_for_later_step(x)]:
+        copies = [x for x in nodes if x.target is gpu.copy_async and gpu.is_for_later_step(x)]
+        if copies and not gpu.is_in_place(copies[0]):
             self.wait_copies(sum(g.args(x)[3] - 2 for x in copies))
         for node, following in zip(nodes, [*nodes[1:], nodes[-1]]):
             self.cursor, self.b.location = node, g.location(node) or self.b.location
@@ -93,7 +94,10 @@ class _Synchronizer:
         elif node.target is ops.diagonal_sums:
             self.load([(g.args(node)[0], solution.diagonal_tile(node))])
         elif node.target is gpu.copy_async:
-            if not gpu.is_for_later_step(node) and not self.first_copies:
+            if gpu.is_for_later_step(node):
+                if gpu.is_in_place(node):  # Its slot is free then, and the next product's is full.
+                    self.wait_copies(0)
+            elif not self.first_copies:
                 self.wait_copies(0)
                 self.first_copies = True
         elif node.op == "call_function":
@@ -120,6 +124,8 @@ class _Synchronizer:
     def loop(self, node: fx.Node) -> None:
         _, _, inits, body = g.args(node)
         self.first_copies = False
+        if any(x.target is gpu.copy_async and gpu.is_in_place(x) for x in inits):
+            self.wait_copies(0)
         for load in list(self.awaited):  # An acquire inside the loop might never run.
             self.acquire(load)
         self.use(inits)

@@ -126,7 +126,7 @@ def product(a: Memory[M, K, bf16], b: Memory[D, K, bf16], out: Out):
 # CHECK-NEXT: barrier()
 # CHECK-COUNT-2: copy_async(
 # CHECK-NEXT: mma([[A]], [[B]],
-scheduled("sm_80", ROWS, OVER_K)(product)
+scheduled("sm_80", ROWS, OVER_K, lw.HardwareConstraint(stages=2))(product)
 
 # or into registers.
 # CHECK-LABEL: kernel product
@@ -137,3 +137,10 @@ scheduled("sm_80", ROWS, OVER_K)(product)
 # CHECK-NEXT: barrier()
 # CHECK-NEXT: mma([[A]], [[B]],
 scheduled("gfx942", ROWS, OVER_K)(product)
+
+# Products that are over long before a copy lands get more slots, and copies stay in flight.
+# CHECK-LABEL: kernel product
+# CHECK-COUNT-6: copy_async({{.*}}, 4)
+# CHECK-NEXT: loop(
+# CHECK-NEXT: wait_copies(4)
+scheduled("sm_80", lw.WorkgroupConstraint(M, 32), lw.TilingConstraint(K, 32))(product)

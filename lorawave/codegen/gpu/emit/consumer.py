@@ -22,7 +22,7 @@ from lorawave.codegen.gpu.emit.scans import Scan
 from lorawave.codegen.gpu.emit.shared import SharedTile
 from lorawave.codegen.gpu.emit.toeplitz import read_by_diagonal
 from lorawave.codegen.gpu.emit.workgroup import Fragment, Workgroup
-from lorawave.codegen.gpu.solve import Form
+from lorawave.codegen.gpu.solve import Form, Solution
 from lorawave.codegen.gpu.vendors.nvidia import ptx, uniform
 from lorawave.codegen.mlir.ir import Value
 from lorawave.dsl import graph as g
@@ -69,11 +69,26 @@ def _skippable(node: fx.Node, made: Mapping[fx.Node, Any]) -> list[fx.Node]:
     return found[:0:-1]
 
 
+def _lagging(solution: Solution, body: fx.Graph) -> fx.Node | None:
+    """A step's only product, if it just adds two copied tiles to a sum, in several slices."""
+    products = [x for x in body.nodes if x.target is ops.mma]
+    if len(products) != 1 or solution.crowded or not solution.target.matrix_loads:
+        return None
+    (node,), carried = products, dict(zip(g.parameters(body)[1:], g.yields(body)))
+    (*factors, acc), found = g.args(node), solution.products[node]
+    copied = all(x in carried and isinstance(solution.anchor[x], Tile) for x in factors)
+    alone = len(acc.users) == len(node.users) == g.yields(body).count(node) == 1
+    sums = alone and carried.get(acc) is node and solution.anchor[acc] == found.c
+    deep = found.instruction and solution.extents[found.roles.k or ""] > found.roles.depth
+    return node if copied and sums and deep and ops.dtype(factors[0]).itemsize == 2 else None
+
+
 class Consumer(Emitter):
     def __init__(self, group: Workgroup, allocation: Allocation, warp_group: WarpGroup) -> None:
         super().__init__(group, allocation)
         self.warp_group, self.slots = warp_group, dict[fx.Node, Slot]()
         self.factors: dict[fx.Node, list[Any]] = {}  # Of the products that are yet to be issued.
+        self.lags: dict[fx.Node, multiply.Lag] = {}
         self.scans: dict[fx.Node, Scan] = {}
         self.outputs: dict[fx.Node, list[Held]] = {}
         self.indices = _indices_of_place(self.solution.program.graph, self.solution.posted)
@@ -267,8 +282,12 @@ class Consumer(Emitter):
         if found.is_asynchronous:
             self.factors[node] = [a, b]
             return acc
-        by = multiply.by_waves if found.instruction else multiply.by_threads
-        total = by(self.group, found, a, b, acc)
+        if found.instruction:
+            slices = multiply.slices(self.group, found, a, b, acc)
+            slices = self.lags[node].delayed(slices) if node in self.lags else slices
+            total = multiply.by_waves(self.group, found, slices, acc)
+        else:
+            total = multiply.by_threads(self.group, found, a, b, acc)
         if found.roles.a in self.slots or found.roles.b in self.slots:
             self.fence()  # Ends the loads, before TMA writes.
         return total
@@ -277,7 +296,10 @@ class Consumer(Emitter):
         first, last, inits, body = g.args(node)
         counter, *names = g.parameters(body)
         anchors = [self.solution.anchor[x] for x in names]
-        like = [self.held[pair] for pair in zip(inits, anchors)]
+        like, lag = [self.held[pair] for pair in zip(inits, anchors)], None
+        if lagging := _lagging(self.solution, body):
+            found, place = self.solution.products[lagging], g.yields(body).index(lagging)
+            lag = self.lags[lagging] = multiply.Lag(self.group, found, like[place])
 
         def registers(held: Held) -> list[Value]:
             return self.group.registers(held) if isinstance(held, Fragment) else [held.address]
@@ -291,10 +313,13 @@ class Consumer(Emitter):
             ]
 
         def joined(parts: list[list[Value]]) -> list[Value]:
-            return [*self.counts.values(), *(x for part in parts for x in part)]
+            own = (x for part in parts for x in part)
+            return [*(lag.words if lag else ()), *self.counts.values(), *own]
 
         def restored(values: list[Value]) -> list[Held]:
             rest = iter(values)
+            if lag:
+                lag.words = [next(rest) for _ in lag.words]
             self.counts = dict(zip(self.distinct_counters, rest))
             return [
                 self.group.from_registers(x, [next(rest) for _ in part])
@@ -331,6 +356,9 @@ class Consumer(Emitter):
             if behind
             else steps()
         )
+        if lag:
+            total = cast(Fragment, self.outputs[node][place])
+            self.outputs[node][place] = multiply.by_waves(self.group, found, [lag.last()], total)
         for update, output in zip(g.yields(body), self.outputs[node]):
             products = [self.solution.products.get(x) for x in sources(update)]
             summed = ops.dtype(update) == f32 and any(x and x.is_asynchronous for x in products)

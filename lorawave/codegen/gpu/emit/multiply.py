@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from lorawave.codegen.gpu.analysis.layout import Layout
 from lorawave.codegen.gpu.analysis.products import Product
@@ -15,6 +15,7 @@ from lorawave.dsl import ops
 from lorawave.dsl.types import Axes, f32
 
 Operand = Fragment | SharedTile
+Slice = Iterator[list[Value]]  # For each block of the result, the words of `a` and then of `b`.
 _UNROLL = 4
 
 
@@ -38,26 +39,42 @@ def _part(operand: Operand, layout: Layout, window: Window, second: bool) -> Fra
     return operand.load(layout, window, second) if isinstance(operand, SharedTile) else operand
 
 
-def by_waves(group: Workgroup, product: Product, a: Operand, b: Operand, acc: Fragment) -> Fragment:
+def _blocks(group: Workgroup, product: Product, acc: Fragment) -> list[dict[str, int]]:
+    roles = product.roles
+    steps = {roles.row: roles.unit.rows, roles.column: roles.unit.columns}
+    return list(corners(product.c, acc.axes, group.extents, steps))
+
+
+def _operands(product: Product) -> list[list[dict[str, int]]]:
+    return [product.offsets(x) for x in (product.roles.unit.a, product.roles.unit.b) if x]
+
+
+def slices(
+    group: Workgroup, product: Product, a: Operand, b: Operand, acc: Fragment
+) -> Iterator[Slice]:
     """Operands in shared memory are loaded one instruction's depth at a time."""
-    unit, roles, elements = product.instruction, product.roles, group.elements
-    assert unit is not None and unit.b is not None
-    in_a, in_b, in_c = map(product.offsets, (unit.a, unit.b, unit.c))
-    blocks = list(
-        corners(
-            product.c, acc.axes, group.extents, {roles.row: unit.rows, roles.column: unit.columns}
+    k, unit, blocks = product.roles.k, product.roles.unit, _blocks(group, product, acc)
+    offsets = _operands(product)
+    for depth in corners(Layout(()), summed(product, acc), group.extents, {k: unit.depth}):
+        window = {axis: (at, unit.depth if axis == k else 1) for axis, at in depth.items()}
+        parts = _part(a, product.a, window, False), _part(b, product.b, window, True)
+        yield (
+            packed(group.elements, [x.at(moved(block | depth, by)) for by in each], x.dtype)
+            for block in blocks
+            for x, each in zip(parts, offsets)
         )
+
+
+def by_waves(group: Workgroup, product: Product, every: Iterable[Slice], acc: Fragment) -> Fragment:
+    unit, dtype, blocks = (
+        product.roles.unit,
+        ops.dtype(product.roles.a),
+        _blocks(group, product, acc),
     )
-    totals = [[elements.value(acc.at(moved(block, by))) for by in in_c] for block in blocks]
-    for depth in corners(Layout(()), summed(product, acc), group.extents, {roles.k: unit.depth}):
-        window = {axis: (at, unit.depth if axis == roles.k else 1) for axis, at in depth.items()}
-        left, right = _part(a, product.a, window, False), _part(b, product.b, window, True)
-        for n, block in enumerate(blocks):
-            words = [
-                packed(elements, [x.at(moved(block | depth, by)) for by in each], x.dtype)
-                for x, each in ((left, in_a), (right, in_b))
-            ]
-            totals[n] = group.vendor.multiply(unit, left.dtype, words[0], words[1], totals[n])
+    in_c = product.offsets(unit.c)
+    totals = [[group.elements.value(acc.at(moved(block, by))) for by in in_c] for block in blocks]
+    for words in every:
+        totals = [group.vendor.multiply(unit, dtype, next(words), next(words), x) for x in totals]
     if unit.in_pieces:  # Or ptxas keeps a piece in registers for the next product, and spills.
         ptx(group.ir, "bar.warp.sync -1;")
     found = {
@@ -66,6 +83,26 @@ def by_waves(group: Workgroup, product: Product, a: Operand, b: Operand, acc: Fr
         for by, x in zip(in_c, values)
     }
     return Fragment(acc.axes, f32, product.c, {key: found[key] for key in acc.elements})
+
+
+class Lag:
+    """A loop carries the `words` of its product's last slice, and multiplies them a step later.
+
+    That work hides the next step's barrier, copies and first loads. The first step gets zeros.
+    """
+
+    def __init__(self, group: Workgroup, product: Product, acc: Fragment) -> None:
+        self.counts = [len(x) // 2 for x in _operands(product)] * len(_blocks(group, product, acc))
+        self.words = [group.ir.constant(0, "i32")] * sum(self.counts)
+
+    def last(self) -> Slice:
+        words = iter(self.words)
+        return (list(itertools.islice(words, count)) for count in self.counts)
+
+    def delayed(self, every: Iterable[Slice]) -> Iterator[Slice]:
+        for operands in every:
+            earlier, self.words = self.last(), [word for x in operands for word in x]
+            yield earlier
 
 
 def by_threads(
