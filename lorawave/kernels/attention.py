@@ -77,14 +77,15 @@ def attention_part(
         lw.write(value, memory)
 
 
+@shipped
 @lw.kernel([lw.WorkgroupConstraint(M, 1), *_BY_HEAD, lw.TilingConstraint(P, 16)])
 def merge_parts(parts: Parts, outputs: Outputs, keep_scale: float | None) -> None:
     @lw.iterate(P, init_args=_nothing())
     def softmax(top: Value, total: Value, acc: Value) -> Softmax:
-        tops = lw.read(parts.top)
+        tops, totals, accs = map(lw.read, parts)
         new_top, weight, decay = _weighed(tops, lw.max(tops, P), top)
-        total = total * decay + lw.sum(weight * lw.read(parts.total), P)
-        return new_top, total, acc * decay + lw.sum(weight * lw.read(parts.acc), P)
+        total = total * decay + lw.sum(weight * totals, P)
+        return new_top, total, acc * decay + lw.sum(weight * accs, P)
 
     _finish(softmax, outputs, keep_scale)
 

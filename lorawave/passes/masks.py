@@ -3,14 +3,15 @@
     total = reduce(x, add, [N])     ->     total = reduce(select(self_index(N) < N, x, 0), add, [N])
 
 A plain read already gives 0 past the end, and a plain store drops what lies there, so those need
-no mask. Nor does work that keeps those zeros, such as `x * exp(x)`. This pass also confines a store
-that ignores a workgroup axis to one workgroup, and keeps padding from changing a tile that is
-carried along its loop's own axis.
+no mask. Nor does work that keeps those zeros, such as `x * exp(x)`, or a softmax's weights once its
+maximum has masked the scores. This pass also confines a store that ignores a workgroup axis to one
+workgroup, and keeps padding from changing a tile that is carried along its loop's own axis.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -58,12 +59,22 @@ def _summed_along(factor: fx.Node, region: fx.Graph) -> Axes:
     return union(*(ops.contracted(*g.args(x)) for x in products if factor in g.args(x)[:2]))
 
 
+def _avoids_lowest(node: fx.Node) -> bool:
+    """Whether it is `select(x == -inf, 0, x)`."""
+    if node.target is not ops.select or (test := g.args(node)[0]).target is not ops.eq:
+        return False
+    (x, lowest), (_, number, kept) = g.args(test), g.args(node)
+    number = g.args(number)[0] if number.target is ops.cast else number
+    return x is kept and g.literal(lowest) == -math.inf and g.literal(number) == 0
+
+
 class Masks(Rewriter):
     def __init__(self, program: g.Program) -> None:
         super().__init__(program)
         self.depends = dependence(program)
         self.bounds: dict[str, list[fx.Node]] = {}  # A loop's start and stop, if they cut tiles.
         self.looped: dict[fx.Graph, str] = {}
+        self.maxima: dict[fx.Node, fx.Node | None] = {}  # Of values that now have -inf for padding.
         self.padding = defaultdict[tuple[str, bool], dict[fx.Node, _Padding | None]](dict)
 
     def visit(self, node: fx.Node) -> Any:
@@ -91,6 +102,7 @@ class Masks(Rewriter):
             ):
                 # Later users do not mind, and only one of the two is kept.
                 self.new[value] = masked
+                self.maxima[value] = node if fill == -math.inf else None
             return b.emit(ops.reduce, masked, combine, over)
         elif node.target is ops.cumsum:
             value, axis, reverse = g.args(node)
@@ -175,9 +187,19 @@ class Masks(Rewriter):
                 known[x] = _Padding(value, value == 0)
             elif x.target is ops.read:
                 known[x] = _Padding(0, True) if self.is_clipped(x, axis) else None
+            elif x.target in (ops.exp, ops.exp2) and self.is_far_below(g.args(x)[0], axis):
+                known[x] = _Padding(0, True)
             else:
                 known[x] = _padding_of(x, known) if g.is_elementwise(x) else None
         return known[node] == _Padding(0, True)
+
+    def is_far_below(self, node: fx.Node, axis: str) -> bool:
+        """Whether its padding is -inf, except in rows whose real elements are all NaN too."""
+        if node.target is not ops.sub or (top := self.maxima.get(g.args(node)[0])) is None:
+            return False
+        shift = g.bare(g.args(node)[1])
+        by_row = g.args(top)[2] == (axis,) and axis not in ops.axes(shift)
+        return by_row and _avoids_lowest(shift) and top in g.ancestors(shift)
 
     def filled(self, node: fx.Node, axes: Iterable[str], fill: float, depth: int = 0) -> fx.Node:
         """The new `node`, holding `fill` in its padding along `axes`."""

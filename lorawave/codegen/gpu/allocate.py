@@ -189,21 +189,24 @@ class Allocation:
     def _add_rings(self) -> None:
         """The nth largest tiles of all loops' steps share a ring. Any other tile has one slot.
 
-        So have the nth largest that are exchanged, whose keys are negative.
+        So have the nth largest that are exchanged, whose keys are negative. One that lasts through
+        a loop gets a second if there is room, so that the grid's next tile need not wait for it.
         """
         solution, steps = self.solution, Counter[tuple[fx.Graph, bool]]()
         sizes = {x: round_up(tile.nbytes, self.alignment) for x, tile in solution.slotted.items()}
         keys: dict[fx.Node, fx.Node | int] = {}
+        lasting = set[fx.Node]()
         for node in sorted(sizes, key=sizes.__getitem__, reverse=True):
             span = solution.nodes[self.position[node] : self.position[self.last_use(node)] + 1]
-            alone = any(x.target is ops.loop for x in span) or node.graph not in self.loops
+            lasting |= {node for x in span if x.target is ops.loop}
+            alone = node in lasting or node.graph not in self.loops
             kind = node.graph, node in solution.exchanged
             keys[node] = node if alone else ~steps[kind] if kind[1] else steps[kind]
             steps[kind] += not alone
         slot = {key: max(sizes[x] for x in keys if keys[x] == key) for key in keys.values()}
 
-        def slots(key: fx.Node | int, stages: int) -> int:
-            return stages if isinstance(key, int) and key >= 0 else 1
+        def slots(key: fx.Node | int, stages: int, second: bool) -> int:
+            return stages if isinstance(key, int) and key >= 0 else 1 + (second and key in lasting)
 
         warps = solution.threads // solution.target.wave
         whole = max(
@@ -221,21 +224,22 @@ class Allocation:
         room = solution.target.shared_bytes - fixed
         hinted = solution.program.division.stages
         fitting = [
-            (stages, blocks)
+            (stages, blocks, second)
             for stages in range(1, min(hinted or MAX_STAGES, MAX_STAGES) + 1)
             for blocks in range(min(whole, 1), whole + 1)
-            if sum(slots(key, stages) * (n + 16) for key, n in slot.items())
+            for second in {False, not hinted}
+            if sum(slots(key, stages, second) * (n + 16) for key, n in slot.items())
             + blocks * warps * WARP_BYTES
             <= room
         ]
-        self.stages, self.staging_blocks = max(
+        self.stages, self.staging_blocks, second = max(
             fitting,
-            key=lambda x: (min(x[0], hinted or _ENOUGH_STAGES), x[1], x[0]),
-            default=(1, whole),
+            key=lambda x: (min(x[0], hinted or _ENOUGH_STAGES), x[1], min(x[0], 4), x[2], x[0]),
+            default=(1, whole, False),
         )
         offset = self.nbytes + self.staging_blocks * warps * WARP_BYTES
         self.descriptor_offset = offset + sum(
-            slots(key, self.stages) * n for key, n in slot.items()
+            slots(key, self.stages, second) * n for key, n in slot.items()
         )
         self.tile_queue = Ring(
             self.descriptor_offset, entry, _QUEUE_SLOTS, self.descriptor_offset + descriptor_bytes
@@ -243,7 +247,7 @@ class Allocation:
         barriers, rings = self.tile_queue.barriers + 16 * _QUEUE_SLOTS, {}
         for key, nbytes in slot.items():
             shared = any(keys[x] == key for x in solution.sharing.loads)
-            count, exchanged = slots(key, self.stages), isinstance(key, int) and key < 0
+            count, exchanged = slots(key, self.stages, second), isinstance(key, int) and key < 0
             rings[key] = ring = Ring(offset, nbytes, count, barriers, shared, exchanged)
             offset, barriers = offset + nbytes * ring.slots, barriers + 16 * ring.slots
         self.rings, self.nbytes = {node: rings[key] for node, key in keys.items()}, barriers

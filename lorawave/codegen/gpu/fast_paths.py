@@ -2,6 +2,7 @@
 
     exp(s * k + c - m)      ->    exp2(s * (k L) + (c - m) L)        L = log2(e)
     max(s * k + c, N)       ->    max(s, N) * k + c                  if k >= 0
+    select(t, s * k, -inf)  ->    select(t, s, -inf) * k             so masked steps get those too
     1 / (1 + exp(x))        ->    reciprocal(1 + exp(x))             a tenth of a division's work
 
 Here `k`, `c` and `m` have fewer axes than `s`. The first leaves a softmax one multiply-add for each
@@ -29,12 +30,13 @@ from lorawave.passes.hoist import hoist
 from lorawave.passes.rewrite import Rewriter
 
 _TINY = 2.0**-64
+_LEAST = 2.0**-126  # It stands in for a scale of 0, which would make NaN of -inf.
 
 
 def fast_paths(program: g.Program) -> g.Program:
     if program.exact or not any(map(_is_narrow_product, g.walk(program.graph))):
         return program
-    shortened = _FastPaths(program).run()
+    shortened = _FastPaths(_MasksFirst(program).run()).run()
     return (
         hoist(shortened)
         if any(x.target is gpu.seldom for x in g.walk(shortened.graph))
@@ -91,9 +93,26 @@ def _follows_narrow_product(node: fx.Node) -> bool:
 
 def _is_nonnegative(node: fx.Node) -> bool:
     return all(
-        x.target in (ops.abs_, ops.exp, ops.exp2) or (g.literal(x) or 0) > 0
+        x.target in (ops.abs_, ops.exp, ops.exp2)
+        or (g.literal(x) or 0) > 0
+        or (x.target is ops.maximum and any(map(_is_nonnegative, g.args(x))))
         for x in g.leaves(node, ops.mul)
     )
+
+
+class _MasksFirst(Rewriter):
+    def concerns(self, node: fx.Node) -> bool:
+        return node.target is ops.select and g.literal(g.args(node)[2]) == -math.inf
+
+    def visit(self, node: fx.Node) -> Any:
+        if not self.concerns(node) or len(g.args(node)[1].users) > 1:
+            return self.clone(node)
+        b, (test, kept, lowest) = self.b, self.operands(node)
+        form = _affine(kept) if ops.axes(kept) == ops.axes(node) else None
+        if not (form and form.scale and _is_nonnegative(form.scale)) or form.shifts:
+            return self.clone(node)
+        masked = b.emit(ops.select, test, form.tile, lowest)
+        return b.emit(ops.mul, masked, b.apply(ops.maximum, form.scale, _LEAST))
 
 
 class _FastPaths(Rewriter):

@@ -57,3 +57,17 @@ def whole_tiles(a: lw.Memory[M, N], out: lw.Memory[M]):
     group = lw.tile_index(M)
     step = lw.iterate(N, [lw.Register[M](0.0)], start=group * 4, stop=(group + 1) * 8)
     lw.write(step(lambda acc: acc + lw.sum(lw.read(a), N)), out)
+
+
+# Padding has no weight beside a maximum that is never -inf. Beside any other it may be NaN.
+# CHECK-LABEL: kernel weights
+# CHECK: [[SAFE:%[0-9]+]]: f32[D, M] = exp(
+# CHECK-NEXT: reduce([[SAFE]], add, [D])
+# CHECK: [[MASKED:%[0-9]+]]: f32[D, M] = select({{.*}}, 0.0)
+# CHECK-NEXT: reduce([[MASKED]], add, [D])
+@after("mask_edges", lw.WorkgroupConstraint(M, 16))
+def weights(a: lw.Memory[M, D], out: lw.Memory[M]):
+    x = lw.read(a) + 1
+    top = lw.max(x, D)
+    total = lw.sum(lw.exp(x - lw.select(top == -float("inf"), 0, top)), D)
+    lw.write(total + lw.sum(lw.exp(x - top), D), out)

@@ -13,6 +13,7 @@ from torch import fx
 from lorawave.codegen.gpu import ops as gpu
 from lorawave.codegen.gpu.allocate import Allocation
 from lorawave.codegen.gpu.analysis.layout import Layout
+from lorawave.codegen.gpu.analysis.products import follows_product
 from lorawave.codegen.gpu.emit.access import Access
 from lorawave.codegen.gpu.emit.elements import Element, Shifted, Shuffled, Zeroed
 from lorawave.codegen.gpu.emit.hopper.tma import Descriptors, Slot
@@ -20,6 +21,7 @@ from lorawave.codegen.gpu.emit.lookups import is_lookup, look_up
 from lorawave.codegen.gpu.emit.scans import Scan
 from lorawave.codegen.gpu.emit.workgroup import Fragment, Workgroup
 from lorawave.codegen.gpu.solve import Form
+from lorawave.codegen.gpu.vendors.nvidia import ptx
 from lorawave.codegen.mlir.ir import Value, register_type
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
@@ -155,6 +157,9 @@ class Emitter(abc.ABC):
             found = columns[0]
         elif op is ops.cast:
             found = [elements.cast(x, operands[0].dtype, dtype, small) for x in columns[0]]
+        elif op is ops.select and self.joins_tests(node):  # LLVM would select once for each test.
+            text, rows = "selp.f32 %out, %1, %2, %0;", (map(elements.value, x) for x in columns)
+            found = [ptx(self.ir, text, *x, results=["f32"], pure=True)[0] for x in zip(*rows)]
         elif remote:
             found = list(map(either, zip(*columns)))
         else:
@@ -163,6 +168,12 @@ class Emitter(abc.ABC):
         if Zeroed in map(type, found):  # Or the tests would stay alive.
             return self.group.from_registers(result, self.group.registers(result))
         return result
+
+    def joins_tests(self, select: fx.Node) -> bool:
+        """Whether it masks a product by several tests, with registers for their results."""
+        roomy, test = self.solution.tma_loads and not self.solution.crowded, g.args(select)[0]
+        joined = test.target is ops.and_ and len(ops.axes(test)) > 1
+        return bool(roomy and joined and ops.dtype(select) == f32 and follows_product(select))
 
     def _leaf(self, node: fx.Node, layout: Layout, offset: int = 0) -> Element:
         group, operands = self.group, g.args(node)

@@ -71,6 +71,11 @@ def _extreme_or_nan(statement: Statement, name: str, ftz: str | None) -> Form:
     return _float_form(np.maximum if name == "max" else np.minimum, 2, ftz)
 
 
+@instruction(r"selp\.f32")
+def _select(statement: Statement) -> Form:
+    return Form(lambda a, b, test: np.where(test, a, b), [FLOAT, FLOAT, Slot(I1)], FLOAT, pure=True)
+
+
 @instruction(r"fma\.rn(\.ftz)?\.f32")
 def _fma(statement: Statement, ftz: str | None) -> Form:
     return _float_form(fma, 3, ftz)
