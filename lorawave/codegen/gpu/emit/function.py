@@ -112,7 +112,7 @@ def _specialize(producer: Producer, consumer: Consumer, scheduler: TileScheduler
     assert isinstance(group.vendor, Nvidia)
     group.vendor.consumers = threads
 
-    lends = solution.program.uneven and solution.spare >= MARGIN
+    lends = solution.spare >= MARGIN * (1 if solution.program.uneven else 4)
     shares = _FORESEEING if lends or (solution.irregular and not solution.crowded) else _REGISTERS
     shares = _RESIDENT if allocation.resident > 1 else shares
 
