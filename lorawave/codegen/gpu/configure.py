@@ -372,7 +372,8 @@ def _accumulators(
         separate = [x for x in here if g.args(x)[2] not in here]
         separate += [x for x in here if is_float8(x) and products[x].k not in program.held]
         # A result that waits for others, and is not carried, takes the registers that they leave.
-        fleeting = [x for x in separate if g.literal(g.args(x)[2]) == 0 and unit.b is None]
+        fleeting = [x for x in separate if g.ancestors(g.args(x)[2]).isdisjoint(g.parameters(body))]
+        fleeting = fleeting if unit.b is None else []
         late = [x for x in fleeting if any(y in fleeting for y in sources(here[x]))]
         early = [x for x in fleeting if x not in late]
         total, *reused = (
