@@ -149,9 +149,13 @@ def head_parts(tiles: int, group: int, queries: int, causal: bool, processors: i
     return min(range(1, group + 1), key=rows, default=1)
 
 
-def keeps_both_sums(key_size: int, value_size: int) -> bool:
-    """Whether a GPU's registers hold `dk` beside `dv`. Waves can share a power of two's columns."""
-    return key_size + value_size <= 256 or max(key_size, value_size).bit_count() == 1
+def keeps_both_sums(key_size: int, value_size: int, queries: int) -> bool:
+    """Whether a GPU finds `dk` beside `dv`, in a loop over so many queries.
+
+    Waves can share a power of two's columns, but then repeat the scores. That pays in short loops.
+    """
+    shares = max(key_size, value_size).bit_count() == 1 and queries <= 3 * FIXED_ROWS
+    return key_size + value_size <= 256 or shares
 
 
 def feature_slabs(tokens: int, features: int) -> tuple[int, int]:

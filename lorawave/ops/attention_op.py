@@ -377,7 +377,8 @@ def _key_gradients(
         parts = [x if x is None else x.new_empty(*shape, *x.shape[2:]) for x in gradients]
     dk, dv = (x if x is None or each is None else x.flatten(1, 2) for x in parts)
     sizes = [int(x.shape[3]) for x in (dk, dv) if x is not None]
-    if on_gpu and len(sizes) == 2 and not keeps_both_sums(*sizes):
+    loop = _parts(int, rows * (each or group))
+    if on_gpu and len(sizes) == 2 and not keeps_both_sums(sizes[0], sizes[1], loop):
         attention_dkv(*shared, None, dv, *[None] * len(added), each, options)
         dv = None
     attention_dkv(*shared, dk, dv, *added, each, options)

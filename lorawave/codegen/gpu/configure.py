@@ -194,7 +194,9 @@ class _Space:
 
         def fitting(changes: Iterable[Mapping[str, int]]) -> list[Configuration]:
             first = (self._configured({**tiles, **change})[0] for change in changes)
-            return [x for x in first if x.spare >= min(usual.spare, 2 * MARGIN) and not x.crowded]
+            roomy = (x for x in first if x.spare >= min(usual.spare, 2 * MARGIN))
+            # One warp group lends no registers to the producer.
+            return [x for x in roomy if not x.crowded or x.threads < usual.threads]
 
         found = fitting(changes)
         if columns and len(tall := [axis for axis in axes if axis in rows]) == 1:
