@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch import fx
 
 from lorawave.codegen.gpu.analysis.layout import Layout, Tile
+from lorawave.codegen.gpu.analysis.room import half_of_shared
 from lorawave.codegen.gpu.ops import copy_async, is_for_later_step
 from lorawave.codegen.gpu.solve import Solution
 from lorawave.codegen.tiling import round_up
@@ -22,7 +23,6 @@ DESCRIPTOR_WARPS = 8  # So many warps build descriptors at once.
 WARP_BYTES = 16 * 128  # The largest `Tile.warp_block`.
 _ENOUGH_STAGES, MAX_STAGES = 3, 8
 _QUEUE_SLOTS = 4
-RESERVED_BYTES = 1024  # By the driver, for each workgroup.
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class Allocation:
         workgroup, for which a hint of few stages can leave room."""
         solution = self.solution
         lone = self.rings and solution.threads == solution.target.matrix.threads
-        fits = 2 * self.nbytes + RESERVED_BYTES <= solution.target.shared_bytes
+        fits = self.nbytes <= half_of_shared(solution.target)
         return 2 if lone and fits and solution.program.division.stages else 1
 
     def last_use(self, node: fx.Node) -> fx.Node:

@@ -22,6 +22,7 @@ from lorawave.codegen.gpu.analysis.products import (
     roles,
     sources,
 )
+from lorawave.codegen.gpu.analysis.room import is_light, pairs_up
 from lorawave.codegen.gpu.float8 import SHORT_SUM, float8_products
 from lorawave.codegen.gpu.float32 import multipliers
 from lorawave.codegen.instructions import MatrixInstruction
@@ -34,6 +35,7 @@ from lorawave.dsl.constraints import WaveConstraint
 from lorawave.dsl.types import Axes, f32
 
 MARGIN = 24  # Registers that resident operands leave for masks and biases.
+_UNUSED = MARGIN + 32  # By light work.
 _CROWDED = 16
 _MAX_ATTEMPTS = 16
 _MAX_THREADS = 512
@@ -47,6 +49,7 @@ class Configuration(NamedTuple):
     threads: int  # Those that compute. A producer's come on top.
     spare: int  # Registers that the accumulators leave for operands.
     pipelined: bool = True
+    unused: int = 0  # Of the registers that are kept for other work, those that it does not need.
 
     @property
     def crowded(self) -> bool:
@@ -148,6 +151,7 @@ class _Space:
         self.matrices = [found for found in self.products.values() if found.suits_instruction]
         self.shapes = {(), *(ops.axes(node) for node in nodes if g.is_tile(node))}
         self.reads = [node for node in nodes if node.target is ops.read]
+        self.light = is_light(self.products, spec, target)
         self.asynchronous = target.matrix.b is None
         # Thin products wait for memory alone. They want many workgroups, and long steps.
         self.thin = all(guess.get(x.column or "", _UNDECIDED) <= 32 for x in self.products.values())
@@ -163,7 +167,9 @@ class _Space:
             tiles = x.program.tiles
             rows = math.prod(tiles[r.row or ""] for r in self.matrices)
             columns = math.prod(tiles[r.column or ""] for r in self.matrices)
-            return max(0, -x.spare), -rows, -columns, -math.prod(tiles.values())
+            small = self.light and x.threads == 4 * self.target.wave
+            paired = small and pairs_up(x.program, self.matrices, self.target)
+            return max(0, -x.spare), -rows, -paired, -columns, -math.prod(tiles.values())
 
         every = (dict(zip(options, sizes)) for sizes in itertools.product(*options.values()))
         return sorted((x for tiles in every for x in self._configured(tiles)), key=rank)
@@ -232,7 +238,7 @@ class _Space:
         for threads in self._thread_counts(tiled):
             budget = self.target.accumulators * 256 // max(threads, 256)
             spare = budget - _accumulators(tiled, self.products, threads, self.target.matrix)
-            found.append(Configuration(tiled, threads, spare))
+            found.append(Configuration(tiled, threads, spare, unused=_UNUSED * self.light))
         return found
 
     def _pad(self, axis: str, tile: int) -> int:

@@ -63,7 +63,7 @@ class Solution:
         ordered: frozenset[str],
         transposes: bool,
     ) -> None:
-        program, threads, spare, _ = configuration
+        program, threads = configuration.program, configuration.threads
         self.crowded, self.ordered = configuration.crowded, ordered
         self.program, self.spec, self.target, self.threads = program, spec, target, threads
         self.extents, self.nodes = program.extents, list(g.walk(program.graph))
@@ -86,7 +86,7 @@ class Solution:
         self.sharing = sharing(self.boxes, {} if alone else self.tma_loads, target)
         # IREE's runtime, which runs saved files, keeps no counter at 0. There tiles go in turn.
         self.claims = bool(self.tma_loads) and not (spec.contiguous or self.sharing.axis)
-        self.resident, self.spare = self._resident(spare)
+        self.resident, self.spare = self._resident(configuration.spare + configuration.unused)
         self.pinned = self._pinned() if target.matrix_loads else {}
         self.run = self._run()
         self._settle()
