@@ -76,8 +76,8 @@ class Variant:
     def _derived(self, wanted: Wanted) -> tuple[Derivation, jit.Kernel | None]:
         def make() -> tuple[Derivation, jit.Kernel | None]:
             found = unobserved(lambda: Derivation(self._program, wanted))
-            saving = found.forward and self._made(found.forward, self._kernel._tunings)
-            return found, saving
+            saving = found.forward
+            return found, self._made(saving, self._kernel._tunings) if saving else None
 
         return remember(self._derivations, wanted, make)
 
