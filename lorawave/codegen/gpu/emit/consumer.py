@@ -72,7 +72,9 @@ def _skippable(node: fx.Node, made: Mapping[fx.Node, Any]) -> list[fx.Node]:
 def _lagging(solution: Solution, body: fx.Graph) -> fx.Node | None:
     """A step's only product, if it just adds two copied tiles to a sum, in several slices."""
     products = [x for x in body.nodes if x.target is ops.mma]
-    if len(products) != 1 or solution.crowded or not solution.target.matrix_loads:
+    # Rows that may begin before their memory each keep an index in the registers that this needs.
+    rows = (solution.boxes.rows(g.args(x)[0]) for x in body.nodes if x.target is gpu.copy_async)
+    if len(products) != 1 or solution.crowded or None in rows or not solution.target.matrix_loads:
         return None
     (node,), carried = products, dict(zip(g.parameters(body)[1:], g.yields(body)))
     (*factors, acc), found = g.args(node), solution.products[node]
