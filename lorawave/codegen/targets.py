@@ -184,13 +184,13 @@ _ROWS = (
 # fmt: on
 GPUS = {target.name: target for target in _ROWS}
 # By compute capability, or else its first digit. Any other card from 8.0 on takes `sm_80`.
-# So does 12.0: the barriers of `sm_120` can fail in ways that only hardware shows.
 CAPABILITIES = {
     (7, 5): "sm_75",
     (8, 0): "sm_80_a100",
     9: "sm_90a",
     10: "sm_100",
     11: "sm_100",
+    (12, 0): "sm_120",
 }
 NEURON = {"trn2": NkiTarget("trn2", 192 * KIB)}
 NAMES = ("cpu", *GPUS, *NEURON)

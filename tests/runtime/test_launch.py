@@ -151,7 +151,7 @@ def test_a_gpu_without_a_target_says_why(monkeypatch, hip, card, version, cause)
     ("capability", "name"),
     [
         *{75: "sm_75", 80: "sm_80_a100", 86: "sm_80", 89: "sm_80", 90: "sm_90a"}.items(),
-        *{100: "sm_100", 103: "sm_100", 120: "sm_80", 121: "sm_80"}.items(),
+        *{100: "sm_100", 103: "sm_100", 120: "sm_120", 121: "sm_80"}.items(),
     ],
 )
 def test_a_cards_capability_gives_its_target(monkeypatch, capability, name):
