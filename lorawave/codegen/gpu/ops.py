@@ -39,7 +39,7 @@ def copy_async(frame: Any, read: Tensor, buffer: int, step: Tensor, slots: int) 
 
 def is_in_place(copy: fx.Node) -> bool:
     """Whether the `copy_async` has one slot, which it refills after the product that reads it."""
-    return copy.args[3] == 1
+    return bool(copy.args[3] == 1)
 
 
 def is_for_later_step(copy: fx.Node) -> bool:

@@ -46,6 +46,7 @@ class UnalignedRun:
         ends = (ir.add(start, self.offset + n * self.width) for n in (0, self.vectors + 1))
         tests = [ir.compare(*each) for each in zip(("uge", "ule"), ends, memory)]
         whole = ir.every([ir.compare("eq", wanted, (1 << self.length) - 1), *tests])
+        assert whole is not None
         words = []
         for n in range(self.vectors + 1):
             guard = ir.every([whole, ir.compare("ne", skew, 0)]) if n == self.vectors else whole
