@@ -78,6 +78,9 @@ class Emitter:
         self._scope(grid, [], [job for job in self.jobs if not job.loops], looped)
         graph = self.b.finish()
         order = [*forward.division.workgroup, *forward.division.tiled, *forward.held]
+        if not any(x.target is ops.mma for x in g.walk(graph)):
+            # Neighbouring workgroups then read on along a row, and add to different places.
+            order = [x.axes[-1] for x in forward.memories.values() if x.axes[1:]] + order
         spread = sorted(t.real(grid), key=lambda x: (self.lifted.is_unit(x), order.index(x)))
         tiled, asked = t.real(self.tiled), forward.division.tile_sizes
         kept = (x for x in (*spread, *tiled) if x in self.lifted.stepped or asked.get(x) == 1)

@@ -318,8 +318,10 @@ class _Space:
         extents, unit, wave = program.extents, self.target.matrix, self.target.wave
         if not self.matrices:
             largest = max(math.prod(extents[axis] for axis in axes) for axes in self.shapes)
-            # Whole rows are loaded once and at once, so more of them should wait side by side.
-            most = min(max(power_of_two(largest // 32), 128 if program.bounds else 256), 1024)
+            # What loads once and then sums does better as more workgroups, which take turns.
+            adds = any(x.target is ops.atomic_add for x in program.graph.nodes)
+            once = program.bounds or (adds and not program.division.tiled)
+            most = min(max(power_of_two(largest // 32), 128 if once else 256), 1024)
             counts = [min(max(power_of_two(largest // 8), wave), most)]
         elif self.asynchronous:
             tall = all(extents[r.row or ""] % (2 * unit.rows) == 0 for r in self.matrices)
