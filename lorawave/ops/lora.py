@@ -97,8 +97,8 @@ def _(given: Inputs, results: Results, grads: Results, wanted: frozenset[str]) -
     x, named = given.x, {"linear": given.linear}
     book = Gradients(wanted)
     layer = linears.Backward(book, named, [results.kept], [with_unit_stride(rows(grads.y))])
+    layer.to_parameters(rows(x) if layer.needs_input else None)  # While the gradient is cached.
     if "x" in wanted:
         book.found["x"] = dx = x.new_empty(x.shape)
         layer.to_input(rows(dx))
-    layer.to_parameters(rows(x) if layer.needs_input else None)
     return book.finished()
