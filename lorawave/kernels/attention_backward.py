@@ -55,7 +55,7 @@ def _read(rows: Any, group: dict[Any, Value], with_delta: bool = True) -> Rows:
     ordinary = rows.ordinary and lw.read(rows.ordinary, group) != 0
     delta = lw.read(rows.delta, _line()) if with_delta else None
     shift, rest = (lw.read(x, _line()) for x in (rows.shift, rows.rest))
-    return Rows._make([shift, rest, delta, ordinary, rows.zero_lone])
+    return Rows._make([shift, rest, delta, ordinary, *rows[-2:]])
 
 
 def _line() -> dict[Any, Value]:
@@ -273,15 +273,14 @@ def attention_dkv(
     dk: lw.Memory[B, P, N, D] | None,
     dv: lw.Memory[B, P, N, E] | None,
     dq: lw.Memory[B, H, M, D, lw.f32] | None,
-    dtable: lw.Memory[H, R, lw.f32] | None,
     part_heads: int | None,
     options: Options,
 ) -> None:
     """A tile of keys stays in place while the queries of all heads that share it pass by.
 
     With `part_heads`, only so many do, and `add_parts` follows. Otherwise a part is a key head.
-    No key's gradient touches another's, so padding is hidden once, at the end.
-    It adds to `dq`, without the scale, and to `dtable`.
+    No key's gradient touches another's, so for `dk` and `dv` padding is hidden once, at the end.
+    What it adds to `dq` lacks the scale.
     """
     real, scores = options.key_mask, Scores(options._replace(key_mask=None), by_key=True)
     part, parts = scalar_index(P), 1 if part_heads is None else P // G
@@ -297,9 +296,6 @@ def attention_dkv(
             sums["dv"] = lw.mma(lw.cast(kept, dout.dtype), grad, sums["dv"])
         if dq and real is not None:
             dscore = lw.select(seen, dscore, 0)
-        if dtable:
-            entry = lw.clamp(scores.entry, 0, R - 1) if options.clamp else scores.entry
-            lw.atomic_add(dscore, dtable, {R: entry})
         rounded = lw.cast(dscore, q.dtype)
         if dk:
             sums["dk"] = lw.mma(rounded, query, sums["dk"])

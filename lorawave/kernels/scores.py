@@ -28,7 +28,7 @@ F, W = lw.symbols("F W")  # the fields of a `Span`, and the rows that have one
 LONE = 2.0**-100  # In 16 bits, the `rest` of a row in which at most one key has any weight.
 SLACK = 2.0**-13  # In 16 bits, such a key's weight may be this far from 1.
 _BITS = math.log2(math.e)
-_HUGE = 1e38
+_HUGE, _TINY = 1e38, 2.0**-80
 _FAR = 1 << 62  # No window or table reaches so far, and no sum of two such distances wraps.
 
 
@@ -89,6 +89,7 @@ class Rows(NamedTuple):
     delta: lw.Memory[X, M, lw.f32]  # The sum of weight * dweight, less the lse's gradient.
     ordinary: lw.Memory[B, G, lw.i32] | None  # Whether a group may do without `rest` and this:
     zero_lone: bool  # Whether a key with all of a row's weight gets 0, not the rounding in `delta`.
+    in_products: bool = False  # Whether products start from `shift` and `delta`, where they can.
 
 
 class Span(NamedTuple):
@@ -117,8 +118,9 @@ def _every(conditions: list[Value]) -> Value | None:
     return functools.reduce(operator.and_, conditions) if conditions else None
 
 
-def _product(rows: Value, columns: Value) -> Value:
-    return lw.mma(rows, columns, lw.Register[B, H, M, N](0))
+def _product(rows: Value, columns: Value, start: Value | None = None) -> Value:
+    acc = lw.Register[B, H, M, N](0) if start is None else lw.broadcast(start, B, H, M, N)
+    return lw.mma(rows, columns, acc)
 
 
 def scalar_index(axis: Any) -> Value:
@@ -286,19 +288,26 @@ class Scores:
     def backward(self, query: Value, key: Value, value: Value, grad: Value, rows: Any) -> Tile:
         """`rows` are `Rows` as read."""
         o, segments = self.options, self._segments()
-        product, table = _product(query, key), self.table_bias()
+        quick: Any = rows.ordinary is not None and lw.shortcut(rows.ordinary)
+        plain = o.slopes is None and o.dense is None and o.score_mod is None
+        shifted, centred = rows.in_products and plain, rows.in_products and o.seed is None
+        least = lw.maximum(self.scale, _TINY)
+        start = lw.select(quick, rows.shift * (-1 / least), 0) if shifted else None
+        product, table = _product(query, key, start), self.table_bias()
         score = self.modified(biased := self.biased(product, table))
         weight = lw.exp(score - rows.shift - rows.rest)
-        quick: Value | bool = False
         if rows.ordinary is not None:  # One multiply-add, wherever the table gives one number.
-            plain = o.slopes is None and o.dense is None and o.score_mod is None
-            tile, scale = (product, self.scale) if plain else (score, 1.0)
-            shift = -rows.shift if table is None or not plain else table - rows.shift
-            quick = lw.shortcut(rows.ordinary)
-            weight = lw.select(quick, lw.exp2(tile * (scale * _BITS) + shift * _BITS), weight)
+            tile, scale = (product, least if shifted else self.scale) if plain else (score, 1.0)
+            bits = tile * (scale * _BITS)
+            if not shifted:
+                bits += (-rows.shift if table is None or not plain else table - rows.shift) * _BITS
+            elif table is not None:
+                bits += lw.cast(table, lw.f32) * _BITS
+            weight = lw.select(quick, lw.exp2(bits), weight)
         weight = self._masked(weight, 0, segments)
-        kept, dweight = self.dropped(weight, _product(grad, value))
-        dscore = weight * (self.rescaled(dweight) - rows.delta)
+        dweight = _product(grad, value, -rows.delta if centred else None)
+        kept, dweight = self.dropped(weight, dweight)
+        dscore = weight * (dweight if centred else self.rescaled(dweight) - rows.delta)
         if rows.zero_lone:
             whole = 1 if query.dtype == lw.f32 else 1 - SLACK
             dscore = lw.select((weight >= whole) & (quick ^ True), 0, dscore)

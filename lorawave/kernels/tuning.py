@@ -37,6 +37,11 @@ FEW_QUERIES, KEY_TILE = 64, 128  # What one workgroup is assumed to cover.
 FIXED_ROWS = 192  # A tile's start and end, or a small launch, take as long as so many queries.
 SPAN_KEYS = 1024  # Spans are sought in chunks of so many keys, and beyond two by their ranges.
 
+# Hopper holds narrower heads of keys in registers. With these, products keep shared memory busy.
+SHARED_SIZES = range(65, 129)
+# Attention's backward pass takes five products at these head sizes, if a query sees so many keys.
+ADDED_SIZES, ADDED_KEYS = range(104, 129, 8), 4096
+
 LONG_SEQUENCE = 64  # Heads are stored as rectangles if the length is a multiple of this.
 
 # The most rows in one of the experts' blocks, on a GPU and elsewhere: a product's tallest tile.

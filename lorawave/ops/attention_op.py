@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lorawave.codegen.targets import GPUS
 from lorawave.compiled import emulation
 from lorawave.dispatch import operator
 from lorawave.dsl.errors import DerivativeError
@@ -28,7 +29,10 @@ from lorawave.kernels.dropout import MOST_DROPPED
 from lorawave.kernels.scores import LABEL, Captured, Options, Rows
 from lorawave.kernels.spans import find_ranges, find_spans
 from lorawave.kernels.tuning import (
+    ADDED_KEYS,
+    ADDED_SIZES,
     KEY_TILE,
+    SHARED_SIZES,
     SLAB_QUERIES,
     SPAN_KEYS,
     head_parts,
@@ -313,16 +317,14 @@ def backward(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) 
     ordinary = groups and groups.ordinary
     delta = x.q.new_empty(x.q.shape[:3], dtype=torch.float32)
     lines = [row.flatten(0, 1) for row in (saved.shift, saved.rest, delta)]
-    rows = Rows._make([*lines, ordinary, dlse is None])
+    rows = Rows._make([*lines, ordinary, dlse is None, False])
+    from_shared = groups is not None and _multiplies_from_shared(x)
     sums = _zeroed_sums(x.q, options) if "bias" in wanted else (None, None, None)
     spans = _spans(x) if saved.spans is None else saved.spans
-    captured, added = _zeroed_captures(x, wanted), list[Any]([None, None])
-    if _adds_to_dq(x, options, wanted):
-        added = [
-            x.q.new_empty(x.q.shape, dtype=torch.float32),
-            sums[0] if sums[0] is None else sums[0][0],
-        ]
-        find_delta(saved.out, dout, dlse, delta, added[0], groups)
+    captured, dq_sums = _zeroed_captures(x, wanted), None
+    if from_shared and _adds_to_dq((x.q, k, v, dout), options, wanted):
+        dq_sums = x.q.new_empty(x.q.shape, dtype=torch.float32)
+        find_delta(saved.out, dout, dlse, delta, dq_sums, groups)
     else:
         if groups:
             find_ordinary(groups)
@@ -338,9 +340,10 @@ def backward(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) 
     shared = x.q, k, v, dout, rows
     if wanted & {"k", "v"}:
         spans = spans if x.shares_segments and x.key_mask is None else _spans(x, by_key=True)
-        _key_gradients(shared, [found["k"], found["v"]], added, _skipping(x, options, spans))
-    if added[0] is not None:
-        round_dq(added[0], found["q"], abs(options.scale))
+        by_key = (*shared[:-1], rows._replace(in_products=from_shared))
+        _key_gradients(by_key, [found["k"], found["v"]], dq_sums, _skipping(x, options, spans))
+    if dq_sums is not None:
+        round_dq(dq_sums, found["q"], abs(options.scale))
     if "bias" in wanted and x.bias_shifts_rows:
         by_row = (
             torch.zeros_like(delta) if dlse is None else dlse.masked_fill(saved.lse.isneginf(), 0)
@@ -355,13 +358,31 @@ def backward(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) 
     return found
 
 
-def _adds_to_dq(x: Inputs, options: Any, wanted: frozenset[str]) -> bool:
-    """Whether `attention_dkv` finds the gradients of q and of a table too."""
-    return False
+def _multiplies_from_shared(x: Inputs) -> bool:
+    """Whether the products of `attention_dkv` find both factors in shared memory."""
+    gpu = GPUS.get(emulation.target or (target_of(x.q.device) if x.q.is_cuda else ""))
+    wide = all(int(t.shape[3]) in SHARED_SIZES for t in (x.q, x.v))
+    return gpu is not None and gpu.matrix.b is None and wide
+
+
+def _adds_to_dq(factors: tuple[Tensor, ...], o: Any, wanted: frozenset[str]) -> bool:
+    """Whether `attention_dkv` finds q's gradient too. Documents' lengths are unknown here."""
+    (*_, queries, size), keys = factors[0].shape, factors[1].shape[2]
+    strides = [n for x in factors for n in (x.storage_offset(), *x.stride()[:3])]
+    given = [queries, keys, *strides, o.left or 0, o.right or 0]
+    if torch.are_deterministic_algorithms_enabled() or any(type(n) is not int for n in given):
+        return False
+    if o.left is not None and o.right is not None:
+        keys = min(keys, o.left + o.right)
+    elif o.left is not None or o.right is not None:
+        keys -= min(queries, keys) // 2
+    aligned = not any(n % 8 for n in strides) and all(x.stride(3) == 1 for x in factors)
+    plain = o.key_segments is None and o.dense is None and wanted - {"sinks"} == {*"qkv"}
+    return size in ADDED_SIZES and keys >= ADDED_KEYS and aligned and plain
 
 
 def _key_gradients(
-    shared: tuple[Any, ...], gradients: list[Any], added: list[Any], options: Any
+    shared: tuple[Any, ...], gradients: list[Any], dq_sums: Tensor | None, options: Any
 ) -> None:
     """Parts are rounded to the gradients' dtype, as each head's share is in plain torch."""
     (batch, heads, queries, _), (_, groups, keys, _) = shared[0].shape, shared[1].shape
@@ -371,7 +392,9 @@ def _key_gradients(
     causal = options.left is None and options.right is not None
     tiles, group = batch * groups * -(-keys // KEY_TILE), heads // groups
     each, parts = None, gradients
-    if (count := _parts(head_parts, tiles, group, rows, causal, processors)) > 1:
+    count = _parts(head_parts, tiles, group, rows, causal, processors)
+    # Workgroups that drift apart through a group's heads would add to more than the cache holds.
+    if (count := count if dq_sums is None else group) > 1:
         each = -(-group // count)
         shape = batch, groups, -(-group // each)
         parts = [x if x is None else x.new_empty(*shape, *x.shape[2:]) for x in gradients]
@@ -379,9 +402,9 @@ def _key_gradients(
     sizes = [int(x.shape[3]) for x in (dk, dv) if x is not None]
     loop = _parts(int, rows * (each or group))
     if on_gpu and len(sizes) == 2 and not keeps_both_sums(sizes[0], sizes[1], loop):
-        attention_dkv(*shared, None, dv, *[None] * len(added), each, options)
+        attention_dkv(*shared, None, dv, None, each, options)
         dv = None
-    attention_dkv(*shared, dk, dv, *added, each, options)
+    attention_dkv(*shared, dk, dv, dq_sums, each, options)
     if each is not None:
         add_parts(*parts, *gradients)
 

@@ -185,6 +185,17 @@ def test_float32_heads_of_256_fit_64_kib(target):
     assert {"attention", "attention_dq", "attention_dkv"} <= {x.name for x in kernels}
 
 
+def long_causal(size):
+    return ops.attention(**leaves(heads(1, 4, 8192, 8192, size, BF16, 2), "cpu"), causal=True)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("forward", [causal_t5, padded_t5_with_dropout, long_causal])
+def test_hoppers_own_backward_passes_of_attention(forward):
+    with lw.emulate("sm_90a"):
+        assert_clean("sm_90a", forward, 128)
+
+
 def narrow_lora(width):
     return lora(16, 8192, width)
 

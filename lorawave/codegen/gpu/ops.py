@@ -11,8 +11,8 @@ operands. The ops here say when they happen.
     issue(product)              starts a product, which reads its operands until it is waited for
     wait(products, pending)     waits for the oldest products, and leaves `pending` in flight
     wait_behind(products, loads)    ends a step: waits for the last step's, and releases its slots
-    ping_pong_wait()            waits until the other warp group has issued its cluster
-    ping_pong_arrive()          lets the other warp group issue its cluster
+    ping_pong_wait()            waits until the other warp group's turn is over
+    ping_pong_arrive()          ends this one's turn
     wait_copies(pending)        waits for this thread's part of all but the last `copy_async`s
     fence()                     shows this thread's stores to `wgmma`, which reads by another path
     barrier()                   joins the threads that compute

@@ -208,11 +208,13 @@ class _Planner:
             if not _is_innermost(body):
                 return len(axes := ops.axes(read)) == 1 and axes[0] in division.workgroup
             if self.target.tma:
-                return _is_row(read) and bool(_products(body)[1]) and self.is_roomy(body)
+                hidden = bool(_products(body)[1]) and self.is_roomy(body)
+                return _is_row(read) and (hidden or read in starts)
             return read in self.boxes.feeding and bool(self.boxes.box(read))
 
         (counter, *carried), division = g.parameters(body), self.program.division
         slow = [x for x in body.nodes if x.target is ops.mma or self.is_opaque(x)]
+        starts = g.ancestors(*(g.args(x)[2] for x in _products(body)[0]))
         known = _dependents(body, [counter]) - _dependents(body, [*carried, *slow])
         reads = [x for x in body.nodes if x in known and x.target is ops.read and pays(x)]
         return [] if division.stages == 1 else reads

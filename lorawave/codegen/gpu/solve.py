@@ -151,13 +151,14 @@ class Solution:
     def _exchanged(self) -> dict[fx.Node, Tile]:
         """Work on one product of a step that another reads from shared memory."""
         found = {}
-        for node in (x for x in self.made if x.graph in self.boxes.loops and follows_product(x)):
-            tile, *others = self.conversions(node) or [None]
+        steps = (x for x in self.nodes if x in self.made and x.graph in self.boxes.loops)
+        for node in filter(follows_product, steps):  # In order, as the last advances their count.
+            forms = self.conversions(node)
             users = (x.graph is node.graph and self.products.get(x) for x in node.users)
             read = all(x and x.is_asynchronous for x in users)
             flat = not any(x.target is ops.loop for x in node.graph.nodes)
-            if isinstance(tile, Tile) and not others and read and flat:
-                found[node] = tile
+            if len(forms) == 1 and isinstance(forms[0], Tile) and read and flat:
+                found[node] = forms[0]
         return found
 
     # Forwards

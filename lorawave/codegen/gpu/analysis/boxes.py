@@ -14,7 +14,7 @@ from lorawave.dsl import ops
 from lorawave.dsl.types import f32, i1, i32, i64, union
 from lorawave.passes.ranges import INTERLEAVED, Linear, Ranges
 
-_MAX_RANK, _MAX_ROWS = 5, 256  # TMA's limits
+MAX_RANK, _MAX_ROWS = 5, 256  # TMA's limits
 _LONGEST_RUN = 16  # Two have a bit for each element in one word.
 _LONGEST_FORESEEN = 256  # Elements of a row that the producer's warp reduces.
 
@@ -145,7 +145,7 @@ class Boxes:
         )
 
     def fits_descriptor(self, node: fx.Node, box: Box) -> bool:
-        return len(box.origin) <= _MAX_RANK and self.program.wide.isdisjoint(
+        return len(box.origin) <= MAX_RANK and self.program.wide.isdisjoint(
             ops.axes(g.args(node)[0])
         )
 

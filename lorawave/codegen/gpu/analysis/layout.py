@@ -174,6 +174,12 @@ class Tile:
         """Of a tile with two axes, the part that a warp hands to TMA at once."""
         return Tile(self.order, (16, self.width // self.itemsize), self.itemsize)
 
+    def warp_corners(self, layout: Layout) -> list[dict[str, int]]:
+        """Where a warp's blocks begin, from its own first element."""
+        sides = zip(self.order, self.shape, self.warp_block().shape)
+        starts = ([n for n in layout.offsets(a, size) if n % side == 0] for a, size, side in sides)
+        return [dict(zip(self.order, corner)) for corner in itertools.product(*starts)]
+
     def row_bytes(self, axis: str) -> int:
         return math.prod(self.shape[self.order.index(axis) + 1 : -1]) * self.width
 

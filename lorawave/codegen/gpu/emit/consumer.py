@@ -159,14 +159,10 @@ class Consumer(Emitter):
 
         def by_warps() -> None:
             assert box is not None
-            descriptor, adds = self.descriptors.of[node], node.target is ops.atomic_add
-            origin = [self.coordinate(box.origin[dim]) for dim in descriptor.dims]
-            address = self.descriptors.address(descriptor)
-            store_by_warps(
-                self.group, self.allocation, value, layout, box.tile, address, origin, adds, place
-            )
+            origin = [self.coordinate(box.origin[dim]) for dim in self.descriptors.of[node].dims]
+            store_by_warps(self.group, self.allocation, node, value, self.descriptors, origin)
 
-        if (place := self.allocation.step_places.get(node)) == 0:
+        if self.allocation.step_places.get(node) == 0:
             wait_for_stores(self.group, 0)
         if box is None:
             by_threads()
@@ -250,6 +246,10 @@ class Consumer(Emitter):
                 return read_by_diagonal(
                     self.group, node, form, lambda x: self.fragment(x, form).at({})
                 )
+            case ops.broadcast if any(x.target is ops.mma for x in node.users):
+                found = self.compute(node, form)  # Shuffles must not wait between the products.
+                settled = map(self.group.elements.settled, found.elements.values())
+                return dataclasses.replace(found, elements=dict(zip(found.elements, settled)))
             case ops.select if ops.axes(operands[1]) == ops.axes(node):
                 large = form.count(ops.axes(node), self.group.extents) >= _WORTH_A_BRANCH
                 if large and not solution.crowded and solution.boxes.ranges.throughout(operands[0]):
@@ -296,7 +296,7 @@ class Consumer(Emitter):
 
     def loop(self, node: fx.Node) -> None:
         first, last, inits, body = g.args(node)
-        counter, *names = g.parameters(body)
+        (counter, *names), ranges = g.parameters(body), self.solution.boxes.ranges
         anchors = [self.solution.anchor[x] for x in names]
         like, lag = [self.held[pair] for pair in zip(inits, anchors)], None
         if lagging := _lagging(self.solution, body):
@@ -334,8 +334,12 @@ class Consumer(Emitter):
             hide = self.is_tight(body) and number.type == "i32"  # Or LLVM carries its addresses.
             self.define(counter, uniform(self.ir, number) if hide else number)
             self.held |= zip(zip(names, anchors), restored(values))
+            thread, exchanges = self.group.thread, any(x.target is gpu.exchange for x in body.nodes)
+            if exchanges and number.type == "i32" and ranges.interval(counter)[0] >= 0:
+                self.group.forget_thread(number)
             self.follows_step = self.ir.compare("ne", number, start)
             self.region(body)
+            self.group.thread = thread if exchanges else self.group.thread
             return joined(flattened(g.yields(body)))
 
         def steps() -> list[Value]:

@@ -68,7 +68,7 @@ class Emitter(abc.ABC):
             for node, ring in rings.items()
         }
         self.distinct_counters = list(dict.fromkeys(self.counters.values()))
-        self.descriptors = Descriptors(group, self.solution)
+        self.descriptors = Descriptors(group, allocation)
         self.counts: dict[Hashable, Value] = {}
         self.held: dict[tuple[fx.Node, Form], Any] = {}
 

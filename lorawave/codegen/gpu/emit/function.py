@@ -113,6 +113,7 @@ def _specialize(producer: Producer, consumer: Consumer, scheduler: TileScheduler
     group.vendor.consumers = threads
 
     lends = solution.spare >= MARGIN * (1 if solution.program.uneven else 4)
+    lends &= not solution.exchanged
     shares = _FORESEEING if lends or (solution.irregular and not solution.crowded) else _REGISTERS
     shares = _RESIDENT if allocation.resident > 1 else shares
 

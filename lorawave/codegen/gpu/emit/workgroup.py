@@ -53,9 +53,16 @@ class Workgroup:
     def __post_init__(self) -> None:
         self.ir, self.elements, self._thread = self.vendor.ir, Elements(self.vendor), self.thread
 
-    def forget_thread(self) -> None:
-        """Makes what follows derive its addresses afresh, instead of keeping them in registers."""
-        self.thread = self.vendor.opaque(self._thread)
+    def forget_thread(self, step: Value | None = None) -> None:
+        """Makes what follows derive its addresses afresh, instead of keeping them in registers.
+
+        In a loop, seeming to depend on the `step`, which is not negative, needs no shuffle.
+        """
+        if step is None:
+            self.thread = self.vendor.opaque(self._thread)
+        else:
+            (zero,) = ptx(self.ir, "shr.u32 %out, %0, 31;", step, results=["i32"])
+            self.thread = self.ir.add(self._thread, zero)
 
     def start(self, layout: Layout, axis: str) -> Value:
         """The thread's first position along `axis`, as i32."""

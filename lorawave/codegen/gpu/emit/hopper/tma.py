@@ -14,10 +14,9 @@ from typing import NamedTuple
 from torch import fx
 
 from lorawave.codegen.abi import COUNTER_BYTES, NO_COUNTER
-from lorawave.codegen.gpu.allocate import DESCRIPTOR_BYTES, DESCRIPTOR_WARPS, Ring
-from lorawave.codegen.gpu.analysis.boxes import Box
+from lorawave.codegen.gpu.allocate import DESCRIPTOR_BYTES, DESCRIPTOR_WARPS, Allocation, Ring
+from lorawave.codegen.gpu.analysis.boxes import MAX_RANK, Box
 from lorawave.codegen.gpu.emit.workgroup import Workgroup
-from lorawave.codegen.gpu.solve import Solution
 from lorawave.codegen.gpu.vendors.base import SHARED
 from lorawave.codegen.gpu.vendors.nvidia import Operand, ptx, uniform
 from lorawave.codegen.mlir.ir import Value
@@ -36,9 +35,10 @@ class Descriptor(NamedTuple):
     itemsize: int
     swizzle: int
     parted: bool  # A cluster's workgroups each copy their share of the rows.
+    chunks: int  # With more in one copy, they have a dimension of their own, the third.
 
     @classmethod
-    def of(cls, box: Box, rows: int, parted: bool = False) -> Descriptor:
+    def of(cls, box: Box, rows: int, parted: bool, chunks: int = 1) -> Descriptor:
         tile, others = box.tile, (d for d in reversed(range(len(box.origin))) if d not in box.dims)
         return cls(
             box.memory,
@@ -47,20 +47,21 @@ class Descriptor(NamedTuple):
             tile.itemsize,
             tile.swizzle,
             parted,
+            chunks,
         )
 
 
 class Descriptors:
     """A kernel's descriptors, which lie in the workgroup's own part of the scratch memory."""
 
-    def __init__(self, group: Workgroup, solution: Solution) -> None:
-        self.group = group
+    def __init__(self, group: Workgroup, allocation: Allocation) -> None:
+        self.group, solution = group, allocation.solution
         self.of = {
             node: Descriptor.of(box, box.tile.rows, node in solution.sharing.loads)
             for node, box in solution.tma_loads.items()
         }
         self.of |= {
-            node: Descriptor.of(box, box.tile.warp_block().rows)
+            node: Descriptor.of(box, box.tile.warp_block().rows, False, _chunks(allocation, node))
             for node, box in solution.tma_stores.items()
         }
         self.distinct = list(dict.fromkeys(self.of.values()))
@@ -91,11 +92,29 @@ class Descriptors:
             )
 
 
+def _chunks(allocation: Allocation, store: fx.Node) -> int:
+    """How many of a warp's blocks one copy takes. With more copies in a step, TMA's queue fills."""
+    solution = allocation.solution
+    box, rank = solution.tma_stores[store], len(solution.tma_stores[store].origin)
+    corners, (row, column) = box.tile.warp_corners(solution.at[store]), box.tile.order
+    width, axes = box.tile.warp_block().shape[1], solution.program.memories[box.memory].axes
+    adjoin = corners == [{row: 0, column: n * width} for n in range(len(corners))]
+    whole = solution.spec.sizes.get(axes[box.dims[1]], 1) % width == 0
+    whole &= box.origin[box.dims[1]].is_multiple(width)
+    fits = len(corners) <= allocation.staging_blocks and rank < MAX_RANK
+    return len(corners) if store.graph in allocation.loops and adjoin and whole and fits else 1
+
+
 def _build(group: Workgroup, descriptor: Descriptor, local: Value, final: Value) -> None:
     """One warp builds it in shared memory and publishes it, so the host passes only integers."""
     ir, arguments = group.ir, group.arguments
-    memory, dims, shape, itemsize, swizzle, parted = descriptor
-    sides = [ir.constant(n, "i32") for n in (*shape, *[1] * len(dims[2:]))]
+    memory, dims, shape, itemsize, swizzle, parted, chunks = descriptor
+    sides = [ir.constant(n, "i32") for n in (*shape, chunks, *[1] * len(dims))]
+    sizes = [arguments.size(arguments.memories[memory].axes[dim]) for dim in dims]
+    strides = [arguments.stride(memory, dim) for dim in dims]
+    if chunks > 1:
+        sizes[:2] = ir.constant(shape[0], "i64"), sizes[1], ir.div(sizes[0], shape[0])
+        strides.insert(2, shape[0])
     if group.cluster and parted:
         sides[1] = group.cluster.share(shape[1])
     lane = ir.op("arith.andi", group.thread, 31)
@@ -117,23 +136,15 @@ def _build(group: Workgroup, descriptor: Descriptor, local: Value, final: Value)
     )
     with ir.when(ir.compare("eq", lane, 0)):
         put("global_address", arguments.address(memory))
-        put("rank", len(dims) - 1)
+        put("rank", len(sizes) - 1)
         put("elemtype", _ELEMENT_TYPES[itemsize])
         put("swizzle_mode", _SWIZZLE_MODES[swizzle])
-        for n, dim in enumerate(dims):
-            put(
-                "global_dim",
-                n,
-                ir.resize(arguments.size(arguments.memories[memory].axes[dim]), "i32"),
-            )
+        for n, (size, stride) in enumerate(zip(sizes, strides)):
+            put("global_dim", n, ir.resize(size, "i32"))
             put("box_dim", n, sides[n])
             put("element_stride", n, ir.constant(1, "i32"))
             if n:
-                put(
-                    "global_stride",
-                    n - 1,
-                    ir.mul(ir.value(arguments.stride(memory, dim), "i64"), itemsize),
-                )
+                put("global_stride", n - 1, ir.mul(ir.value(stride, "i64"), itemsize))
     ptx(
         ir,
         "bar.warp.sync -1; tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic"

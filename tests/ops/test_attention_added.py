@@ -1,0 +1,94 @@
+"""The backward pass of five products, in which `attention_dkv` adds to the gradient of q."""
+
+import math
+
+import pytest
+import torch
+from conftest import places
+from operator_cases import BF16, F16, assert_matches, full, heads, leaves, soft_cap
+
+import lorawave as lw
+from lorawave import jit, ops
+from lorawave.ops import attention_op
+
+HOPPER = "cuda" if "cuda" in places() else "sm_90a"
+everywhere = pytest.mark.parametrize("place", ["interpreter", full(HOPPER)], indirect=True)
+
+
+@pytest.fixture
+def added(monkeypatch):
+    """Takes that route on any target and at any length, and checks that it was taken."""
+    calls, round_dq = [], attention_op.round_dq
+    monkeypatch.setattr(attention_op, "_multiplies_from_shared", lambda x: True)
+    monkeypatch.setattr(attention_op, "ADDED_KEYS", 0)
+    monkeypatch.setattr(attention_op, "round_dq", lambda *x: calls.append(round_dq(*x)))
+    yield
+    assert calls
+
+
+OPTIONS = {
+    "causal": lambda x: {"causal": True},
+    "window": lambda x: {"window": (70, 9), "return_lse": True},
+    "dropout": lambda x: {"dropout_p": 0.2, "seed": 3},
+    "sinks": lambda x: {"sinks": x.pop("sinks")},
+    "frozen table": lambda x: {"bias": ops.T5Bias(x.pop("table")), "causal": True},
+    "score_mod": lambda x: {"score_mod": soft_cap},
+    "no scale": lambda x: {"scale": 0.0},
+    "large scores": lambda x: {"scale": 30.0},
+}
+
+
+@everywhere
+@pytest.mark.parametrize("name", OPTIONS)
+def test_options(place, added, name):
+    def call(library, **x):
+        options = OPTIONS[name](x)
+        return library.attention(**x, **options)
+
+    more = {"sinks": torch.randn(2)} if name == "sinks" else {}
+    more |= {"table": torch.randn(32, 2)} if "table" in name else {}
+    assert_matches(call, heads(1, 2, 270, 270, 128, BF16, kv_heads=1) | more, place, ["table"])
+
+
+@everywhere
+@pytest.mark.parametrize(("size", "value_size"), [(104, 128), (120, 72)])
+def test_head_sizes(place, added, size, value_size):
+    inputs = heads(2, 1, 70, 200, size, F16, value_size=value_size)
+    assert_matches(lambda library, **x: library.attention(**x), inputs, place)
+
+
+@everywhere
+def test_hidden_keys_and_padding_add_nothing(place, added):
+    """They score 0, and beside scores of -100 that would be a weight of infinity."""
+    inputs = heads(1, 1, 70, 150, 128, BF16)
+    inputs["q"][..., 0], inputs["k"][..., 0] = 34, -34
+    real = torch.arange(150) % 5 > 0
+
+    def call(library, q, k, v):
+        mask = real.to(q.device)
+        k, v = (x.masked_fill(~mask[:, None], math.nan if library is ops else 0) for x in (k, v))
+        return library.attention(q, k, v, key_mask=mask[None])
+
+    assert_matches(call, inputs, place)
+
+
+def launched(size=128, length=8192, target="sm_90a", **options):
+    names, inputs = [], leaves(heads(1, 1, length, length, size, BF16), "cpu")
+    with lw.emulate(target), jit.intercepted(lambda kernel, _: names.append(kernel.__name__)):
+        out = ops.attention(**inputs, **options)
+        out.backward(torch.empty_like(out))
+    return names
+
+
+def test_it_is_taken_where_it_pays():
+    assert launched(causal=True) == ["attention", "find_delta", "attention_dkv", "round_dq"]
+    for other in ({"size": 96}, {"length": 2048}, {"window": (63, 0)}, {"target": "sm_80"}):
+        assert "attention_dq" in launched(**other)
+
+
+def test_deterministic_mode_keeps_to_two_kernels():
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert "attention_dq" in launched()
+    finally:
+        torch.use_deterministic_algorithms(False)
