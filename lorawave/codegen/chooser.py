@@ -21,7 +21,7 @@ from lorawave.codegen.tiling import fixed_tiles, power_of_two, round_up, special
 from lorawave.dsl.graph import Program
 
 _WORTH_A_COMPILE = 0.9  # Of the first proposal's time, at both ends of the lengths' classes.
-_AS_GOOD = 1.05  # Of the best time, for plain products.
+_AS_GOOD = 1.04  # Of the best time, for plain products.
 _LONG, _MANY = 4096, 32  # What a loop over a length is assumed to cover: in tiles, and one by one.
 
 _Narrow = tuple[tuple[str, int], ...]  # The class of each width up to `NARROW`.
@@ -73,7 +73,7 @@ class Chooser:
         if size <= SHORT and axis in self._free:
             return 1, SHORT
         if self._work.plain:  # One more row of their tiles can cost a whole wave.
-            return (round_up(size, SHORT) if axis in self._free else size,) * 2
+            return (round_up(size, SHORT // 2) if axis in self._free else size,) * 2
         return length_class(size)
 
     def _propose(self, narrow: _Narrow) -> list[Proposal]:

@@ -4,8 +4,10 @@ import functools
 
 import pytest
 import torch
+from conftest import Place, places
 from operator_cases import BF16, F32, assert_matches, full, heads, layer
 from sample_kernels import K, M, N, gemm
+from tensors import assert_equal, poisoned, whole
 
 import lorawave as lw
 from lorawave import jit, ops
@@ -87,7 +89,8 @@ def test_a_length_lies_in_its_class():
         (16384, 384, (128, 192)),
         (512, 4096, (128, 128)),
         (512, 4480, (128, 160)),
-        (283, 8704, (128, 224)),
+        (512, 6528, (128, 224)),
+        (283, 8704, (96, 256)),  # The rows become the instruction's columns.
         (256, 4096, (64, 128)),
         (1, 4096, (64, 64)),
         (8192, 16, (64, 16)),
@@ -99,6 +102,17 @@ def test_products_fill_whole_waves_without_waste(m, n, tiles):
 
 def test_small_tiles_take_long_steps():
     assert chosen(gemm, *meta((256, 4096), (1024, 4096), (256, 1024)), 1.0)["K"] == 128
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("where", dict.fromkeys([*places(), "sm_90a"]))
+def test_ragged_tokens_as_the_columns_give_right_results(where):
+    with Place(where).active() as place:
+        shapes = (100, 72), (264, 72), (100, 16), (264, 16), (264,)
+        x, weight, down, b, bias = (whole(shape, BF16, place) for shape in shapes)
+        y, tiles = poisoned((100, 264), F32, place), {lw.symbols("T"): 96, N: 256}
+        lora_up.tuned(tiles, "sm_90a")(x, weight, y, Epilogue(bias), Up(down, b))
+    assert_equal(y, x.float() @ weight.float().T + down.float() @ b.float().T + bias)
 
 
 def test_the_number_of_processors_counts():
@@ -153,7 +167,7 @@ def test_an_axis_beside_a_product_gets_a_tile(place):
 @pytest.mark.parametrize("width", [576, 768, 4096])
 def test_all_lengths_share_a_few_choices(target, width):
     found = {product(m, width, target=target) for m in range(1, 20000, 61)}
-    assert len(found) <= {"cpu": 1, "sm_90a": 8}.get(target, 6)
+    assert len(found) <= {"cpu": 1, "sm_90a": 10}.get(target, 6)
 
 
 @pytest.mark.parametrize("target", targets.NAMES)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch import fx
 
 from lorawave.codegen.gpu.analysis.layout import Layout, Tile
+from lorawave.codegen.gpu.analysis.products import is_plain
 from lorawave.codegen.gpu.analysis.room import half_of_shared
 from lorawave.codegen.gpu.ops import copy_async, is_for_later_step
 from lorawave.codegen.gpu.solve import Solution
@@ -232,8 +233,11 @@ class Allocation:
             + blocks * warps * WARP_BYTES
             <= room
         ]
+        # A plain product gains more from a fourth stage than from staging a third block.
+        plain = any(is_plain(x) and y.is_asynchronous for x, y in solution.products.items())
+        deep = [x for x in fitting if plain and x[0] > _ENOUGH_STAGES and x[1] >= 2 and not hinted]
         self.stages, self.staging_blocks, second = max(
-            fitting,
+            deep or fitting,
             key=lambda x: (min(x[0], hinted or _ENOUGH_STAGES), x[1], min(x[0], 4), x[2], x[0]),
             default=(1, whole, False),
         )

@@ -40,6 +40,7 @@ _CROWDED = 16
 _MAX_ATTEMPTS = 16
 _MAX_THREADS = 512
 _BETWEEN = 192, 160, 224, 96  # Columns with which a plain product's tiles may fill its waves.
+_TURNED = (160, 128), (96, 256), (224, 128)
 _UNDECIDED = 128  # What a tile counts as while it is being chosen.
 _ELEMENTS = 4096  # In the tile of a kernel without products.
 
@@ -109,6 +110,7 @@ def proposals(
     found = space.ranked(options)[:1]
     if not _hinted_waves(found[0].program):  # Such a hint was given for the usual tiles.
         found += (space.other_products if space.products else space.other_shapes)(found[0], narrow)
+        found += space.turned(found[0])
     return [
         Proposal(tiles, min((tiles[r.row or ""] for r in space.matrices), default=0))
         for tiles in (x.program.tiles for x in found)
@@ -215,6 +217,19 @@ class _Space:
                 shrunk = [{columns[0]: n} for n in range(tiles[columns[0]], GRANULE, -32)]
             found += fitting({tall[0]: 2 * tiles[tall[0]], **change} for change in shrunk)[:1]
         return found
+
+    def turned(self, usual: Configuration) -> list[Configuration]:
+        """Rows come in 64s, and columns in any number. So a ragged length may be the columns."""
+        tiles, found = usual.program.tiles, []
+        plain = {(r.row or "", r.column or "") for x, r in self.products.items() if is_plain(x)}
+        for axes in plain if self.asynchronous and len(plain) == 1 else ():
+            largest = [tiles[axis] for axis in axes if axis in self.free] == [128, 256]
+            # Its results are stored one by one, and so would a tile beside them be read.
+            if largest and not any(set(axes) <= set(ops.axes(x)) for x in self.reads):
+                for changed in (tiles | dict(zip(axes, sizes)) for sizes in _TURNED):
+                    space = _Space(self.program, self.spec, self.target, changed)
+                    found += space._configured(changed)[:1]
+        return [x for x in found if x.spare >= usual.spare]
 
     def other_shapes(self, usual: Configuration, narrow: Mapping[str, int]) -> list[Configuration]:
         """As many elements, shared otherwise by two axes. Rows in memory stay a cache line long."""

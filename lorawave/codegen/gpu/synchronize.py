@@ -6,7 +6,8 @@
     p = exp(s)                    wait([s], 0); release(k); p = exp(s)
 
 Each wait comes as late as dependences allow, and each release as early. A barrier stands before an
-access that could race with an earlier one. Nothing is in flight at a barrier or a loop's boundary.
+access that could race with an earlier one. Nothing is in flight at a barrier or a loop's boundary,
+except for the products that `wait_behind` lets run on into the next step.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from lorawave.dsl import ops
 # Accesses go by their bytes of shared memory. The ordered memories count as one more byte, since
 # any two of them may be one tensor.
 _GLOBAL, _EVERYWHERE = range(-1, 0), range(-1, 1 << 31)
-_STAGES_IN_FLIGHT = 3  # Two are being read, and TMA fills the next.
+_STAGES_IN_FLIGHT = 4  # Two are being read, and TMA must keep two under way.
 
 
 def synchronize(allocation: Allocation) -> None:

@@ -41,7 +41,7 @@ def slots(a: Left, b: Right, c: Right, out: Out):
     lw.write(totals[0] - totals[1], out)
 
 
-# With a third stage, a product that the next step only adds to runs on into that step.
+# With four stages, a product that the next step only adds to runs on into that step.
 # CHECK-LABEL: kernel runs_on
 # CHECK: [[A:%[0-9]+]]: bf16[K, M] = read(a,
 # CHECK: [[B:%[0-9]+]]: bf16[D, K] = read(b,

@@ -100,6 +100,7 @@ def roles(
             tiles.get(row, 0) >= unit.rows,
             row in program.division.workgroup,
             follows_product(choice.a),
+            tiles.get(row, 0) % unit.rows == 0,  # Columns are padded less.
         )
 
     return max(oriented(left, right), oriented(right, left), key=merit)

@@ -29,7 +29,7 @@ class Sharing(NamedTuple):
 def sharing(boxes: Boxes, loads: Mapping[fx.Node, Box], target: GpuTarget) -> Sharing:
     """Partners wait for each other in every step, so that pays only if it lets the loads of the
     busiest step keep up with its plain products. Their loops must have the same bounds."""
-    loops = {x: loop for x, loop in boxes.loops.items() if not loads.keys().isdisjoint(g.walk(x))}
+    loops = {x: loop for x, loop in boxes.loops.items() if x and loads.keys() & g.walk(x)}
     if not (loops and target.multicast):
         return Sharing()
 

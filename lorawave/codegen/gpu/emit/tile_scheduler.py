@@ -16,6 +16,7 @@ import functools
 from collections.abc import Iterable
 
 from lorawave.codegen.abi import NO_COUNTER
+from lorawave.codegen.gpu import ops as gpu
 from lorawave.codegen.gpu.emit.workgroup import Workgroup
 from lorawave.codegen.gpu.solve import Solution
 from lorawave.codegen.gpu.vendors.nvidia import ptx
@@ -26,6 +27,7 @@ from lorawave.dsl import ops
 Numbers = dict[str, Value]  # A tile's number along each workgroup axis.
 
 _GROUP = 8
+_SMALL = 128 * 192  # Results in a tile.
 _SORTED_ROUNDS = 3  # The last lines are sorted by length together: so many tiles for a workgroup.
 
 
@@ -38,6 +40,7 @@ class TileScheduler:
         multiplies = any(node.target is ops.mma for node in g.walk(program.graph))
         planar = sum(tile > 1 for tile in list(self.tiles.values())[:2]) == 2
         self.grouped = multiplies and planar and not self.uneven
+        self.runs_on = any(x.target is gpu.wait_behind for x in g.walk(program.graph))
         self.number, self.size = (
             self.ir.resize(group.arguments.workgroup(what), "i32") for what in ("id", "count")
         )
@@ -107,17 +110,25 @@ class TileScheduler:
         (zero,) = ptx(ir, "shr.u32 %out, %0, 31;", number, results=["i32"])
         return {axis: ir.add(count, zero) for axis, count in counts.items()}
 
+    def _fastest_first(self, first: str, second: str) -> list[str]:
+        """On Hopper, small tiles wait for their loads, and those are up to a third quicker if
+        neighbouring workgroups have the larger operand in common. A pair has already."""
+        if cluster := self.group.cluster:
+            return sorted((first, second), key=cluster.axis.__eq__)
+        small = self.runs_on and self.tiles[first] * self.tiles[second] <= _SMALL
+        return sorted((first, second), key=self.tiles.__getitem__) if small else [first, second]
+
     def _decode(self, number: Value, counts: Numbers) -> Numbers:
         ir, numbers, cluster = self.ir, {}, self.group.cluster
         for n, (axis, count) in enumerate(counts.items()):
             numbers[axis] = number if n + 1 == len(counts) else ir.rem(number, count)
             number = ir.div(number, count)
         if self.grouped:
-            across, down = list(counts)[:2]
-            flat = ir.add(ir.mul(numbers[down], counts[across]), numbers[across])
-            group = cluster.share(_GROUP) if cluster and cluster.axis == across else _GROUP
-            left = ir.mul(ir.div(flat, ir.mul(counts[down], group)), group)
-            width = ir.op("arith.minui", ir.sub(counts[across], left), group)
+            first, second = list(counts)[:2]
+            flat = ir.add(ir.mul(numbers[second], counts[first]), numbers[first])
+            across, down = self._fastest_first(first, second)
+            left = ir.mul(ir.div(flat, ir.mul(counts[down], _GROUP)), _GROUP)
+            width = ir.op("arith.minui", ir.sub(counts[across], left), _GROUP)
             within = ir.sub(flat, ir.mul(left, counts[down]))
             numbers |= {across: ir.add(left, ir.rem(within, width)), down: ir.div(within, width)}
         if cluster:
