@@ -345,6 +345,8 @@ class _Space:
                 counts = [min(max(power_of_two(waves) * wave, unit.threads), _MAX_THREADS)]
         else:
             counts = [n for n in (4 * wave, 8 * wave) if n <= 256]
+            if self.target.tma and unit.dtypes == (f32,):  # It has its processor to itself.
+                counts.reverse()
         if (hinted := _hinted_waves(program)) and not (self.matrices and self.asynchronous):
             least = 4 if self.matrices and self.target.tma else 1  # A producer feeds warp groups.
             counts.insert(0, min(power_of_two(max(hinted, least)) * wave, _MAX_THREADS))
