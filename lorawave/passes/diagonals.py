@@ -15,7 +15,7 @@ from torch import fx
 
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
-from lorawave.dsl.types import i1, i64, is_integer, union
+from lorawave.dsl.types import Axes, i1, i64, is_integer, union
 from lorawave.passes.ranges import Ranges
 from lorawave.passes.rewrite import Rewriter
 
@@ -25,7 +25,7 @@ def sum_diagonals(program: g.Program) -> g.Program:
     return Diagonals(program).run() if adds else program
 
 
-def follows_difference(ranges: Ranges, node: fx.Node, pair: tuple[str, str]) -> bool:
+def follows_difference(ranges: Ranges, node: fx.Node, pair: Axes) -> bool:
     """Whether `node` sees the two axes through the difference of their iotas alone."""
     seen, queue = set[fx.Node](), [node]
     while queue:

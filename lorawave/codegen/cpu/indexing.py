@@ -7,7 +7,7 @@ from torch import fx
 from lorawave.codegen import abi
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
-from lorawave.dsl.types import is_integer
+from lorawave.passes.diagonals import follows_difference
 from lorawave.passes.ranges import INTERLEAVED, Linear, Ranges
 
 _CHEAP_OPS = 8
@@ -72,15 +72,8 @@ class Indexing:
         self._recipes[node] = recipe
         if len(recipe) <= _CHEAP_OPS and not any(map(_is_slow, recipe)):
             self.cheap.add(node)
-        if len(ops.axes(node)) == 2 and self._follows_difference(node):
+        if len(axes := ops.axes(node)) == 2 and follows_difference(self.ranges, node, axes):
             self.toeplitz.add(node)
-
-    def _follows_difference(self, node: fx.Node) -> bool:
-        if is_integer(ops.dtype(node)) and node not in (terms := self.ranges.form(node).terms):
-            slopes = [n for x, n in terms.items() if x.target is ops.iota]
-            others = [x for x in terms if ops.axes(x) and x.target is not ops.iota]
-            return sum(slopes) == 0 and self.toeplitz.issuperset(others)
-        return node.target is not ops.broadcast and self.toeplitz.issuperset(tile_operands(node))
 
 
 def tile_operands(node: fx.Node) -> list[fx.Node]:
