@@ -49,6 +49,12 @@ def test_an_emulated_gpu_agrees(seed):
         skip_if_too_large(generate(seed).check())
 
 
+@pytest.mark.full
+def test_a_step_may_pass_two_operands_between_warps():
+    with lw.emulate("sm_90a"):
+        assert generate(111).check() is None
+
+
 @seeds(30, 400)
 def test_derived_kernels_give_the_interpreters_gradients(seed):
     with lw.emulate("interpreter"):
