@@ -336,7 +336,8 @@ class _Space:
             # What loads once and then sums does better as more workgroups, which take turns.
             adds = any(x.target is ops.atomic_add for x in program.graph.nodes)
             once = program.bounds or (adds and not program.division.tiled)
-            most = min(max(power_of_two(largest // 32), 128 if once else 256), 1024)
+            share = 64 if any(r.row and r.column for r in self.products.values()) else 32
+            most = min(max(power_of_two(largest // share), 128 if once else 256), 1024)
             counts = [min(max(power_of_two(largest // 8), wave), most)]
         elif self.asynchronous:
             tall = all(extents[r.row or ""] % (2 * unit.rows) == 0 for r in self.matrices)
