@@ -61,6 +61,7 @@ def attention(
     _finish(_softmax(q, k, v, hide_unseen, Scores(options)), outputs, options.keep_scale)
 
 
+@shipped
 @lw.kernel([lw.WorkgroupConstraint(P, 1), *BY_QUERY])
 def attention_part(
     q: lw.Memory[B, H, M, D],
