@@ -119,8 +119,10 @@ class Entry:
         return math.prod(self._tiles(axis, sizes) for axis in self.grid)
 
     def cluster(self, sizes: Mapping[str, int], workgroups: int) -> int:
-        """2 if every workgroup of the launch, and every tile, has a partner. Otherwise 1."""
-        return math.gcd(2, workgroups, self._tiles(self.paired, sizes)) if self.paired else 1
+        """2 if every workgroup and every tile has a partner, and none will claim tiles. Else 1."""
+        if not self.paired or (self.counter_bytes and self.workgroups(sizes) > workgroups):
+            return 1
+        return math.gcd(2, workgroups, self._tiles(self.paired, sizes))
 
     def _tiles(self, axis: str, sizes: Mapping[str, int]) -> int:
         return max(1, -(-sizes[axis] // self.grid[axis]))

@@ -9,6 +9,7 @@ from conftest import Place, places
 from tensors import assert_equal, poisoned, whole
 
 import lorawave as lw
+from lorawave.codegen import abi
 from lorawave.dsl.errors import EmulationError
 from lorawave.runtime import emulated, launch
 from lorawave.runtime.artifact import Artifact
@@ -43,14 +44,25 @@ def hopper_call(*sizes):
 
 @pytest.mark.parametrize(
     ("m", "n", "k", "cluster"),
-    [(200, 168, 456, 2), (500, 8, 8, 2), (300, 96, 72, 1), (100, 168, 72, 1)],
+    [(200, 168, 456, 2), (500, 8, 8, 2), (300, 96, 72, 1), (100, 488, 72, 1)],
 )
-def test_even_counts_of_tiles_go_in_pairs(place, m, n, k, cluster):
+def test_even_counts_of_tiles_go_in_pairs(monkeypatch, place, m, n, k, cluster):
     artifact, call = hopper_call(m, n, k)
-    assert artifact.entries[0].cluster(call.sizes, 2) == cluster
-    assert artifact.entries[0].cluster(call.sizes, 1) == 1
+    assert artifact.entries[0].cluster(call.sizes, 4) == cluster
+    assert artifact.entries[0].cluster(call.sizes, 2) == 1  # They claim tiles.
+    monkeypatch.setattr(emulated, "_PROCESSORS", 4)
     a, b, c = operands(place, m, n, k)
     gemm(a, b, c)
+    assert_equal(c, a.float() @ b.float())
+
+
+def test_pairs_without_a_counter_take_tiles_in_turn(monkeypatch):
+    """As those of a saved file do."""
+    monkeypatch.setattr(abi.Entry, "cluster", lambda *_: 2)
+    artifact, call = hopper_call(500, 168, 72)
+    launcher = emulated.LaneLauncher(artifact, artifact.entries[0])
+    launch.run(launcher.prepare(call), call.tensors.values(), [])
+    a, b, c = call.tensors.values()
     assert_equal(c, a.float() @ b.float())
 
 
@@ -63,7 +75,7 @@ def test_a_saved_file_keeps_its_pairs(tmp_path):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("m", [256, 8192, 8320])
-def test_many_waves_in_a_graph(m):
+def test_one_wave_and_many_in_a_graph(m):
     a, b, c = operands(Place("cuda"), m, 1000, 1096)
     gemm(a, b, c)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

@@ -85,7 +85,7 @@ class Solution:
         alone = self.irregular or program.uneven
         self.sharing = sharing(self.boxes, {} if alone else self.tma_loads, target)
         # IREE's runtime, which runs saved files, keeps no counter at 0. There tiles go in turn.
-        self.claims = bool(self.tma_loads) and not (spec.contiguous or self.sharing.axis)
+        self.claims = bool(self.tma_loads) and not spec.contiguous
         self.resident, self.spare = self._resident(configuration.spare, configuration.unused)
         self.pinned = self._pinned() if target.matrix_loads else {}
         self.run = self._run()
