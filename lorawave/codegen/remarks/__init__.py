@@ -46,7 +46,7 @@ def remarks(
             detail += ". Data decide the work of a tile" * allocation.solution.irregular
         if (shared := allocation.solution.sharing).axis:
             names = ", ".join(sorted({accesses.memory(x) for x in shared.loads}))
-            detail += f". Pairs along {shared.axis} share {names} by multicast, if one wave pairs up"
+            detail += f". Pairs along {shared.axis} share {names} by multicast, in one even wave"
     tiled = dataclasses.replace(program, tiles=lowered.tiles, extents=lowered.extents)
     placed = {
         (where or program.location, text) for where, text in (*found, *skipping.remarks(tiled))
