@@ -39,6 +39,11 @@ def _overlap(some: Iterable[range], others: Sequence[range]) -> bool:
     return any(a.start < b.stop and b.start < a.stop for a in some for b in others)
 
 
+def _multiplies_after_cluster(body: fx.Graph) -> bool:
+    marks = [x.target for x in body.nodes if x.target in (ops.mma, gpu.mma_cluster)]
+    return marks[-1:] == [ops.mma]
+
+
 class _Synchronizer:
     def __init__(self, allocation: Allocation) -> None:
         self.allocation, self.solution, self.b = allocation, allocation.solution, g.Builder()
@@ -52,7 +57,9 @@ class _Synchronizer:
         self.ping_pong = (
             bool(solution.tma_loads) and solution.threads == 2 * solution.target.matrix.threads
         )
-        self.cluster_begins = self.has_tensor_cores = self.unfenced = False
+        self.cluster_begins = self.has_turn = self.unfenced = False
+        self.chained = {x for x in solution.boxes.loops if x and _multiplies_after_cluster(x)}
+        self.turn_ends = False  # Whether it does so at the next product.
         self.first_copies = False  # Whether those for the next loop have begun.
 
     def run(self) -> None:
@@ -109,8 +116,13 @@ class _Synchronizer:
     def after(self, node: fx.Node) -> None:
         solution = self.solution
         if node.target is gpu.mma_cluster:
-            self.yield_tensor_cores()
+            self.end_turn()
             self.cluster_begins = self.ping_pong and g.args(node)[0]
+            if self.ping_pong and solution.crowded and node.graph in self.chained:
+                if not self.cluster_begins:  # The turn is for the elementwise work instead.
+                    self.emit(gpu.ping_pong_wait)
+                    self.has_turn = self.turn_ends = True
+                self.cluster_begins = False
             node.graph.erase_node(node)
         elif node in solution.tma_loads:
             self.awaited.append(node)
@@ -189,10 +201,12 @@ class _Synchronizer:
         self.load([(x, form) for x, form in self.operands(product) if isinstance(form, Tile)])
 
     def issue(self, product: fx.Node) -> None:
+        if self.turn_ends:
+            self.end_turn()
         self.prepare_operands(product)
         if self.cluster_begins:
             self.emit(gpu.ping_pong_wait)
-            self.cluster_begins, self.has_tensor_cores = False, True
+            self.cluster_begins, self.has_turn = False, True
         self.emit(gpu.issue, product)
         self.in_flight[product] = []
 
@@ -207,13 +221,13 @@ class _Synchronizer:
                 for load in [x for product in done for x in self.in_flight.pop(product)]:
                     self.emit(gpu.release, load)
 
-    def yield_tensor_cores(self) -> None:
-        if self.has_tensor_cores:
+    def end_turn(self) -> None:
+        if self.has_turn:
             self.emit(gpu.ping_pong_arrive)
-            self.has_tensor_cores = False
+            self.has_turn = self.turn_ends = False
 
     def drain(self) -> None:
-        self.yield_tensor_cores()  # The other warp group may be needed at a barrier.
+        self.end_turn()  # The other warp group may be needed at a barrier.
         self.use(list(self.in_flight)[-1:])
 
     # Slots

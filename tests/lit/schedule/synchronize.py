@@ -109,6 +109,27 @@ def buffered(a: Left, b: Right, c: Right, out: Out):
     lw.write(totals[0] - totals[1], out)
 
 
+# Work on a product that another sums across the warp groups passes through a slot instead.
+# CHECK-LABEL: kernel exchanged
+# CHECK: loop(
+# CHECK-NOT: barrier()
+# CHECK: exchange([[TILE:%[0-9]+]],
+# CHECK-NOT: barrier()
+# CHECK: acquire([[TILE]])
+# CHECK-NEXT: issue([[SUM:%[0-9]+]])
+# CHECK-NEXT: wait({{.*}}[[SUM]]], 0)
+# CHECK-NEXT: release([[TILE]])
+# CHECK-NEXT: atomic_add(out,
+@scheduled("sm_90a", ROWS, lw.TilingConstraint(N, 128))
+def exchanged(a: Memory[M, D, bf16], b: Memory[N, D, bf16], out: Memory[N, D]):
+    rows = lw.read(a)
+
+    @lw.iterate(N)
+    def _():
+        tile = lw.cast(lw.mma(rows, lw.read(b), Register[M, N](0.0)), bf16)
+        lw.atomic_add(lw.mma(tile, rows, Register[N, D](0.0)), out)
+
+
 # A reduction across waves meets in shared memory. A store waits for the reads of its memory.
 # CHECK-LABEL: kernel in_place
 # CHECK: [[SUM:%[0-9]+]]: f32 = reduce(
