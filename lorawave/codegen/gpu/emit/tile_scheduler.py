@@ -83,7 +83,7 @@ class TileScheduler:
         in_turn = ir.add(ir.mul(iteration, self.size), seat)
         if not self.claims:
             return in_turn
-        leads = ir.compare("eq", ir.op("arith.andi", self.group.thread, 31), 0)
+        leads = ir.compare("eq", ir.op("arith.andi", self.group.thread, 31), self._zero(in_turn))
         counts = ir.compare("eq", ir.op("arith.andi", scratch, NO_COUNTER), 0)
         claims = ir.add(self._product(self._counts(in_turn).values()), self.size)
         text = "@%0 atom.relaxed.gpu.global.inc.u32 %out, [%1], %2;"
@@ -107,8 +107,11 @@ class TileScheduler:
             counts[cluster.axis] = cluster.share(counts[cluster.axis])
         if number is None:
             return counts
-        (zero,) = ptx(ir, "shr.u32 %out, %0, 31;", number, results=["i32"])
+        zero = self._zero(number)
         return {axis: ir.add(count, zero) for axis, count in counts.items()}
+
+    def _zero(self, number: Value) -> Value:
+        return ptx(self.ir, "shr.u32 %out, %0, 31;", number, results=["i32"])[0]
 
     def _fastest_first(self, first: str, second: str) -> list[str]:
         """On Hopper, small tiles wait for their loads, and those are up to a third quicker if
