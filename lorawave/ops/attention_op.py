@@ -378,7 +378,8 @@ def _adds_to_dq(factors: tuple[Tensor, ...], o: Any, wanted: frozenset[str]) -> 
         keys -= min(queries, keys) // 2
     aligned = not any(n % 8 for n in strides) and all(x.stride(3) == 1 for x in factors)
     plain = o.key_segments is None and o.dense is None and wanted - {"sinks"} == {*"qkv"}
-    return size in ADDED_SIZES and keys >= ADDED_KEYS and aligned and plain
+    grouped = bool(factors[0].shape[1] > factors[1].shape[1])  # Their parts must be added too.
+    return size in ADDED_SIZES and keys >= ADDED_KEYS << grouped and aligned and plain
 
 
 def _key_gradients(

@@ -186,7 +186,7 @@ def test_float32_heads_of_256_fit_64_kib(target):
 
 
 def long_causal(size):
-    return ops.attention(**leaves(heads(1, 4, 8192, 8192, size, BF16, 2), "cpu"), causal=True)
+    return ops.attention(**leaves(heads(1, 4, 16384, 16384, size, BF16, 2), "cpu"), causal=True)
 
 
 @pytest.mark.full
