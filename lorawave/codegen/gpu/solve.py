@@ -86,7 +86,7 @@ class Solution:
         self.sharing = sharing(self.boxes, {} if alone else self.tma_loads, target)
         # IREE's runtime, which runs saved files, keeps no counter at 0. There tiles go in turn.
         self.claims = bool(self.tma_loads) and not spec.contiguous
-        self.resident, self.spare = self._resident(configuration.spare, configuration.unused)
+        self.resident, self.spare = self._resident(configuration.spare + configuration.unused)
         self.pinned = self._pinned() if target.matrix_loads else {}
         self.run = self._run()
         self._settle()
@@ -113,14 +113,12 @@ class Solution:
             return 1
         return ALIGNMENT // min([4, *(max(x.itemsize, 2) for x in accessed)])
 
-    def _resident(self, spare: int, unused: int) -> tuple[set[fx.Node], int]:
+    def _resident(self, spare: int) -> tuple[set[fx.Node], int]:
         """A wave's own rows of operands that a loop never changes, and the registers they leave."""
         found, loops = set(), self.boxes.loops.values()
         rows = (sum(len(ops.axes(x)) == 1 for x in g.args(loop)[2]) for loop in loops)
         spare -= 2 * max(rows, default=0)  # A thread has two elements of each carried row.
-        spare += unused
-        # Between light work, a later product's loads are the harder ones to hide.
-        for node, each in list(self.products.items())[:: -1 if unused else 1]:
+        for node, each in self.products.items():
             a = each.roles.a
             cost = each.a.count(ops.axes(a), self.extents) // 2
             if (
