@@ -112,11 +112,11 @@ def wide_slabs(
 ) -> tuple[int, int]:
     """The same for a product with a weight. Decoding a packed one makes every step slow.
 
-    Beyond `FEW_TOKENS` its tiles are larger than they would be uncut, so few slabs gain little.
+    Beyond `FEW_TOKENS` its tiles are larger than they would be uncut, so it needs four slabs.
     """
     few = tokens <= FEW_TOKENS
     count = processors // _tiles(tokens, outputs, FEW_TOKENS if few else 2 * FEW_TOKENS)
-    pays = packed or features >= WIDE_CUT * (1 if few or count >= 4 else 2)
+    pays = packed or (features >= WIDE_CUT and (few or count >= 4))
     return _cut(features, min(count, features // (2 * SLAB_TOKENS)) if pays else 1)
 
 
