@@ -90,7 +90,7 @@ JOBS = {
     "moe": Job("Qwen3-MoE, 6 layers, 2 x 2048", MOE, 2, 2048, (30, 15)),
     "1b-dropout": Job("Llama-1B, 4 x 2048, dropout", LLAMA_1B, 4, 2048, (36, 17), dropout=0.05),
     "8b-nf4": Job("Llama-8B in NF4, 2 x 2048", LLAMA_8B, 2, 2048, (45, 27), nf4=True),
-    "1b-dora": Job("Llama-1B, 4 x 2048, DoRA", LLAMA_1B, 4, 2048, (64, 50), dora=True),
+    "1b-dora": Job("Llama-1B, 4 x 2048, DoRA", LLAMA_1B, 4, 2048, (44, 24), dora=True),
     "1b-generate": Job(
         "Llama-1B, 8 x 1024, 64 new tokens", LLAMA_1B, 8, 1024, (8, 8), new_tokens=64
     ),
@@ -127,6 +127,7 @@ GOALS = [
     Goal("1b-dora", "ms", 0.8, PEERS),
     Goal("1b-generate", "ms", 0.6, ("peft", "unsloth")),
     *(Goal(job, "gib", 1, ("unsloth",)) for job in ("8b-nf4", "1b-dora", "1b-generate")),
+    Goal("1b-packed", "ms", 0.5, PEERS),
     Goal("1b-dropout", "ms", 1.05, ("lorawave",), "1b"),
     Goal("1b-checkpoint", "ms", 1, ("unsloth",)),
 ]

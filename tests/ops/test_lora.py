@@ -172,7 +172,8 @@ def test_lengths_and_ranks_take_few_compiles():
     assert max(names.count("lora_up"), names.count("lora_gradient")) <= 3
 
 
-def test_forty_lengths_take_few_compiles(place):
+def test_forty_lengths_take_few_compiles(place, processors):
+    processors(None)
     with lw.emulate(emulation.target or target_of(torch.device(place.device))) as launched:
         for tokens in range(1, 1001, 25):
             inputs = leaves(layer(tokens, 200, 136, 16, BF16), place.device)
