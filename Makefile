@@ -23,8 +23,9 @@ test-full: lint
 
 # Without torch's caching allocator, each tensor's bounds are known. CUDA graphs need it, though.
 # cuda-bindings asks the driver for functions that it may lack, which would count as API errors.
+TOOL ?= memcheck
 sanitize: WRAPPER = PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-	compute-sanitizer --target-processes all --launch-timeout 0 --kernel-name kns=lw_ \
+	compute-sanitizer --tool $(TOOL) --target-processes all --launch-timeout 0 --kernel-name kns=lw_ \
 	--report-api-errors no --error-exitcode 1
 sanitize: $(READY)
 	$(PYTEST) -k "cuda and not (cuda_graph or generate_under_torch_compile)"
