@@ -6,6 +6,7 @@ import pytest
 import torch
 from conftest import places
 from operator_cases import BF16, F16, assert_matches, full, heads, leaves, soft_cap
+from test_layer import Parts
 
 import lorawave as lw
 from lorawave import jit, ops
@@ -70,6 +71,12 @@ def test_hidden_keys_and_padding_add_nothing(place, added):
         return library.attention(q, k, v, key_mask=mask[None])
 
     assert_matches(call, inputs, place)
+
+
+@everywhere
+def test_in_a_layer(place, added):
+    parts = Parts(tokens=(1, 150)).attention((2, 1), size=128, turned=128).normed()
+    assert_matches(parts.attention_call(causal=True), parts.inputs, place, parts.base)
 
 
 def launched(size=128, length=8192, target="sm_90a", **options):
