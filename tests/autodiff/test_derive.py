@@ -234,7 +234,7 @@ def test_turned_bounds_skip_tiles_and_keep_tma():
             a.bfloat16(), b.bfloat16().requires_grad_(), starts
         )
     compiled = lw.compile(launches[-1][0], *launches[-1][1], target="sm_90a")
-    assert compiled.name == "windows_db" and "Workgroups claim" in compiled.remarks[0]
+    assert compiled.name == "windows_db" and "Data decide the work" in compiled.remarks[0]
     assert not [x for x in compiled.remarks if "No TMA" in x or "No tile skipping" in x]
 
 
