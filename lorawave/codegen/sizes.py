@@ -39,13 +39,14 @@ def widths(program: g.Program) -> list[str]:
 def reread(program: g.Program, spec: Specialization) -> str | None:
     """In a kernel without products: a contiguous axis along which several loops read one memory."""
     nodes, passes = list(g.walk(program.graph)), Counter[tuple[str, str]]()
+    if any(x.target is ops.mma for x in nodes):
+        return None
     for axis, *_, body in (g.args(x) for x in nodes if x.target is ops.iterate):
         reads = (x for x in body.nodes if x.target is ops.read and axis in ops.axes(x))
         for name in {g.name(x.args[0]) for x in reads}:
             minor = spec.storage[name].minor
             passes[axis, name] += minor is not None and program.memories[name].axes[minor] == axis
-    found = (axis for (axis, _), count in passes.items() if count > 1)
-    return None if any(x.target is ops.mma for x in nodes) else next(found, None)
+    return next((axis for (axis, _), count in passes.items() if count > 1), None)
 
 
 def width_class(size: int) -> int:

@@ -14,6 +14,7 @@ from collections import defaultdict
 from torch import fx
 
 from lorawave.codegen.abi import ALIGNMENT, Specialization
+from lorawave.codegen.gpu.analysis import registers
 from lorawave.codegen.gpu.analysis.boxes import Boxes
 from lorawave.codegen.gpu.analysis.layout import Layout, Tile, blocked, deal, filled, in_blocks
 from lorawave.codegen.gpu.analysis.products import (
@@ -38,7 +39,6 @@ from lorawave.passes.diagonals import follows_difference
 Form = Layout | Tile
 
 _LONG_ROW = 16
-_LARGEST_RESIDENT = 32  # Registers.
 MAX_ELEMENTS = 512  # Of one value in one thread.
 
 
@@ -86,65 +86,17 @@ class Solution:
         self.sharing = sharing(self.boxes, {} if alone else self.tma_loads, target)
         # IREE's runtime, which runs saved files, keeps no counter at 0. There tiles go in turn.
         self.claims = bool(self.tma_loads) and not spec.contiguous
-        self.resident, self.spare = self._resident(configuration.spare + configuration.unused)
-        self.pinned = self._pinned() if target.matrix_loads else {}
-        self.run = self._run()
+        spare = configuration.spare + configuration.unused
+        self.resident, self.spare = registers.resident(self.boxes, self.products, spare, MARGIN)
+        self.pinned = registers.pinned(self.products) if target.matrix_loads else {}
+        self.sums = {g.args(x)[2] for x in self.nodes if x.target is ops.reduce}
+        self.run = registers.run(self.boxes, only_sums=bool(self.sums) and not self.products)
         self._settle()
         self._request(program.graph)
         self.exchanged = self._exchanged() if self.tma_loads else {}
         self.slotted = {x: box.tile for x, box in self.tma_loads.items()} | self.exchanged
         by_tma = self.tma_loads and use is TmaUse.ALL
         self.tma_stores = tma_stores(self.boxes, self.at, ordered) if by_tma else {}
-
-    def _run(self) -> int:
-        """The neighbours that a thread holds: a vector's, unless shifting them would cost more.
-
-        That is so where a kernel sums over several memories whose rows are not aligned.
-        """
-        accesses = [x for x in self.nodes if x.target in (ops.read, *ops.STORES)]
-        accessed = {ops.dtype(g.args(x)[0]) for x in accesses} - {i1}
-        odd = defaultdict[str, list[Axes]](list)
-        for memory in {g.args(x)[0] for x in accesses if x.target is ops.read}:
-            minor, aligned, _ = self.spec.storage[g.name(memory)]
-            if minor is not None and not aligned:
-                odd[ops.axes(memory)[minor]].append(ops.axes(memory))
-        sums = not self.products and any(x.target is ops.reduce for x in self.nodes)
-        if sums and any(len(x) > 1 and max(map(len, x)) > 1 for x in odd.values()):
-            return 1
-        return ALIGNMENT // min([4, *(max(x.itemsize, 2) for x in accessed)])
-
-    def _resident(self, spare: int) -> tuple[set[fx.Node], int]:
-        """A wave's own rows of operands that a loop never changes, and the registers they leave."""
-        found, loops = set(), self.boxes.loops.values()
-        rows = (sum(len(ops.axes(x)) == 1 for x in g.args(loop)[2]) for loop in loops)
-        spare -= 2 * max(rows, default=0)  # A thread has two elements of each carried row.
-        for node, each in self.products.items():
-            a = each.roles.a
-            cost = each.a.count(ops.axes(a), self.extents) // 2
-            if (
-                each.instruction
-                and not is_float8(node)
-                and a.graph is not node.graph
-                and a not in found
-                and cost <= min(spare - MARGIN, _LARGEST_RESIDENT)
-            ):
-                found.add(a)
-                spare -= cost
-        return found, spare
-
-    def _pinned(self) -> dict[fx.Node, Layout]:
-        """Work on reads that makes a product's rows, and has other users too, is done only once."""
-        found: dict[fx.Node, Layout] = {}
-        for node, each in self.products.items():
-            a = each.roles.a
-            if each.instruction and a.graph is node.graph and not follows_product(a):
-                work = {x for x in g.ancestors(a) if g.is_elementwise(x) and x.graph is a.graph}
-                reads = {x for x in sources(a) if x.target is ops.read}
-                work = {x for x in work if ops.axes(x) == ops.axes(a) and reads & set(sources(x))}
-                if any(user is not node and user not in work for x in work for user in x.users):
-                    layout = next((found[x] for x in work if x in found), each.a)
-                    found = dict.fromkeys(work, layout) | found
-        return found
 
     def _exchanged(self) -> dict[fx.Node, Tile]:
         """Work on one product of a step that another reads from shared memory."""
@@ -261,8 +213,7 @@ class Solution:
 
     def _coalesced(self, order: list[str]) -> Layout:
         """If a kernel only sums along rows, waves take different rows before they share one."""
-        sums = {g.args(x)[2] for x in self.nodes if x.target is ops.reduce}
-        apart = not self.products and sums == {tuple(order[-1:])}
+        apart = not self.products and self.sums == {tuple(order[-1:])}
         return blocked(order, self.extents, self.threads, self.run, self.target.wave * apart)
 
     def _for_scan(self, value: fx.Node, axis: str) -> Layout:
