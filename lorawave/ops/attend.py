@@ -11,7 +11,7 @@ from torch import Tensor
 from lorawave.dsl import formula
 from lorawave.dsl.errors import KernelError
 from lorawave.dsl.types import DTYPE_NAMES
-from lorawave.ops import attention_op, dropout
+from lorawave.ops import attention_gradients, attention_op, dropout  # noqa: F401 (registers itself)
 from lorawave.ops.arguments import (
     FLOATS,
     INTEGERS,

@@ -1,4 +1,4 @@
-"""Attention's operator: its launches, forward and backward. `attend.py` checks the arguments."""
+"""Attention's operator: its inputs and its forward launches. `attend.py` checks the arguments."""
 
 from __future__ import annotations
 
@@ -8,46 +8,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lorawave.codegen.targets import GPUS
 from lorawave.compiled import emulation
 from lorawave.dispatch import operator
-from lorawave.dsl.errors import DerivativeError
 from lorawave.kernels.attention import Outputs, Parts, attention, attention_part, merge_parts
-from lorawave.kernels.attention_backward import (
-    Groups,
-    add_parts,
-    attention_dbias,
-    attention_dkv,
-    attention_dq,
-    find_delta,
-    find_ordinary,
-    round_dq,
-    sink_gradient,
-)
-from lorawave.kernels.buckets import expand_buckets, fold_buckets
+from lorawave.kernels.buckets import expand_buckets
 from lorawave.kernels.dropout import MOST_DROPPED
-from lorawave.kernels.scores import LABEL, Captured, Options, Rows
+from lorawave.kernels.scores import LABEL, Captured, Options
 from lorawave.kernels.spans import find_ranges, find_spans
 from lorawave.kernels.tuning import (
-    ADDED_KEYS,
-    ADDED_SIZES,
-    KEY_TILE,
-    SHARED_SIZES,
-    SLAB_QUERIES,
     SPAN_KEYS,
-    head_parts,
-    keeps_both_sums,
     key_parts,
 )
 from lorawave.kernels.unseen import tame_unseen, zero_padding
 from lorawave.ops import dropout
-from lorawave.ops.arguments import check_tensor, invalid, machine, with_unit_stride
+from lorawave.ops.arguments import check_tensor, invalid
 from lorawave.ops.bias import Buckets, t5_buckets
 from lorawave.runtime.launch import target_of
-
-# Up to this size, float32 scores are so nearly exact that the rounding of the output, which `delta`
-# passes on, would be most of dq's error. In a wider head the scores' own rounding outweighs it.
-_NARROW_HEAD = 8
 
 
 class Shard(NamedTuple):
@@ -131,7 +107,7 @@ class Inputs(NamedTuple):
         fields = self._bias_options()
         fields.update(
             score_mod=self.score_mod,
-            captured=_in_four_dimensions(self.captured),
+            captured=in_four_dimensions(self.captured),
             stored_offset=self.stored_offset,
             key_mask=self.key_mask,
             query_segments=self.query_segments,
@@ -178,13 +154,13 @@ class Results(NamedTuple):
     spans: Any = None  # The queries'.
 
 
-def _in_four_dimensions(tensors: Iterable[Tensor | None] | None) -> Any:
+def in_four_dimensions(tensors: Iterable[Tensor | None] | None) -> Any:
     if tensors is None:
         return None
     return Captured(*(x if x is None else x[(None,) * (4 - x.dim())] for x in tensors))
 
 
-def _empty_heads(like: Tensor, features: int) -> Tensor:
+def empty_heads(like: Tensor, features: int) -> Tensor:
     """If `like` is a view of [B, S, H, D], so is this, and merging the heads needs no copy."""
     order = (0, 2, 1, 3) if 0 < like.stride(1) < like.stride(2) else (0, 1, 2, 3)
     shape = (*like.shape[:3], features)
@@ -205,8 +181,8 @@ def _refusal(x: Inputs, fits: Callable[[Inputs], bool]) -> str:
     return f"{problem}, nor does a smaller one with these options."
 
 
-def _tamed(x: Inputs, options: Any) -> tuple[Tensor, Tensor]:
-    k, v = (_empty_heads(t, t.shape[3]) for t in (x.k, x.v))
+def tamed_keys(x: Inputs, options: Any) -> tuple[Tensor, Tensor]:
+    k, v = (empty_heads(t, t.shape[3]) for t in (x.k, x.v))
     if not x._replace(key_mask=None).hides_keys:
         zero_padding(x.k, x.v, k, v, x.key_mask)
         return k, v
@@ -215,7 +191,7 @@ def _tamed(x: Inputs, options: Any) -> tuple[Tensor, Tensor]:
     return k, v
 
 
-def _spans(x: Inputs, by_key: bool = False) -> Tensor | None:
+def spans_of(x: Inputs, by_key: bool = False) -> Tensor | None:
     """The queries' or the keys'. A key's span takes no account of the key mask."""
     rows, *masks = x.q, x.query_segments, x.key_segments, x.key_mask
     if by_key:
@@ -231,7 +207,7 @@ def _spans(x: Inputs, by_key: bool = False) -> Tensor | None:
     return spans
 
 
-def _skipping(x: Inputs, options: Any, spans: Tensor | None) -> Any:
+def skipping(x: Inputs, options: Any, spans: Tensor | None) -> Any:
     if spans is not None and x.shares_segments:
         options = options._replace(query_segments=None, key_segments=None, labelled=True)
     if spans is not None and x.key_segments is None:
@@ -247,33 +223,33 @@ def _skipping(x: Inputs, options: Any, spans: Tensor | None) -> Any:
     refusal=_refusal,
 )
 def attend(x: Inputs) -> Results:
-    out, options = _empty_heads(x.q, x.v.shape[3]), x.options()
+    out, options = empty_heads(x.q, x.v.shape[3]), x.options()
     shift, rest = (x.q.new_empty(x.q.shape[:3], dtype=torch.float32) for _ in range(2))
     lse = torch.empty_like(shift) if x.return_lse else None
     # For one query, a copy of the keys would cost more than all the rest.
     decoding = bool(x.q.shape[2] == 1) and x.shard is None  # A size may be symbolic.
     alone = decoding and not x.mod_hides
-    tamed = _tamed(x, options) if x.hides_keys and not alone else ()
+    tamed = tamed_keys(x, options) if x.hides_keys and not alone else ()
     sinks = None if x.sinks is None else x.sinks[:, None].expand(shift.shape)
     rows: list[Any] = [x.q, out, lse, shift, rest, sinks]
     by_head = options.dense is not None and options.dense.stride(1) != 0
     if decoding and x.score_mod is None and options.slopes is None and not by_head:
         rows, options = _heads_as_rows(rows, options, x.k.shape[1])
     k, v = tamed or (x.k, x.v)
-    spans = None if decoding else _spans(x)
-    options = _skipping(x, options, spans)
+    spans = None if decoding else spans_of(x)
+    options = skipping(x, options, spans)
     _forward(rows[0], k, v, Outputs(*rows[1:]), x.hides_keys and alone, options)
     return Results(out, lse, shift, rest, *tamed)._replace(spans=spans)
 
 
-def _parts(choose: Callable[..., int], *sizes: Any) -> int:
+def if_known(choose: Callable[..., int], *sizes: Any) -> int:
     """A size that stays symbolic is not worth fixing."""
     return choose(*sizes) if all(isinstance(n, int) for n in sizes) else 1
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, outputs: Any, hide_unseen: bool, o: Any) -> None:
     batch, heads, queries, _ = q.shape
-    if (count := _parts(key_parts, batch * heads, queries, k.shape[2])) == 1:
+    if (count := if_known(key_parts, batch * heads, queries, k.shape[2])) == 1:
         return attention(q, k, v, outputs, hide_unseen, o)
     like = outputs.shift, outputs.shift, outputs.out
     parts = Parts(*(outputs.shift.new_empty((count, *x.shape)) for x in like))
@@ -301,168 +277,3 @@ def _heads_as_rows(rows: list[Any], options: Any, groups: int) -> tuple[list[Any
         dense=folded(options.dense),
         query_segments=None if segments is None else segments.expand(-1, heads // groups),
     )
-
-
-@attend.backward
-def backward(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) -> dict[str, Any]:
-    x = x if saved.k is None else x._replace(k=saved.k, v=saved.v)
-    options, dlse = x.options(), grads.lse
-    k, v = _tamed(x, options) if x.hides_keys and saved.k is None else (x.k, x.v)
-    dout = torch.zeros_like(saved.out) if grads.out is None else with_unit_stride(grads.out)
-    found = {
-        name: _empty_heads(t, t.shape[3]) if name in wanted else None
-        for name, t in zip("qkv", x[:3])
-    }
-    groups = None if x.q.dtype == torch.float32 else _groups(saved, x.k.shape[1])
-    ordinary = groups and groups.ordinary
-    delta = x.q.new_empty(x.q.shape[:3], dtype=torch.float32)
-    lines = [row.flatten(0, 1) for row in (saved.shift, saved.rest, delta)]
-    rows = Rows._make([*lines, ordinary, dlse is None, False])
-    from_shared = groups is not None and _multiplies_from_shared(x)
-    sums = _zeroed_sums(x.q, options) if "bias" in wanted else (None, None, None)
-    spans = _spans(x) if saved.spans is None else saved.spans
-    captured, dq_sums = _zeroed_captures(x, wanted), None
-    if from_shared and _adds_to_dq((x.q, k, v, dout), options, wanted):
-        dq_sums = x.q.new_empty(x.q.shape, dtype=torch.float32)
-        find_delta(saved.out, dout, dlse, delta, dq_sums, groups)
-    else:
-        if groups:
-            find_ordinary(groups)
-        given = x.q, k, v, x.sinks, saved.out, dout, dlse, rows, found["q"], *sums
-        refine = x.q.dtype == torch.float32 and bool(x.q.shape[3] <= _NARROW_HEAD)
-        by_query = _skipping(x, options, spans)
-        attention_dq(*given, _in_four_dimensions(captured.values()), refine, by_query)
-    for (name, total), like in zip(captured.items(), x.captured or ()):
-        found[name] = None if total is None else total.to(like.dtype)
-    if "sinks" in wanted:
-        found["sinks"] = x.sinks.new_empty(x.sinks.shape)
-        sink_gradient(x.sinks, saved.shift, saved.rest, delta, found["sinks"])
-    shared = x.q, k, v, dout, rows
-    if wanted & {"k", "v"}:
-        spans = spans if x.shares_segments and x.key_mask is None else _spans(x, by_key=True)
-        by_key = (*shared[:-1], rows._replace(in_products=from_shared))
-        _key_gradients(by_key, [found["k"], found["v"]], dq_sums, _skipping(x, options, spans))
-    if dq_sums is not None:
-        round_dq(dq_sums, found["q"], abs(options.scale))
-    if "bias" in wanted and x.bias_shifts_rows:
-        by_row = (
-            torch.zeros_like(delta) if dlse is None else dlse.masked_fill(saved.lse.isneginf(), 0)
-        )
-        found["bias"] = _reduced(by_row[..., None].contiguous(), x.bias)
-    elif "bias" in wanted and options.dense is not None:
-        # Beside two 16-bit products, the test for a lone key would cost a tenth of the time.
-        rows = rows._replace(ordinary=None, zero_lone=rows.zero_lone and ordinary is None)
-        found["bias"] = _dense_gradient(x.bias, (*shared[:-1], rows), options)
-    elif "bias" in wanted:
-        found["bias"] = _folded(x, next(partial for partial in sums if partial is not None))
-    return found
-
-
-def _multiplies_from_shared(x: Inputs) -> bool:
-    """Whether the products of `attention_dkv` find both factors in shared memory."""
-    gpu = GPUS.get(emulation.target or (target_of(x.q.device) if x.q.is_cuda else ""))
-    wide = all(int(t.shape[3]) in SHARED_SIZES for t in (x.q, x.v))
-    return gpu is not None and gpu.matrix.b is None and wide
-
-
-def _adds_to_dq(factors: tuple[Tensor, ...], o: Any, wanted: frozenset[str]) -> bool:
-    """Whether `attention_dkv` finds q's gradient too. Documents' lengths are unknown here."""
-    (*_, queries, size), keys = factors[0].shape, factors[1].shape[2]
-    strides = [n for x in factors for n in (x.storage_offset(), *x.stride()[:3])]
-    given = [queries, keys, *strides, o.left or 0, o.right or 0]
-    if torch.are_deterministic_algorithms_enabled() or any(type(n) is not int for n in given):
-        return False
-    if o.left is not None and o.right is not None:
-        keys = min(keys, o.left + o.right)
-    elif o.left is not None or o.right is not None:
-        keys -= min(queries, keys) // 2
-    aligned = not any(n % 8 for n in strides) and all(x.stride(3) == 1 for x in factors)
-    plain = o.key_segments is None and o.dense is None and wanted - {"sinks"} == {*"qkv"}
-    grouped = bool(factors[0].shape[1] > factors[1].shape[1])  # Their parts must be added too.
-    return size in ADDED_SIZES and keys >= ADDED_KEYS << grouped and aligned and plain
-
-
-def _key_gradients(
-    shared: tuple[Any, ...], gradients: list[Any], dq_sums: Tensor | None, options: Any
-) -> None:
-    """Parts are rounded to the gradients' dtype, as each head's share is in plain torch."""
-    (batch, heads, queries, _), (_, groups, keys, _) = shared[0].shape, shared[1].shape
-    (on_gpu, processors), rows = machine(shared[0].device), queries
-    if isinstance(queries, int) and None not in (options.left, options.right):
-        rows = _parts(min, queries, options.left + options.right + KEY_TILE)
-    causal = options.left is None and options.right is not None
-    tiles, group = batch * groups * -(-keys // KEY_TILE), heads // groups
-    each, parts = None, gradients
-    count = _parts(head_parts, tiles, group, rows, causal, processors)
-    # Workgroups that drift apart through a group's heads would add to more than the cache holds.
-    if (count := count if dq_sums is None else group) > 1:
-        each = -(-group // count)
-        shape = batch, groups, -(-group // each)
-        parts = [x if x is None else x.new_empty(*shape, *x.shape[2:]) for x in gradients]
-    dk, dv = (x if x is None or each is None else x.flatten(1, 2) for x in parts)
-    sizes = [int(x.shape[3]) for x in (dk, dv) if x is not None]
-    loop = _parts(int, rows * (each or group))
-    if on_gpu and len(sizes) == 2 and not keeps_both_sums(sizes[0], sizes[1], loop):
-        attention_dkv(*shared, None, dv, None, each, options)
-        dv = None
-    attention_dkv(*shared, dk, dv, dq_sums, each, options)
-    if each is not None:
-        add_parts(*parts, *gradients)
-
-
-def _groups(saved: Results, count: int) -> Any:
-    batch, heads, queries = saved.shift.shape
-    lines = (x.reshape(batch, count, heads // count * queries) for x in (saved.shift, saved.rest))
-    return Groups._make([*lines, saved.shift.new_empty((batch, count), dtype=torch.int32)])
-
-
-def _zeroed_sums(q: Tensor, options: Any) -> tuple[Tensor | None, ...]:
-    """Where `attention_dq` adds the gradient of a table, a table per query, or slopes."""
-    slabs = 1
-    if torch.are_deterministic_algorithms_enabled():
-        slabs = max(1, q.shape[0] * -(-q.shape[2] // SLAB_QUERIES))
-    return tuple(
-        None if bias is None else q.new_zeros((*leading, *bias.shape), dtype=torch.float32)
-        for bias, leading in (
-            (options.table, [slabs]),
-            (options.query_table, []),
-            (options.slopes, [slabs]),
-        )
-    )
-
-
-def _zeroed_captures(x: Inputs, wanted: frozenset[str]) -> dict[str, Tensor | None]:
-    given = {f"captured.{name}": like for name, like in zip(Tensors._fields, x.captured or ())}
-    if torch.are_deterministic_algorithms_enabled() and not wanted.isdisjoint(given):
-        raise DerivativeError(
-            "The gradient of a tensor that score_mod captures is added in no fixed order, but "
-            "torch.use_deterministic_algorithms is on. Pass the tensor as the bias, or detach it."
-        )
-    return {
-        name: like.new_zeros(like.shape, dtype=torch.float32) if name in wanted else None
-        for name, like in given.items()
-    }
-
-
-def _reduced(partial: Tensor, bias: Tensor) -> Tensor:
-    same = partial.numel() == bias.numel()
-    return (partial.view(bias.shape) if same else partial.sum_to_size(bias.shape)).to(bias.dtype)
-
-
-def _folded(x: Inputs, partial: Tensor) -> Tensor:
-    if (buckets := x.buckets) is None:
-        return _reduced(partial, x.bias)
-    dbias = x.bias.new_empty(x.bias.shape)
-    fold_buckets(partial[0] if partial.shape[0] == 1 else partial.sum(0), dbias, buckets.runs)
-    return dbias
-
-
-def _dense_gradient(bias: Tensor, shared: tuple[Any, ...], options: Any) -> Tensor:
-    """A vector or a scalar has too few tiles to fill a device, so it gets a sum for each head."""
-    shape, dtype = (1,) * (4 - bias.dim()) + bias.shape, bias.dtype
-    by_query, by_key = (bool(own == size) for own, size in zip(shape[2:], options.dense.shape[2:]))
-    if not (by_query and by_key):
-        shape, dtype = options.dense.shape[:2] + shape[2:], torch.float32
-    partial = bias.new_empty(shape, dtype=dtype)
-    attention_dbias(by_query, by_key)(*shared, partial, options)
-    return _reduced(partial, bias)

@@ -10,7 +10,7 @@ from test_layer import Parts
 
 import lorawave as lw
 from lorawave import jit, ops
-from lorawave.ops import attention_op
+from lorawave.ops import attention_gradients
 
 HOPPER = "cuda" if "cuda" in places() else "sm_90a"
 everywhere = pytest.mark.parametrize("place", ["interpreter", full(HOPPER)], indirect=True)
@@ -19,10 +19,10 @@ everywhere = pytest.mark.parametrize("place", ["interpreter", full(HOPPER)], ind
 @pytest.fixture
 def added(monkeypatch):
     """Takes that route on any target and at any length, and checks that it was taken."""
-    calls, round_dq = [], attention_op.round_dq
-    monkeypatch.setattr(attention_op, "_multiplies_from_shared", lambda x: True)
-    monkeypatch.setattr(attention_op, "ADDED_KEYS", 0)
-    monkeypatch.setattr(attention_op, "round_dq", lambda *x: calls.append(round_dq(*x)))
+    calls, round_dq = [], attention_gradients.round_dq
+    monkeypatch.setattr(attention_gradients, "_multiplies_from_shared", lambda x: True)
+    monkeypatch.setattr(attention_gradients, "ADDED_KEYS", 0)
+    monkeypatch.setattr(attention_gradients, "round_dq", lambda *x: calls.append(round_dq(*x)))
     yield
     assert calls
 

@@ -20,14 +20,14 @@ from operator_cases import (
 import lorawave as lw
 from lorawave import ops
 from lorawave.kernels import tuning
-from lorawave.ops import attention_op
+from lorawave.ops import attention_gradients
 
 
 @pytest.fixture
 def short_loops(monkeypatch):
     monkeypatch.setattr(tuning, "LONG_LOOP", 0)
     monkeypatch.setattr(tuning, "FIXED_ROWS", 0)
-    monkeypatch.setattr(attention_op, "machine", lambda _: (True, 128))
+    monkeypatch.setattr(attention_gradients, "machine", lambda _: (True, 128))
 
 
 def kernels_for(batch, count, kv_heads, queries, keys):
@@ -106,7 +106,7 @@ def test_parts_of_a_group(place, short_loops, monkeypatch, workgroups):
     def call(library, **x):
         return library.attention(**x, causal=True)
 
-    monkeypatch.setattr(attention_op, "machine", lambda _: (True, workgroups))
+    monkeypatch.setattr(attention_gradients, "machine", lambda _: (True, workgroups))
     length = 150 + (workgroups == 12)  # A plan is kept for each signature.
     assert_matches(call, heads(2, 14, length, length, 64, BF16, kv_heads=2), place)
 

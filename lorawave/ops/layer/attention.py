@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from lorawave.dispatch import operator
-from lorawave.ops import attend, attention_op
+from lorawave.ops import attend, attention_gradients, attention_op
 from lorawave.ops.arguments import rows, with_unit_stride
 from lorawave.ops.layer import checks, ending, linears
 from lorawave.ops.layer import heads as projections
@@ -142,7 +142,7 @@ def _(given: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) -> 
         return book.finished()
     own = {name.removeprefix("attention.") for name in wanted if name.startswith("attention.")}
     how = how._replace(q=made.q, k=made.k, v=made.v)
-    found = attention_op.backward(
+    found = attention_gradients.backward(
         how, attended, attention_op.Results(dout), frozenset({*"qkv", *own})
     )
     dq, dk, dv = (found[name] for name in "qkv")
