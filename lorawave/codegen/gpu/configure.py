@@ -22,7 +22,7 @@ from lorawave.codegen.gpu.analysis.products import (
     roles,
     sources,
 )
-from lorawave.codegen.gpu.analysis.room import is_light, pairs_up
+from lorawave.codegen.gpu.analysis.room import fits_twice, is_light
 from lorawave.codegen.gpu.float8 import SHORT_SUM, float8_products
 from lorawave.codegen.gpu.float32 import multipliers
 from lorawave.codegen.instructions import MatrixInstruction
@@ -170,8 +170,8 @@ class _Space:
             rows = math.prod(tiles[r.row or ""] for r in self.matrices)
             columns = math.prod(tiles[r.column or ""] for r in self.matrices)
             small = self.light and x.threads == 4 * self.target.wave
-            paired = small and pairs_up(x.program, self.matrices, self.target)
-            return max(0, -x.spare), -rows, -paired, -columns, -math.prod(tiles.values())
+            twice = small and fits_twice(x.program, self.matrices, self.target)
+            return max(0, -x.spare), -rows, -twice, -columns, -math.prod(tiles.values())
 
         every = (dict(zip(options, sizes)) for sizes in itertools.product(*options.values()))
         return sorted((x for tiles in every for x in self._configured(tiles)), key=rank)

@@ -50,7 +50,7 @@ def is_light(products: Mapping[fx.Node, Roles], spec: Specialization, target: Gp
     return chained and all(weighs_little(x) for y in products for x in y.graph.nodes)
 
 
-def pairs_up(program: g.Program, products: Collection[Roles], target: GpuTarget) -> bool:
+def fits_twice(program: g.Program, products: Collection[Roles], target: GpuTarget) -> bool:
     """Whether two workgroups with these tiles fit a processor, with steps that are worth it."""
     operands = {x for r in products for x in (r.a, r.b) if not follows_product(x)}
     elements = sum(math.prod(program.extents[axis] for axis in ops.axes(x)) for x in operands)
