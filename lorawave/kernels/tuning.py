@@ -35,7 +35,7 @@ LONG_LOOP = 4096
 PART_KEYS = 512  # A part of the keys is a multiple of this.
 FEW_QUERIES, KEY_TILE = 64, 128  # What one workgroup is assumed to cover.
 FIXED_ROWS = 192  # A tile's start and end, or a small launch, take as long as so many queries.
-SPAN_KEYS = 1024  # Spans are sought in chunks of so many keys, and beyond two by their ranges.
+SPAN_KEYS = 1024  # Spans are sought in chunks of so many keys, and among many by their ranges.
 
 # Hopper holds narrower heads of keys in registers. With these, products keep shared memory busy.
 SHARED_SIZES = range(65, 129)

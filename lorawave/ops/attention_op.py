@@ -21,7 +21,7 @@ from lorawave.kernels.tuning import (
 )
 from lorawave.kernels.unseen import tame_unseen, zero_padding
 from lorawave.ops import dropout
-from lorawave.ops.arguments import check_tensor, invalid
+from lorawave.ops.arguments import check_tensor, invalid, machine
 from lorawave.ops.bias import Buckets, t5_buckets
 from lorawave.runtime.launch import target_of
 
@@ -201,7 +201,8 @@ def spans_of(x: Inputs, by_key: bool = False) -> Tensor | None:
     batch, ids, ranges = rows.shape[0], masks[1], None
     length = 1 if ids is None else rows.shape[2]  # A key mask alone gives all rows one span.
     spans = rows.new_empty((batch, LABEL + 1, length), dtype=torch.int32)
-    if ids is not None and isinstance(keys := ids.shape[1], int) and keys > 2 * SPAN_KEYS:
+    chunks = 2 if machine(rows.device)[0] else 1  # A GPU reads a second in the time of a launch.
+    if ids is not None and isinstance(keys := ids.shape[1], int) and keys > chunks * SPAN_KEYS:
         find_ranges(ids, ranges := ids.new_empty((batch, 2, -(-keys // SPAN_KEYS))))
     find_spans(*masks, spans, x.key_segments if x.shares_segments else None, ranges)
     return spans

@@ -124,6 +124,25 @@ def test_slabs_of_any_length_write_only_their_own_columns(costs, length):
         number(torch.empty(9), out, 2**27)
 
 
+def test_a_bound_in_units_of_positions_stays_in_registers(costs):
+    @lw.kernel([lw.WorkgroupConstraint(R, 1), lw.TilingConstraint(N, 16)])
+    def sums(x: lw.Memory[N], out: lw.Memory[R], length: int, unit: lw.Const):
+        slab, units = lw.sum(lw.self_index(R), R), length // unit
+        bounds = {"start": slab * units * unit, "stop": (slab + 1) * units * unit}
+
+        @lw.iterate(N, [lw.Register[R](0)], **bounds)
+        def total(acc):
+            return acc + lw.sum(lw.read(x), N)
+
+        lw.write(total, out)
+
+    for unit in (1, 8):
+        sums(x := whole(72), out := torch.empty(3), 24, unit)
+        assert torch.equal(out, x.view(3, 24).sum(1))
+    plain, in_units = (counts.program_size for _, counts in costs)
+    assert in_units < 1.5 * plain
+
+
 def test_carried_values_may_change_places(costs):
     @lw.kernel([lw.WorkgroupConstraint(M, 2), lw.TilingConstraint(N, 1)])
     def fibonacci(x: lw.Memory[M, N], out: lw.Memory[M]):

@@ -28,6 +28,7 @@ from lorawave.passes.ranges import Interval, Linear
 from lorawave.passes.rewrite import Rewriter
 
 _LARGEST_STEP = 255  # In an access pattern a step has 16 bits, and may span 128 positions.
+_LARGEST_TILE = 1024  # A greater factor is no unit of positions, and its product may well be large.
 _LARGEST_UNIT = 1 << 20  # A mask's edge is compared in f32.
 
 
@@ -164,10 +165,12 @@ class Fold(Rewriter):
         return (_BOOLS_IN_REGISTERS.get(op) if dtype == i1 else None) or _IN_REGISTERS.get(op)
 
     def is_scaled(self, node: fx.Node) -> bool:
-        """Whether it is a count times a size or an argument, or a sum with such a product."""
+        """Whether it is a count times a size or an argument, or a sum or small multiple of that."""
         operands = node.all_input_nodes
         known = [x for x in operands if x in self.host and self.fits(x)]
-        scales = node.target is ops.mul and [g.literal(x) for x in known] == [None]
+        factor = g.literal(known[0]) if len(known) == 1 else math.inf
+        further = factor and abs(factor) <= _LARGEST_TILE and not all(map(self.fits, operands))
+        scales = node.target is ops.mul and (factor is None or bool(further))
         wraps = self.ranges.interval(node)[0] == torch.iinfo(i64).min or ops.dtype(node) != i64
         plain = scales or node.target in (ops.add, ops.sub)
         return plain and not wraps and all(x in self.exact or x in known for x in operands)
