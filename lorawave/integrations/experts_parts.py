@@ -15,7 +15,7 @@ from torch import nn
 from lorawave import reference
 from lorawave.integrations import layer_probe
 from lorawave.integrations.families import ACTIVATIONS
-from lorawave.integrations.hooks import any_hooked
+from lorawave.integrations.hooks import any_hooked, foreign
 from lorawave.integrations.subclasses import OWN_CLASS
 from lorawave.integrations.weights import stored_experts
 from lorawave.ops import Experts, Gate
@@ -92,7 +92,7 @@ def code_of(module: Any) -> tuple[Any, ...]:
 def code_obstacle(module: Any) -> str | None:
     own = _own_class(module)
     for function in code_of(module):
-        if owner := layer_probe.foreign(function):
+        if owner := foreign(function):
             return f"{own.__name__} runs code from {owner}"
     key = code_of(module), module.config._experts_implementation, layer_probe.settings(module)
     if key not in layer_probe.outcomes:

@@ -27,6 +27,17 @@ def any_foreign(functions: Iterable[Any]) -> bool:
     return False
 
 
+def foreign(function: Any) -> str | None:
+    """By its globals, since `functools.wraps` copies `__module__`."""
+    while function is not None:
+        owner = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+        function = getattr(function, "__wrapped__", None)
+        decorates = function is not None and owner.startswith("kernels.")  # For transformers.
+        if not decorates and not owner.startswith(("transformers.", "torch.")):
+            return owner
+    return None
+
+
 def all_are_watched() -> bool:
     """Whether a foreign hook is registered for every module."""
     before, after = everywhere._global_forward_pre_hooks, everywhere._global_forward_hooks

@@ -19,6 +19,7 @@ from transformers import DynamicCache, EncoderDecoderCache
 from lorawave import reference
 from lorawave.integrations import transformers_t5 as t5
 from lorawave.integrations.families import Family
+from lorawave.integrations.hooks import foreign
 from lorawave.integrations.layer_parts import Reading, inputs_of, is_routed, located
 from lorawave.integrations.layer_run import Call, Run, source_of
 from lorawave.integrations.placement import is_replaced
@@ -80,19 +81,6 @@ def norm_obstacle(norm: Any, family: Family) -> str | None:
 
 def _classes(own: Any, reading: Reading) -> list[Any]:
     return [own, nn.Linear, *map(type, reading.modules)]
-
-
-def foreign(function: Any) -> str | None:
-    """By its globals, since `functools.wraps` copies `__module__`."""
-    while function is not None:
-        owner = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
-        function = getattr(function, "__wrapped__", None)
-        decorates = function is not None and owner.startswith(
-            "kernels."
-        )  # transformers applies it.
-        if not decorates and not owner.startswith(("transformers.", "torch.")):
-            return owner
-    return None
 
 
 def settings(holder: Any) -> tuple[Any, ...]:

@@ -94,6 +94,9 @@ def _followed(operator: Any, *arguments: Any, **options: Any) -> Any:
 
 
 class _Rehearsed(Run):
+    def growing(self, *_: Any) -> None:
+        return None
+
     def route(self, module: Any, x: Tensor) -> Tensor:
         return x
 

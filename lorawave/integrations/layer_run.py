@@ -1,4 +1,4 @@
-"""One call of a layer, from its parts and the four operators of `ops.layer` or their twins."""
+"""One call of a layer, from its parts and the operators of `ops.layer` or their twins."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ from torch import Tensor
 from transformers import EncoderDecoderCache
 
 from lorawave.dsl.errors import ArgumentError, KernelError, TargetError
+from lorawave.integrations import cache_room
 from lorawave.integrations import transformers_attention as attention
 from lorawave.integrations import transformers_t5 as t5
 from lorawave.integrations.families import Family, rotates
 from lorawave.integrations.layer_parts import Part, seeded
 from lorawave.integrations.report import SITE, Site
+from lorawave.integrations.weights import arriving
 from lorawave.ops.layer import Heads, Linear, Norm
 from lorawave.reference import layer as twins
 
@@ -127,11 +129,19 @@ class Run:
         function = found.ALL_ATTENTION_FUNCTIONS.get_interface(
             module.config._attn_implementation, found.eager_attention_forward
         )
-        if call.cache is None and (source is None or source.shape[0] == x.shape[0]):
-            rules = attention.by_rule(function, module, x, mask, options)
-            if rules is not None:
-                self.sites.append(module.__dict__[SITE])
+        held = None
+        if call.cache is not None and source is None:
+            held = self.growing(module, mask, heads.k)
+        whole = call.cache is None and (source is None or source.shape[0] == x.shape[0])
+        if (whole or held) and (rules := attention.by_rule(function, module, x, mask, options)):
+            self.sites.append(module.__dict__[SITE])
+            if whole:
                 return self.operators.attention_half(x, heads, output, source, **rules)
+            keys, values, within = cache_room.rooms(held, mask)
+            x = self.operators.decoding_half(x, heads, output, keys, values, **rules | within)
+            cache_room.grow(held, keys, values)
+            self.stored = True
+            return x
         qkv = self._heads(module, x, heads, source)
         attended = self.attend(function, module, qkv, mask, options)
         attended = attended.reshape(*x.shape[:2], -1, heads.size).transpose(1, 2)
@@ -151,7 +161,11 @@ class Run:
             k, v = self.store(cache, index, k, v, source is not None)
         return q, k, v
 
-    # A rehearsal does these four in its own way.
+    # A rehearsal does these in its own way.
+
+    def growing(self, module: Any, mask: Any, k: Linear) -> Any:
+        dtype = arriving(k.weight) if k.packing is None else k.dtype
+        return cache_room.growing(self.call.cache, module.layer_idx, mask, dtype)
 
     def route(self, module: Any, x: Tensor) -> Tensor:
         y = module(x)

@@ -18,8 +18,7 @@ from lorawave.integrations import transformers_attention as attention
 from lorawave.integrations import transformers_stacks as stacks
 from lorawave.integrations import transformers_t5 as t5
 from lorawave.integrations.bypass_families import FAMILIES, MPNET_BUCKETS, Family, Given
-from lorawave.integrations.hooks import any_hooked
-from lorawave.integrations.layer_probe import foreign
+from lorawave.integrations.hooks import any_hooked, foreign
 from lorawave.integrations.placement import is_replaced
 from lorawave.integrations.report import SITE, Site
 from lorawave.integrations.subclasses import OWN_CLASS

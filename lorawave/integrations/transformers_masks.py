@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial, update_wrapper
+from functools import cached_property, partial, update_wrapper
 from typing import Any
 
 import torch
@@ -54,6 +54,11 @@ class Visibility:
     segments: Tensor | None = None
     bias: Tensor | None = None  # Added where a key is seen.
     ndim: int = 4
+
+    @cached_property
+    def in_rooms(self) -> dict[torch.device, dict[str, Any]]:
+        """What the first layer on each device leaves for the others in `cache_room.rooms`."""
+        return {}
 
     def dense(self, queries: int, keys: int, device: torch.device) -> Tensor:
         position = torch.arange(queries, device=device)[:, None] + self.offset

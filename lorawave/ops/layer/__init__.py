@@ -1,6 +1,6 @@
 """A transformer layer's halves, which `patch` runs. These names may change between releases."""
 
-from lorawave.ops.layer.attention import attention_half, project_output
+from lorawave.ops.layer.attention import attention_half, decoding_half, project_output
 from lorawave.ops.layer.heads import project_heads
 from lorawave.ops.layer.mlp import mlp_half
 from lorawave.ops.layer.norms import normalize
@@ -16,6 +16,7 @@ __all__ = [
     "Output",
     "Several",
     "attention_half",
+    "decoding_half",
     "mlp_half",
     "normalize",
     "project_heads",

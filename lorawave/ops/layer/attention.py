@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from lorawave.dispatch import operator
+from lorawave.kernels.cache import append
 from lorawave.ops import attend, attention_gradients, attention_op
-from lorawave.ops.arguments import rows, with_unit_stride
+from lorawave.ops.arguments import check_shape, check_tensor, rows, with_unit_stride
 from lorawave.ops.layer import checks, ending, linears
 from lorawave.ops.layer import heads as projections
 from lorawave.ops.layer.gradients import Gradients
@@ -32,6 +33,19 @@ def attention_half(
     shape = checks.scores(x, heads, x if source is None else source)
     how = attend.prepared(shape, x.device, **options)
     return _half(Inputs(x, heads, output, source, how)).end.y
+
+
+def decoding_half(
+    x: Tensor, heads: Heads, output: Output, keys: Tensor, values: Tensor, **options: Any
+) -> Tensor:
+    """`attention_half` of one token for each sequence, after those in a cache. It has no gradient.
+
+    The token's key and value are written to `keys` and `values`, at the tensor `query_offset`.
+    Beyond that they hold zeros, which need no hiding.
+    """
+    how = attend.prepared((*checks.scores(x, heads, x)[:3], keys.shape[2]), x.device, **options)
+    how = how._replace(k=keys, v=values, passes_over=how.left is not None)
+    return _half(Inputs(x, heads, output, None, how)).end.y
 
 
 class EndInputs(NamedTuple):
@@ -104,11 +118,16 @@ def _crossed(heads: Heads) -> tuple[Heads, Heads]:
 
 
 def _check(given: Inputs) -> None:
-    x, heads, output, source, _ = given
+    x, heads, output, source, how = given
     for pair in [(x, heads)] if source is None else zip((x, source), _crossed(heads)):
         checks.heads(*pair)
     checks.attends(heads)
     checks.output(output, heads.q.shape[0], x)
+    for name, cache in (("keys", how.k), ("values", how.v)):
+        if cache is not None:
+            check_tensor(name, cache, [heads.k.dtype], x.device)
+            groups = heads.k.shape[0] // heads.size
+            check_shape(name, cache, B=len(x), Hkv=groups, Sk=how.k.shape[2], D=heads.size)
 
 
 @operator(
@@ -125,7 +144,11 @@ def _half(given: Inputs) -> Results:
     else:
         own, made = map(projections.forward, (x, source), _crossed(heads))
         made = made._replace(q=own.q, q_kept=own.q_kept, unnormed_q=own.unnormed_q)
-    attended = attention_op.attend.forward(how._replace(q=made.q, k=made.k, v=made.v))
+    if how.k is None:
+        how = how._replace(k=made.k, v=made.v)
+    else:
+        append(made.k[:, :, 0], made.v[:, :, 0], how.stored_offset, how.k, how.v)
+    attended = attention_op.attend.forward(how._replace(q=made.q))
     if attended.k is not None:  # These copies are saved instead.
         made = made._replace(k=None, v=None)
     return Results(_end.forward(EndInputs(attended.out, output, x)), made, attended)
