@@ -55,13 +55,13 @@ class _Use:
 
 
 class _Origin:
-    """One call of a head. Writes through `.data` leave a version alone, so a column is kept too."""
+    """One call of a head. Writes through `.data` leave a version alone, so it keeps a digest."""
 
     def __init__(self, operands: Operands, site: Site, shared: bool) -> None:
         self.operands, self.use = operands, _Use(site)
         self._kept = Operands._make(None if x is None else x.detach() for x in operands)
         self._versions = private.versions(self._kept)
-        self._column = self._kept.weight[:, :1].clone() if shared else None
+        self._digest = _digest(self._kept.weight) if shared else None
 
     def values(self, steps: Sequence[Step], reader: str) -> Tensor:
         if not (self.use.scored or self.use.read):
@@ -77,10 +77,16 @@ class _Origin:
             return recipe.values(kept, steps)
 
     def _changed(self) -> bool:
-        kept, column = self._kept, self._column
+        kept, digest = self._kept, self._digest
         if private.versions(kept) != self._versions or unreadable(kept.weight):
             return True
-        return column is not None and not column.allclose(kept.weight[:, :1], 0, 0, equal_nan=True)
+        return digest is not None and not digest.equal(_digest(kept.weight))
+
+
+def _digest(weight: Tensor) -> Tensor:
+    """Each row's checksum, and one row whole, since a sum is blind to the order of columns."""
+    words = weight.view(torch.int64)
+    return torch.cat([words.sum(1), words[len(words) // 2]])
 
 
 @dataclass(eq=False)

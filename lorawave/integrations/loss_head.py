@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from typing import Any
 
 import torch
@@ -85,6 +86,12 @@ def _obstacle(head: nn.Module, x: Tensor, weight: Tensor, cast: torch.dtype | No
 
 
 def _is_steady(head: nn.Module, weight: Tensor) -> bool:
-    """FSDP and DeepSpeed free a frozen weight too, between a module's calls."""
+    """FSDP and DeepSpeed free a frozen weight too, between a module's calls.
+
+    The rows must be whole words of 8 bytes, for their checksums.
+    """
     sharded = "_is_fsdp_managed_module" in head.__dict__ or hasattr(weight, "ds_id")
-    return type(weight) is nn.Parameter and not (weight.requires_grad or sharded)
+    if type(weight) is not nn.Parameter or weight.requires_grad or sharded or not weight.numel():
+        return False
+    lengths = weight.shape[1], weight.stride(0), int(weight.storage_offset())
+    return weight.stride(1) == 1 and math.gcd(*lengths) * weight.itemsize % 8 == 0

@@ -241,7 +241,14 @@ def test_logits_that_are_read_after_the_head_has_trained(device):
     assert_close(found[1].logits, found[0].logits)
 
 
-@pytest.mark.parametrize("change", [lambda w: w[3, 5].add_(1), lambda w: w.data[7].add_(1)])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda w: w[3, 5].add_(1),
+        lambda w: w.data[3, 5].add_(1),
+        lambda w: w.data[:, 4:].copy_(w.data[:, 4:].roll(4, 1)),
+    ],
+)
 def test_logits_of_a_frozen_head_that_has_changed_are_refused(device, change):
     _, patched, _, inputs = models(device)
     logits = patched(**inputs).logits
