@@ -1,12 +1,14 @@
 """Lets a `DynamicCache` grow in place, a token at a time.
 
 A layer's keys and values become views of the start of longer tensors, their rooms. Attention takes
-those whole, so one plan serves every length until they are full. A token goes only where no view
-has reached, so a cache that was copied, cropped or given other tensors moves to new rooms.
+those whole, so one plan serves every length until they are full. A room is used again only if
+nothing but its layer can see it. So whoever keeps earlier keys, or a copy of the cache, keeps the
+old room, and the layer moves to a new one.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,7 +21,7 @@ from lorawave.integrations.hooks import foreign
 from lorawave.integrations.transformers_masks import Visibility
 from lorawave.runtime import private
 
-_ROOM, _TAKEN = "_lorawave_room", "_lorawave_taken"  # A view's room, and how far that is taken.
+_ROOM = "_lorawave_room"  # A view's attribute: its room, and the shape that it was made with.
 _LEAST_STEP, _STEPS = 32, 8  # Rooms grow by an eighth at most, or by so many tokens.
 
 
@@ -38,39 +40,54 @@ def growing(cache: Any, index: int, mask: Any, dtype: torch.dtype | None) -> Any
     if mask.right != 0 or mask.segments is not None or mask.offset != keys - 1:
         return None
     for x in (layer.keys, layer.values):
-        if type(x) is not Tensor or x.dtype != dtype or x.shape[2:3] != (keys - 1,):
+        if type(x) is not Tensor or x.dtype != dtype or x.dim() != 4 or x.shape[2] != keys - 1:
             return None
     return None if foreign(cache.update) or foreign(layer.update) else layer
 
 
-def rooms(layer: Any, mask: Visibility) -> tuple[Tensor, Tensor, dict[str, Any]]:
-    """Those of the keys and the values, and the options that stand for `mask` in them."""
-    length = mask.shape[3] - 1
-    step = max(_LEAST_STEP, (1 << length.bit_length()) // (2 * _STEPS))
-    spare = step - length % step
-    keys, values = _room(layer.keys, length, spare), _room(layer.values, length, spare)
-    if (options := mask.in_rooms.get(device := keys.device)) is None:
+def grow(
+    layer: Any, mask: Visibility, rules: dict[str, Any], step: Callable[..., Tensor]
+) -> Tensor:
+    """What `step(keys, values, **rules)` gives, which writes a token to these rooms."""
+    length, device = mask.shape[3] - 1, layer.keys.device
+    unit = max(_LEAST_STEP, (1 << length.bit_length()) // (2 * _STEPS))
+    spare = unit - length % unit
+    if (within := mask.in_rooms.get(device)) is None:
         seen = mask.key_mask
-        options = mask.in_rooms[device] = {
+        within = mask.in_rooms[device] = {
             "query_offset": torch.full((), length, device=device),
             "key_mask": None if seen is None else functional.pad(seen, (0, spare - 1)).to(device),
         }
-    return keys, values, options
-
-
-def _room(view: Tensor, length: int, spare: int) -> Tensor:
-    room = view.__dict__.get(_ROOM)
-    free = room is not None and room.__dict__[_TAKEN] == length < room.shape[2]
-    if room is None or not free or room.data_ptr() != view.data_ptr():
-        room = functional.pad(view, (0, 0, 0, spare))
-    room.__dict__[_TAKEN] = length + 1
-    return room
-
-
-def grow(layer: Any, keys: Tensor, values: Tensor) -> None:
-    """Shows the token that has been written to these rooms."""
-    length = keys.__dict__[_TAKEN]
-    layer.keys, layer.values = keys.narrow(2, 0, length), values.narrow(2, 0, length)
-    layer.keys.__dict__[_ROOM], layer.values.__dict__[_ROOM] = keys, values
+    rooms = {}
+    try:
+        for name in ("keys", "values"):
+            rooms[name] = _room(layer, name, length, spare)
+        result = step(*rooms.values(), **rules | within)
+        length += 1
+    finally:
+        for name, room in rooms.items():
+            _show(layer, name, room, length)
     if layer.is_sliding:
         layer.cumulative_length += 1
+    return result
+
+
+def _room(layer: Any, name: str, length: int, spare: int) -> Tensor:
+    """The layer gives up its view, so that any which is left must be someone else's."""
+    view = getattr(layer, name)
+    room, shape = view.__dict__.get(_ROOM, (None, None))
+    fits = view.shape == shape and room.shape[2] == length + spare
+    if fits and view.data_ptr() == room.data_ptr() and view.stride() == room.stride():
+        setattr(layer, name, view := None)
+        if private.is_sole_user(room):
+            return room
+        view = _show(layer, name, room, length)
+    return functional.pad(view, (0, 0, 0, spare))
+
+
+def _show(layer: Any, name: str, room: Tensor, length: int) -> Tensor:
+    batch, heads, _, size = room.shape
+    view = room.as_strided(shape := (batch, heads, length, size), room.stride())
+    view.__dict__[_ROOM] = room, shape
+    setattr(layer, name, view)
+    return view

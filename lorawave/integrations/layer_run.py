@@ -137,9 +137,8 @@ class Run:
             self.sites.append(module.__dict__[SITE])
             if whole:
                 return self.operators.attention_half(x, heads, output, source, **rules)
-            keys, values, within = cache_room.rooms(held, mask)
-            x = self.operators.decoding_half(x, heads, output, keys, values, **rules | within)
-            cache_room.grow(held, keys, values)
+            step = functools.partial(self.operators.decoding_half, x, heads, output)
+            x = cache_room.grow(held, mask, rules, step)
             self.stored = True
             return x
         qkv = self._heads(module, x, heads, source)

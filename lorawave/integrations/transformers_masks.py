@@ -57,7 +57,7 @@ class Visibility:
 
     @cached_property
     def in_rooms(self) -> dict[torch.device, dict[str, Any]]:
-        """What the first layer on each device leaves for the others in `cache_room.rooms`."""
+        """What the first layer on each device leaves for the others in `cache_room.grow`."""
         return {}
 
     def dense(self, queries: int, keys: int, device: torch.device) -> Tensor:

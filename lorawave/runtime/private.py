@@ -59,6 +59,14 @@ zero_all: Callable[[list[Tensor]], Any] = _find(
     "torch:_foreach_zero_", lambda tensors: [x.zero_() for x in tensors]
 )
 
+_storage_users = _find("torch._C:_storage_Use_Count")
+
+
+def is_sole_user(tensor: Tensor) -> bool:
+    """Whether surely no other tensor has its memory. The storage's Python object counts too."""
+    storage = tensor.untyped_storage()
+    return _storage_users is not None and _storage_users(storage._cdata) == 2
+
 
 # GPUs
 

@@ -19,6 +19,8 @@ from patch_models import (
 
 import lorawave as lw
 from lorawave.dispatch.plan import Plan
+from lorawave.dsl.errors import ArgumentError
+from lorawave.ops import layer as operators
 
 full = pytest.mark.full
 pytestmark = pytest.mark.filterwarnings("error:lorawave left")
@@ -95,6 +97,36 @@ def test_caches_that_share_their_start_do_not_disturb_each_other(models, branch)
     assert_alike(scenario, models)
 
 
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+@pytest.mark.parametrize("kept", [lambda x: x, lambda x: x[:, :, 1:], torch.Tensor.detach])
+def test_keys_that_were_kept_are_apart_from_later_ones(models, kept, mode):
+    def scenario(model):
+        layer = (cache := started(model)).layers[0]
+        keys, values = kept(layer.keys), kept(layer.values)
+        feed(model, cache, 6)
+        keys.neg_()
+        layer.values.mul_(2)
+        return feed(model, cache, 7), keys, values
+
+    with mode():
+        assert_alike(scenario, models)
+
+
+def test_a_refused_step_leaves_the_cache_to_the_layers_own_code(models, monkeypatch):
+    def refuse(*_, **__):
+        raise ArgumentError("It is refused.")
+
+    def scenario(model):
+        cache = started(model)
+        with monkeypatch.context() as patch:
+            patch.setattr(operators, "decoding_half", refuse)
+            found = feed(model, cache, 6)
+        return found, feed(model, cache, 7), cache.layers[0].keys
+
+    with pytest.warns(UserWarning, match="It is refused"):
+        assert_alike(scenario, models)
+
+
 @full
 @pytest.mark.parametrize("owner", ["cache", "layer"])
 def test_a_replaced_update_is_called(models, owner):
@@ -129,3 +161,17 @@ def test_generation_outgrows_its_room_and_its_window(place, kind, side):
     assert_same_generation(plain, patched, inputs, num_beams=2)
     found, expected = (generated(model, inputs).past_key_values for model in (patched, plain))
     assert found.get_seq_length() == expected.get_seq_length()
+
+
+@full
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_assisted_generation_takes_tokens_back(place, kind):
+    device = place.device
+    settings = dict(sliding_window=16) if kind == "mistral" else {}
+    plain, patched, _ = pair(with_lora(base_model(kind, **settings)).to(device))
+    lw.patch(assistant := base_model(kind, num_hidden_layers=1, **settings).to(device).eval())
+    prompt = torch.tensor([[3, 4, 5, 3, 4]], device=device)
+    options = dict(input_ids=prompt, min_new_tokens=8, max_new_tokens=8, do_sample=False)
+    expected = plain.eval().generate(**options)
+    for help_ in (dict(assistant_model=assistant), dict(prompt_lookup_num_tokens=2)):
+        assert patched.eval().generate(**options, **help_).equal(expected)
