@@ -35,6 +35,8 @@ _EMPTY = {torch.empty, torch.empty_like, torch.empty_permuted, Tensor.new_empty}
 _ZEROS = {torch.zeros, torch.zeros_like, Tensor.new_zeros}
 _READS = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__"}
 _MARK = "_lorawave_base"
+_POOLED_BYTES = 512 << 10  # A GPU writes so many in less time than their allocation takes.
+_POOL_UNIT = 512  # Torch aligns its own tensors so.
 _poison = False
 
 
@@ -86,8 +88,9 @@ class Rehearsal:
 class Plan:
     """`then` sees the body's results, which hold nothing, and what it gives is kept as `sequel`.
 
-    A run allocates each tensor just before its first use, and drops it after its last. If the body
-    ends with a launch, `latest` has the places of the results that this writes.
+    A run allocates each tensor just before its first use, and drops it after its last. Small ones
+    that only native code sees are parts of one. If the body ends with a launch, `latest` has the
+    places of the results that this writes.
     """
 
     def __init__(
@@ -101,8 +104,7 @@ class Plan:
         self._steps: list[Any] = recorder.scheduled()
         self._blank = [None] * (recorder.count - len(arguments))
         self._launches = [x for _, x, _ in self._steps if isinstance(x, _Launch)]
-        device = next(x.device for x in arguments if isinstance(x, Tensor))
-        self.run: Callable[..., Results] = private.on_device(device, self._run)
+        self.run: Callable[..., Results] = private.on_device(recorder.device, self._run)
         self.sequel: Any = then and then(results)
 
     def check(self) -> None:
@@ -133,17 +135,18 @@ class Plan:
 
 
 class _Launch(NamedTuple):
-    """With `shifts`, `tensors` gives those that the arguments are views of, so many bytes in."""
+    """Without a getter of its `tensors`, each is so many bytes into a slot, as `places` say."""
 
     selection: jit.Selection
-    tensors: Getter
-    shifts: list[int] | None
+    tensors: Getter | None
+    places: Sequence[tuple[int, int]] = ()
 
     def ready(self) -> Getter:
-        launch, tensors, shifts = self.selection.launch(False), self.tensors, self.shifts
+        launch, views = self.selection.launch(False), self.tensors
         scalars, address = list(self.selection.call.scalars.values()), Tensor.data_ptr
-        if shifts is None:
-            return lambda slots: run(launch, tensors(slots), scalars)
+        if views is not None:
+            return lambda slots: run(launch, views(slots), scalars)
+        tensors, shifts = picker([x for x, _ in self.places]), [x for _, x in self.places]
         if not any(shifts):
             return lambda slots: launch((), [*map(address, tensors(slots))], scalars)
         return lambda slots: launch(
@@ -171,8 +174,10 @@ class _Recorder(TorchFunctionMode):
             self._marked(x.detach(), n) if isinstance(x, Tensor) else x
             for n, x in enumerate(arguments)
         ]
+        self.device = next(x.device for x in arguments if isinstance(x, Tensor))
         self._allocators: dict[int, Callable[[], Tensor]] = {}
         self._zeros: set[int] = set()
+        self._small: dict[int, int] = {}  # The bytes of those whose address alone is wanted.
         self._needed: set[int] = set()  # In the layout that they were made with.
         self._steps: list[tuple[Getter | _Launch, Collection[int]]] = []
         self._used: set[int] = set()  # By the step that is being made.
@@ -205,7 +210,11 @@ class _Recorder(TorchFunctionMode):
             self._marked(result, slot := self._new_slot())
             if func in _EMPTY or func in _ZEROS:
                 self._allocators[slot] = _allocator(result, func in _ZEROS)
-                self._zeros.update([slot] if func in _ZEROS else ())
+                size = result.untyped_storage().nbytes()
+                if func in _ZEROS:
+                    self._zeros.add(slot)
+                elif 0 < size <= _POOLED_BYTES and result.device == self.device:
+                    self._small[slot] = size
             else:
                 self._torch_step(func, args, kwargs, slot)
         return result
@@ -239,7 +248,25 @@ class _Recorder(TorchFunctionMode):
                 slots[n] = self._new_slot()
                 self._assign(slots[n], self._getter(x))
         self._steps.append((len, slots))  # It does nothing, but counts as a use.
+        self._pool({slot: size for slot, size in self._small.items() if slot not in slots})
         return picker(slots)
+
+    def _pool(self, sizes: dict[int, int]) -> None:
+        """Moves these slots into a new one."""
+        if len(sizes) < 2:
+            return
+        pool, moved, end = self._new_slot(), {}, 0
+        for slot, size in sizes.items():
+            moved[slot] = pool, end
+            end += -(-size // _POOL_UNIT) * _POOL_UNIT
+        allocate = private.allocator(torch.empty(end, dtype=torch.uint8, device=self.device))
+        # With all its bits set, any float is NaN.
+        self._allocators[pool] = (lambda: allocate().fill_(255)) if _poisons() else allocate
+        for n, (step, used) in enumerate(self._steps):
+            if isinstance(step, _Launch) and step.places:
+                places = [(*moved.get(slot, (slot, 0)), shift) for slot, shift in step.places]
+                step = step._replace(places=[(slot, at + shift) for slot, at, shift in places])
+                self._steps[n] = step, {pool if slot in moved else slot for slot in used}
 
     def scheduled(self) -> list[tuple[Any, Getter | _Launch, list[int]]]:
         """Each step, between the tensors that it is the first and the last to use."""
@@ -277,6 +304,7 @@ class _Recorder(TorchFunctionMode):
         if not isinstance(value, Tensor):
             return lambda _: value
         slot, layout, shift = self._slot(value), (value.shape, value.stride()), _shift(value)
+        self._small.pop(slot, None)
         if _is_whole(value):
             self._needed.add(slot)
             return operator.itemgetter(slot)
@@ -302,10 +330,9 @@ class _Recorder(TorchFunctionMode):
         selection.compiled.preload(held.call)
         self._written = {_base(selection.call.tensors[x]).slot for x in selection.call.written}
         if selection.emulated or selection.call.device.type not in ("cpu", "cuda"):
-            return _Launch(held, self._getter(tensors), None)
+            return _Launch(held, self._getter(tensors))
         # Native code takes only addresses, so no view need be made.
-        slots = list(map(self._slot, tensors))
-        return _Launch(held, picker(slots), [_shift(x) * x.itemsize for x in tensors])
+        return _Launch(held, None, [(self._slot(x), _shift(x) * x.itemsize) for x in tensors])
 
 
 def _base(x: Tensor) -> _Base:
@@ -336,10 +363,14 @@ def _shares_memory(a: Tensor, b: Tensor) -> bool:
     return a.untyped_storage() is b.untyped_storage()
 
 
+def _poisons() -> bool:
+    return _poison or torch.are_deterministic_algorithms_enabled()
+
+
 def _allocator(like: Tensor, zeros: bool) -> Callable[[], Tensor]:
     allocate = private.allocator(like)
     if zeros:
         return lambda: allocate().zero_()
-    if like.is_floating_point() and (_poison or torch.are_deterministic_algorithms_enabled()):
+    if like.is_floating_point() and _poisons():
         return lambda: allocate().fill_(math.nan)
     return allocate

@@ -43,6 +43,21 @@ def chain(a, b, times):
     return a.view(b.shape)
 
 
+@lw.kernel([lw.WorkgroupConstraint(M)])
+def less(a: lw.Memory[M], b: lw.Memory[M], out: lw.Memory[M]):
+    lw.write(lw.read(a) - lw.read(b), out)
+
+
+def relay(a, b, times):
+    """Only kernels see its temporaries, of which they leave `times` elements unwritten."""
+    found = [a.view(-1)]
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        found.append(a.new_empty(a.numel() + 3, dtype=dtype)[3:])
+        less(found[-2][times:], b.view(-1)[times:], found[-1][times:])
+    less(found[1], found[3], (out := torch.empty_like(a)).view(-1))
+    return out
+
+
 BODIES = {
     "plain": difference,
     "product": lambda a, b, n: difference(a * 2, b, n),
@@ -56,6 +71,7 @@ BODIES = {
     "turned": lambda a, b, n: difference(a, b, n).T,
     "out": lambda a, b, n: torch.neg(difference(a, b, n), out=torch.empty_like(a)),
     "unwritten": lambda a, b, n: torch.empty_like(a),
+    "relay": relay,
     "reads": lambda a, b, n: difference(a, b, int(b[0, 0] > 0)),
 }
 runs = []
@@ -116,7 +132,7 @@ def test_a_call_that_differs_has_another_plan():
     assert_equal(operate(Inputs(a, b._neg_view())).out, a + 2 * b)
 
 
-@pytest.mark.parametrize("body", list(BODIES)[1:-2])
+@pytest.mark.parametrize("body", list(BODIES)[1:-3])
 @pytest.mark.parametrize("place", ["cpu", "interpreter"], indirect=True)
 def test_work_that_torch_does_is_repeated(place, body):
     for start in range(3):
@@ -142,7 +158,9 @@ def test_a_plan_keeps_no_tensor_alive():
     assert storage.expired()
 
 
-def test_a_temporary_lives_from_its_first_use_to_its_last(monkeypatch):
+@pytest.fixture
+def counts(monkeypatch):
+    """How many of a new plan's tensors are alive after each allocation."""
     alive, counts = weakref.WeakSet(), []
 
     def allocator(like, real=private.allocator):
@@ -154,9 +172,22 @@ def test_a_temporary_lives_from_its_first_use_to_its_last(monkeypatch):
         return allocate
 
     monkeypatch.setattr(private, "allocator", allocator)
+    return counts
+
+
+def test_a_temporary_lives_from_its_first_use_to_its_last(counts):
     a, b = torch.randn(2, 9, 4)
     assert_equal(operate(Inputs(a, b, 1, "chain")).out, a - b - b - b - b)
     assert counts == [1, 2, 2, 2]
+
+
+@pytest.mark.parametrize(("rows", "expected"), [(5, [1, 2]), (1 << 17, [1, 2, 3, 3])])
+def test_small_temporaries_share_an_allocation(counts, rows, expected):
+    a, b = torch.randint(9, (2, rows, 4)).float()
+    assert_equal(operate(Inputs(a, b, 0, "relay")).out, 2 * b)
+    assert counts == expected
+    with poisoned():
+        assert operate(Inputs(a, b, 4, "relay")).out.isnan().sum() == 4
 
 
 Wide = NamedTuple("Wide", [(f"part{n}", Inputs) for n in range(31)])

@@ -56,8 +56,8 @@ class EndInputs(NamedTuple):
 
 class End(NamedTuple):
     y: Tensor
-    unnormed: Any
-    kept: Kept
+    unnormed: Any = None
+    kept: Kept = Kept()
 
 
 def _merged(attended: Tensor) -> Tensor:
@@ -108,8 +108,8 @@ class Inputs(NamedTuple):
 
 class Results(NamedTuple):
     end: End
-    made: projections.Results
-    attended: attention_op.Results
+    made: projections.Results = projections.Results()
+    attended: attention_op.Results = attention_op.Results(None)
 
 
 def _crossed(heads: Heads) -> tuple[Heads, Heads]:
@@ -137,7 +137,7 @@ def _check(given: Inputs) -> None:
     autocast=[*projections.WEIGHTS, _WEIGHT],
     check=_check,
 )
-def _half(given: Inputs) -> Results:
+def _half(given: Inputs, wanted: frozenset[str]) -> Results:
     x, heads, output, source, how = given
     if source is None:
         made = projections.forward(x, heads)
@@ -151,7 +151,8 @@ def _half(given: Inputs) -> Results:
     attended = attention_op.attend.forward(how._replace(q=made.q))
     if attended.k is not None:  # These copies are saved instead.
         made = made._replace(k=None, v=None)
-    return Results(_end.forward(EndInputs(attended.out, output, x)), made, attended)
+    end = _end.forward(EndInputs(attended.out, output, x))
+    return Results(end, made, attended) if wanted else Results(End(end.y))
 
 
 @_half.backward

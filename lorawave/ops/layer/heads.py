@@ -28,14 +28,14 @@ class Inputs(NamedTuple):
 
 
 class Results(NamedTuple):
-    q: Any
-    k: Any
-    v: Any
-    q_kept: Kept
-    k_kept: Kept
-    v_kept: Kept
-    unnormed_q: Any
-    unnormed_k: Any
+    q: Any = None
+    k: Any = None
+    v: Any = None
+    q_kept: Kept = Kept()
+    k_kept: Kept = Kept()
+    v_kept: Kept = Kept()
+    unnormed_q: Any = None
+    unnormed_k: Any = None
 
 
 def named(heads: Heads) -> dict[str, Linear]:

@@ -36,12 +36,12 @@ class Inputs(NamedTuple):
 
 class Results(NamedTuple):
     y: Tensor
-    unnormed: Any
-    kept: Kept
-    up: Any
-    gate: Any
-    up_kept: Kept
-    gate_kept: Kept
+    unnormed: Any = None
+    kept: Kept = Kept()
+    up: Any = None
+    gate: Any = None
+    up_kept: Kept = Kept()
+    gate_kept: Kept = Kept()
 
 
 def _check(given: Inputs) -> None:
@@ -77,7 +77,7 @@ def _activation(hidden: Hidden, up: Tensor, gate: Any, kept: Sequence[Kept]) -> 
     autocast=[f"{name}.weight" for name in (*_LAYERS, ending.NAME)],
     check=_check,
 )
-def _mlp(given: Inputs) -> Results:
+def _mlp(given: Inputs, wanted: frozenset[str]) -> Results:
     x, hidden, output = given
     z, last = norms.forward(rows(x), hidden.norm, hidden.up.dtype), output.linear
     (up, gate), before = _project(z, hidden)
@@ -92,7 +92,8 @@ def _mlp(given: Inputs) -> Results:
         factor, mask = adapters.scaled(last.scaling, last.dropout), adapters.mask(last.dropout)
         kernels.activate_down(activation, h, last.a, partial, factor, mask, size)
         sums.add([partial], [down])
-    return Results(*ending.forward(h, kept, output, x), kept, up, gate, *before)
+    y, unnormed = ending.forward(h, kept, output, x)
+    return Results(y, unnormed, kept, up, gate, *before) if wanted else Results(y)
 
 
 def _takes_one_pass(given: Inputs, wanted: frozenset[str]) -> bool:
