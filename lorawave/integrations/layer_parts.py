@@ -1,8 +1,8 @@
 """Reads a layer's modules into the records of `ops.layer`.
 
-It does so in every call, since FSDP, PEFT and `torch.func` exchange parameters and settings between
-calls, and a check that records were still valid would read as much. It takes `_modules` and
-`_parameters` from `__dict__`, because `nn.Module.__getattr__` costs a microsecond each time.
+It does so in every call that `layer_memo.py` does not spare, since FSDP, PEFT and `torch.func`
+exchange parameters and settings between calls. It takes `_modules` and `_parameters` from
+`__dict__`, because `nn.Module.__getattr__` costs a microsecond each time.
 """
 
 from __future__ import annotations
@@ -66,6 +66,7 @@ class Reading:
     `linears`  those
     `sites`    of the LoRA layers whose adapters are at work
     `streams`  how many dropouts are on. Stream 0 is attention's, and 1 cross-attention's.
+    `packs`    whether any weight is packed
     """
 
     def __init__(
@@ -75,7 +76,7 @@ class Reading:
         self.modules: list[Any] = []
         self.linears: list[Any] = []
         self.sites: list[Site] = []
-        self.streams = 0
+        self.streams, self.packs = 0, False
         try:
             self.parts = [self._part(layer, *found) for found in located(layer, family)]
         except (KeyError, AttributeError, IndexError) as error:
@@ -127,6 +128,7 @@ class Reading:
             found = f"{kind} is neither nn.Linear nor a patched LoRA layer"
         if isinstance(found, str):
             raise Unfusable(found)
+        self.packs |= found.packing is not None
         if found.a is None:
             return found
         self.sites.append(module.__dict__[SITE])
@@ -195,3 +197,11 @@ def _seeded(linear: Linear, seed: Tensor) -> Linear:
 
 def _dropout(how: Dropout, seed: Tensor) -> Dropout:
     return Dropout(seed, how.stream, how.p) if how.p else how
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple | list):
+        for part in value:
+            yield from leaves(part)
+    else:
+        yield value

@@ -18,7 +18,7 @@ from lorawave.dsl.errors import KernelError
 from lorawave.integrations import transformers_attention as attention
 from lorawave.integrations import transformers_t5 as t5
 from lorawave.integrations.families import family_of, rotates
-from lorawave.integrations.layer_parts import Reading
+from lorawave.integrations.layer_parts import Reading, leaves
 from lorawave.integrations.layer_run import Call, Run
 from lorawave.integrations.transformers_masks import Visibility, running
 from lorawave.integrations.weights import arriving
@@ -55,7 +55,7 @@ def guesses(layers: list[Any], first: Any, call: Call, learns: bool) -> Iterator
             guess = guess._replace(mask=next(fitting, call.mask))
         weights = [
             (y.shape, y.dtype, y.requires_grad) if isinstance(y, Tensor) else y
-            for y in _leaves([part[2:] for part in reading.parts])
+            for y in leaves([part[2:] for part in reading.parts])
         ]
         key = *weights, getattr(guess.mask, "left", None), rotates(family, module)
         yield key, partial(rehearsal, reading, guess)
@@ -71,14 +71,6 @@ def small_call(reading: Reading, device: torch.device, dtype: torch.dtype) -> Ca
     return Call(x, mask, turns, source=x if len(reading.parts) > 2 else None, options={})
 
 
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, tuple | list):
-        for part in value:
-            yield from _leaves(part)
-    else:
-        yield value
-
-
 class _Operators:
     def __getattr__(self, name: str) -> Any:
         return partial(_followed, getattr(operators, name))
@@ -87,9 +79,9 @@ class _Operators:
 def _followed(operator: Any, *arguments: Any, **options: Any) -> Any:
     """Autograd does not see a rehearsal, so this says which results would need a gradient."""
     results = operator(*arguments, **options)
-    if not any(getattr(x, "requires_grad", False) for x in _leaves(arguments)):
+    if not any(getattr(x, "requires_grad", False) for x in leaves(arguments)):
         return results
-    marked = [x if x is None else x.detach().requires_grad_() for x in _leaves(results)]
+    marked = [x if x is None else x.detach().requires_grad_() for x in leaves(results)]
     return marked[0] if isinstance(results, Tensor) else marked
 
 

@@ -21,7 +21,7 @@ from transformers.utils import output_capturing
 
 from lorawave.dispatch import rehearse
 from lorawave.dsl.errors import ArgumentError, TargetError
-from lorawave.integrations import layer_probe, placement, seeds, subclasses
+from lorawave.integrations import layer_memo, layer_probe, placement, seeds, subclasses
 from lorawave.integrations import transformers_t5 as t5
 from lorawave.integrations.families import Family, family_of
 from lorawave.integrations.hooks import any_hooked, any_passed_over, nncf_obstacle
@@ -70,7 +70,8 @@ def _install(layer: Any) -> str | None:
 
 def restore(module: Any) -> None:
     subclasses.restore(module)
-    vars(module).pop(_HOOKED, None)
+    for name in (_HOOKED, layer_memo.MEMOS):
+        vars(module).pop(name, None)
 
 
 def _forward_of(own: Any) -> Any:
@@ -92,8 +93,11 @@ def _forward_of(own: Any) -> Any:
 def _whole(layer: Any, family: Any, site: Site, call: Call, step: Any, fetches: bool = True) -> Any:
     """The layer's result, or None if it must run its own code."""
     away = fetches and placement.HOOK in layer.__dict__ and placement.offloaded(layer)
+    read = partial(_read, layer, family, arriving(call.x), bool(away))
+    decodes = type(call.cache) in _CACHES and getattr(call.x, "shape", ())[1:2] == (1,)
     try:
-        reading = _read(layer, family, arriving(call.x), at_rest=bool(away))
+        keeps = decodes and fetches and not away
+        reading = layer_memo.remembered(layer, call.cache, read) if keeps else read()
         reason = _hooks_as_before(layer, reading, call.x) or _code_obstacle(layer, site, reading)
         reason = reason or _call_obstacle(reading, call)
     except Unfusable as obstacle:

@@ -68,6 +68,15 @@ def is_sole_user(tensor: Tensor) -> bool:
     return _storage_users is not None and _storage_users(storage._cdata) == 2
 
 
+def _dict_version() -> Any:
+    """It rests on CPython's notices of changes, which some releases omit for attributes."""
+    version, module = _find("torch._C._dynamo.guards:dict_version", id), torch.nn.Module()
+    return version if version(vars(module)) != version(vars(module.eval())) else None
+
+
+dict_version = _dict_version()  # Gives a number that changes whenever a dict does, or is None.
+
+
 # GPUs
 
 current_stream: Callable[[int], int] = _find(

@@ -1,0 +1,60 @@
+"""Keeps a layer's `Reading` from token to token, while nothing in its modules is assigned.
+
+A reading holds weights that the model may let go, so it lasts only as long as the cache it served.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import Tensor, nn
+
+from lorawave.integrations.layer_parts import Reading, leaves
+from lorawave.runtime import private
+
+_READ = "_modules", "_parameters", "_forward_hooks", "_forward_pre_hooks"
+_UNREAD = vars(nn.Module()).keys() - {*_READ, "_backward_hooks", "_backward_pre_hooks"}
+MEMOS = "_lorawave_memos"  # The attribute under which a layer keeps them.
+
+
+class _Memos(WeakKeyDictionary[Any, "_Memo"]):
+    """By cache. A copy of the layer starts without any."""
+
+    __deepcopy__: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Memos, ()
+
+
+def remembered(layer: nn.Module, cache: Any, read: Callable[[], Reading]) -> Reading:
+    if private.dict_version is None:
+        return read()
+    if (own := layer.__dict__.get(MEMOS)) is None:
+        own = vars(layer)[MEMOS] = _Memos()
+    if (memo := own.get(cache)) is None or (memo.reading and memo.state != memo.state_of(layer)):
+        own[cache] = _Memo(layer, reading := read())
+        return reading
+    return memo.reading or read()
+
+
+class _Memo:
+    """It has no `reading` if that has packed or computed tensors, whose sources change unseen."""
+
+    def __init__(self, layer: nn.Module, reading: Reading) -> None:
+        self.reading: Reading | None = None
+        tensors = [x for x in leaves(reading.parts) if isinstance(x, Tensor)]
+        if reading.packs or any(type(x) is not nn.Parameter for x in tensors):
+            return
+        _, *inner = modules = list(layer.modules())
+        held = [x for each in modules for key, x in vars(each).items() if key not in _UNREAD]
+        self._typed = [*inner, *tensors]
+        self._dicts = [*map(vars, inner), *(x for x in held if isinstance(x, dict) and x)]
+        self._empty = [x for x in held if isinstance(x, dict) and not x]
+        self._names = [x for x in held if type(x) is list and all(type(y) is str for y in x)]
+        self.reading, self.state = reading, self.state_of(layer)
+
+    def state_of(self, layer: nn.Module) -> list[Any]:
+        versions = map(private.dict_version, (layer.__dict__, *self._dicts))
+        return [any(self._empty), *versions, *map(type, self._typed), *map(tuple, self._names)]
