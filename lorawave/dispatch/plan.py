@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import math
 import operator
+import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -252,8 +253,8 @@ class _Recorder(TorchFunctionMode):
         return picker(slots)
 
     def _pool(self, sizes: dict[int, int]) -> None:
-        """Moves these slots into a new one."""
-        if len(sizes) < 2:
+        """Moves these slots into a new one, unless a sanitizer may want each one's bounds."""
+        if len(sizes) < 2 or os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING"):
             return
         pool, moved, end = self._new_slot(), {}, 0
         for slot, size in sizes.items():

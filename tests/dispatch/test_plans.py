@@ -181,8 +181,12 @@ def test_a_temporary_lives_from_its_first_use_to_its_last(counts):
     assert counts == [1, 2, 2, 2]
 
 
-@pytest.mark.parametrize(("rows", "expected"), [(5, [1, 2]), (1 << 17, [1, 2, 3, 3])])
-def test_small_temporaries_share_an_allocation(counts, rows, expected):
+@pytest.mark.parametrize(
+    ("rows", "sanitized", "expected"),
+    [(5, "", [1, 2]), (1 << 17, "", [1, 2, 3, 3]), (6, "1", [1, 2, 3, 3])],
+)
+def test_small_temporaries_share_an_allocation(counts, monkeypatch, rows, sanitized, expected):
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", sanitized)
     a, b = torch.randint(9, (2, rows, 4)).float()
     assert_equal(operate(Inputs(a, b, 0, "relay")).out, 2 * b)
     assert counts == expected
