@@ -88,13 +88,20 @@ class Operator(Generic[In, Out]):
         return rule
 
     def __call__(self, inputs: In) -> Out:
+        return self.results.build(self._results(inputs))
+
+    def first(self, inputs: In) -> Any:
+        """A call's first result. It saves building the records around the others."""
+        return self._results(inputs)[0]
+
+    def _results(self, inputs: In) -> Results:
         values, wanted = self._flat(inputs), 0
         if torch.is_grad_enabled():
             for bit, place in enumerate(self._tensor_places):
                 if (x := values[place]) is not None and getattr(x, "requires_grad", False):
                     wanted += 1 << bit
         values.append(wanted)
-        return self.results.build(self._forward(values, wanted != 0))
+        return self._forward(values, wanted != 0)
 
     def named(self, wanted: int) -> frozenset[str]:
         return frozenset(name for bit, name in enumerate(self.tensors) if wanted >> bit & 1)

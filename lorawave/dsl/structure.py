@@ -42,6 +42,7 @@ class Structure:
                 self._records += [(len(self.leaves) + n, record) for n, record in below]
             self.leaves |= inner.leaves if inner else {dotted: annotation}
         self._tuple = kind if kind and issubclass(kind, tuple) else None
+        self._absent = (None,) * len(self.fields)
 
     @classmethod
     def of(cls, annotation: Any, scope: Mapping[str, Any], path: str = "") -> Structure | None:
@@ -86,13 +87,14 @@ class Structure:
         """The leaves, from the fields' values in order. A record of None has None in each."""
         found = list(values)
         for n, inner in self._records:
-            record = found[n]
-            found[n : n + 1] = record if type(record) is inner._tuple else inner._fields_of(record)
+            if type(record := found[n]) is not inner._tuple:
+                record = inner._absent if record is None else inner._fields_of(record)
+            found[n : n + 1] = record
         return found
 
-    def _fields_of(self, record: Any) -> list[Any]:
+    def _fields_of(self, record: Any) -> Sequence[Any]:
         if record is None:
-            return [None] * len(self.fields)
+            return self._absent
         if self.kind is not None and not isinstance(record, self.kind):
             raise ArgumentError(
                 f"The argument '{self.path}' must be a {self.kind.__name__}, "

@@ -20,7 +20,7 @@ _WEIGHT = f"{ending.NAME}.weight"
 
 def project_output(attended: Tensor, output: Output, residual: Tensor) -> Tensor:
     """From attention's [B, heads, S, size] to the layer's [B, S, E]."""
-    return _end(EndInputs(attended, output, residual)).y
+    return _end.first(EndInputs(attended, output, residual))
 
 
 def attention_half(
@@ -32,7 +32,7 @@ def attention_half(
     """
     shape = checks.scores(x, heads, x if source is None else source)
     how = attend.prepared(shape, x.device, **options)
-    return _half(Inputs(x, heads, output, source, how)).end.y
+    return _half.first(Inputs(x, heads, output, source, how))
 
 
 def decoding_half(
@@ -45,7 +45,7 @@ def decoding_half(
     """
     how = attend.prepared((*checks.scores(x, heads, x)[:3], keys.shape[2]), x.device, **options)
     how = how._replace(k=keys, v=values, passes_over=how.left is not None)
-    return _half(Inputs(x, heads, output, None, how)).end.y
+    return _half.first(Inputs(x, heads, output, None, how))
 
 
 class EndInputs(NamedTuple):

@@ -25,7 +25,7 @@ _LAYERS = "hidden.up", "hidden.gate"
 
 def mlp_half(x: Tensor, hidden: Hidden, output: Output) -> Tensor:
     """`output(hidden(x))` with `x`, which is [..., E], as the residual."""
-    return _mlp(Inputs(x, hidden, output)).y
+    return _mlp.first(Inputs(x, hidden, output))
 
 
 class Inputs(NamedTuple):
