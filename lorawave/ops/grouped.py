@@ -35,13 +35,11 @@ class Experts(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The weight's."""
-        return self.weight.shape if self.packing is None else self.packing.shape
+        return packed.shape(self.weight, self.packing)
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of its products."""
-        return self.weight.dtype if self.packing is None else getattr(torch, self.packing.dtype)
+        return packed.dtype(self.weight, self.packing)
 
 
 def _dense(layer: Experts) -> Tensor:

@@ -72,6 +72,16 @@ class PackedWeight(NamedTuple):
         return PackedWeight(codes.detach(), Packing("float8", tuple(codes.shape), sides, scales))
 
 
+def shape(weight: Tensor, packing: Packing | None) -> tuple[int, ...]:
+    """That of a weight, or of the one that these codes stand for."""
+    return weight.shape if packing is None else packing.shape
+
+
+def dtype(weight: Tensor, packing: Packing | None) -> torch.dtype:
+    """That of the products with it."""
+    return weight.dtype if packing is None else getattr(torch, packing.dtype)
+
+
 def _bytes(x: Tensor) -> Tensor:
     return x if x.dtype == torch.uint8 else x.view(torch.uint8)
 

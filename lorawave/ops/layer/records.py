@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lorawave.dispatch import Constant
-from lorawave.ops.packed import Packing
+from lorawave.ops import packed
 
 
 class Dropout(NamedTuple):
@@ -48,18 +48,16 @@ class Linear(NamedTuple):
     scaling: float = 1.0
     dropout: Dropout = Dropout()
     magnitude: Any = None
-    packing: Packing | None = None
+    packing: packed.Packing | None = None
     several: Several | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The weight's."""
-        return self.weight.shape if self.packing is None else self.packing.shape
+        return packed.shape(self.weight, self.packing)
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of its product."""
-        return self.weight.dtype if self.packing is None else getattr(torch, self.packing.dtype)
+        return packed.dtype(self.weight, self.packing)
 
     def dropouts(self) -> list[tuple[slice, Dropout]]:
         """The ranks that have each dropout. The last take any padding too."""
