@@ -1,7 +1,8 @@
 """The kernels of `linear.py` for few tokens, where those would leave most of a machine idle.
 
 For a token or two, a product is a pass over its weight, a few rows to a workgroup. For more, the
-contraction is cut into slabs, whose sums a second kernel adds. Both take a packed weight as it is.
+contraction is cut into slabs, whose sums a second kernel adds. A CPU takes long rows in strips,
+for any number of tokens. All three take a packed weight as it is.
 """
 
 from collections.abc import Sequence
@@ -94,6 +95,27 @@ def token_up(
 
         total += masked(thin, T, N, mask)
     lw.write(epilogue(total), y)
+
+
+@lw.kernel([*map(lw.WorkgroupConstraint, (T, N)), *map(lw.TilingConstraint, (P, K))])
+def strip_up(
+    x: lw.Memory[T, K],
+    weight: lw.Memory[N, K] | None,
+    packed: Packed | None,
+    y: lw.Memory[T, N],
+    epilogue: Epilogue,
+    first: Up | None = None,
+    second: Up | None = None,
+    third: Up | None = None,
+) -> None:
+    """`lora_up` of one layer for a CPU, which takes the weight in strips if a step is long."""
+    adapters = present(first, second, third)
+
+    @lw.iterate(K, [lw.Register[T, N](0.0)])
+    def total(acc: Value) -> Value:
+        return lw.mma(lw.read(x), lw.cast(_weight(weight, packed), x.dtype), acc)
+
+    lw.write(epilogue(total + adapted(adapters, x.dtype) if adapters else total), y)
 
 
 class SlabDown(NamedTuple):

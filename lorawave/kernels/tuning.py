@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 import lorawave as lw
+from lorawave.codegen.sizes import width_class
 
 # A sum over tokens is split into slabs until it has about this many workgroups.
 SLAB_WORKGROUPS = 128
@@ -18,6 +19,11 @@ FEW_TOKENS = 64  # Up to here a GPU decodes a packed weight in the product. It i
 THIN_CUT, WIDE_CUT = 1024, 3072
 SHORT_ROW = 2048  # One token's pass over a shorter row of a weight takes as long.
 NORM_SLABS = 8  # The most that DoRA's norm has. Each of its workgroups adds them again.
+
+# A CPU's tiles of tokens, outputs and features. The first only streams the weight.
+STRIP_TILES = (3, 96, 1024), (48, 384, 512), (128, 768, 512)
+NARROWEST_STRIPS, THREAD_WORKGROUPS = 96, 6
+NARROW_ROW = 256  # The back end takes strips only of longer ones.
 
 # Above this rank, and from so many tokens, a GPU rounds an adapter once and not in every tile.
 ROUNDED_RANK, ROUNDED_TOKENS = 32, 512
@@ -86,6 +92,15 @@ def one_by_one(tokens: int, features: int, outputs: int, packed: bool, processor
         return tokens <= 8
     elements = tokens * max(features, SHORT_ROW) * outputs
     return tokens <= 1 + packed or (tokens <= 16 and elements <= processors << 16)
+
+
+def strip_tiles(tokens: int, features: int, outputs: int, threads: int) -> tuple[int, int, int]:
+    """A CPU's tiles along those three. Each workgroup copies its tokens, so wide ones do less."""
+    rows, columns, step = next((x for x in STRIP_TILES if tokens <= x[0]), STRIP_TILES[-1])
+    wanted = THREAD_WORKGROUPS * (threads - 1)
+    while columns > NARROWEST_STRIPS and -(-tokens // rows) * -(-outputs // columns) < wanted:
+        columns //= 2
+    return rows, columns, width_class(-(-features // max(1, round(features / step))))
 
 
 def slab_size(features: int, count: int) -> int:

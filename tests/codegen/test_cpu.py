@@ -17,6 +17,7 @@ from torch.testing import assert_close
 
 import lorawave as lw
 from lorawave.codegen import targets
+from lorawave.codegen.cpu.emit import Emitter
 from lorawave.dsl.errors import TargetError
 
 B, M, N, K, L, R = lw.symbols("B M N K L R")
@@ -151,6 +152,77 @@ def test_other_vector_registers(monkeypatch, lanes):
         lw.write(total - lw.max(total, K), out)
 
     agrees(mix, *torch.randn(2, 150, 40), torch.randn(9), poisoned(150, 40))
+
+
+OTHER_REGISTERS = [pytest.param(x, marks=pytest.mark.full) for x in [(8, 16), (4, 32)]]
+
+
+@pytest.fixture(params=[(16, 32), *OTHER_REGISTERS], ids=str)
+def registers(request, monkeypatch):
+    """Those of AVX-512, AVX2 and NEON. LLVM makes them of this machine's."""
+    lanes, count = request.param
+    other = dataclasses.replace(targets.host(), lanes=lanes, registers=count)
+    monkeypatch.setattr(targets, "host", lambda: other)
+
+
+def small(*shape, dtype=torch.float32):
+    return torch.randint(-3, 4, shape).to(dtype)
+
+
+@pytest.mark.parametrize("rows", [3, 10, 96])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_long_products_take_their_matrix_in_strips(registers, rows, dtype):
+    """It is read in place for 3 rows, copied for 10, and multiplied crosswise for 96."""
+    kernel = gemm.tuned({M: rows, N: 20, K: 320})
+    for m, n, k in [(1, 1, 1), (2 * rows + 2, 47, 700), (rows + 1, 20, 320), (40, 9, 0)]:
+        a, b, c = small(m, k, dtype=dtype), small(n, k, dtype=dtype), poisoned(m, n)
+        kernel(a, b, c, 1.0)
+        assert torch.equal(c, a.float() @ b.float().T)
+
+
+@pytest.mark.parametrize("rows, run", [(3, 64), (64, 32), (10, 4)])
+def test_strips_of_scaled_lookups(registers, rows, run):
+    """Where a run fills a vector, its scale multiplies the table. That has only 13 entries."""
+    tiles = {M: rows, N: 12}
+
+    @lw.kernel([*(lw.WorkgroupConstraint(*x) for x in tiles.items()), lw.TilingConstraint(K, 384)])
+    def decoded(
+        x: lw.Memory[M, K],
+        codes: lw.Memory[N, L],
+        scales: lw.Memory[N, B],
+        table: lw.Memory[R],
+        y: lw.Memory[M, N],
+    ):
+        @lw.iterate(K, init_args=[lw.Register[M, N](0)])
+        def total(acc):
+            k = lw.self_index(K)
+            level = lw.read(table, {R: lw.read(codes, {L: k // 2}) >> (k & 1) * 4 & 15})
+            weight = level * lw.read(scales, {B: k // run})
+            return lw.mma(lw.read(x), lw.cast(weight, x.dtype), acc)
+
+        lw.write(total, y)
+
+    codes = torch.randint(0, 256, (29, 400), dtype=torch.int32)
+    x, scales = small(rows + 2, 800, dtype=torch.bfloat16), small(29, 800 // run)
+    agrees(decoded, x, codes, scales, small(13), poisoned(rows + 2, 29), tolerance=0)
+
+
+def test_scratch_memory_starts_on_a_cache_line(monkeypatch, tmp_path):
+    """The kernel is made to write where it does. One workgroup runs on the calling thread."""
+    emit = Emitter.function
+
+    def telling(self):
+        emit(self)
+        self.ir.store(self.scratch._base, self.ir.pointer(self.arguments.address("y"), 0), 1)
+        return self.scratch.declaration() + self.ir.text()
+
+    monkeypatch.setattr(Emitter, "function", telling)
+    monkeypatch.setenv("LORAWAVE_CACHE_DIR", str(tmp_path))
+    y, heap = torch.ones(1, dtype=torch.int64), []
+    for size in range(1000, 1128, 16):
+        heap.append(bytearray(size))
+        pointwise(torch.ones_like(y), y, abs)
+        assert y % 64 == 0
 
 
 # Layouts and memory

@@ -52,6 +52,19 @@ show(gemm, (9, 9), (9, 9), (9, 9), stage="plan")
 # CHECK: llvm.fma
 show(gemm, (9, 9), (9, 9), (9, 9), stage="mlir")
 
+# In a long step, the second operand is never stored whole. Few rows are not transposed either.
+# CHECK-LABEL: == gemm plan
+# CHECK: read: f32[K, M] stored along K{{$}}
+# CHECK-NEXT: read: f32[K, N] in strips along K{{$}}
+# CHECK-NEXT: mma: f32[M, N] stored along N
+show(gemm.tuned({K: 512}), (9, 9), (9, 9), (9, 9), stage="plan")
+
+# CHECK-LABEL: == gemm plan
+# CHECK: read: f32[K, M] stored along K, M
+# CHECK-NEXT: read: f32[K, N] in strips along K{{$}}
+# CHECK-NEXT: mma: f32[M, N] stored along M
+show(gemm.tuned({M: 64, K: 512}), (9, 9), (9, 9), (9, 9), stage="plan")
+
 
 @lw.kernel([lw.WorkgroupConstraint(M, 64), lw.TilingConstraint(N, 64)])
 def totals(q: lw.Memory[M, K], k: lw.Memory[N, K], table: lw.Memory[R], out: lw.Memory[M]):

@@ -70,7 +70,7 @@ def test_four_bit_weights_as_stored(place, options, tokens):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "dtype"), [(2, BF16), full(70, BF16), full(2, F16), full(70, F16)]
+    ("tokens", "dtype"), [(2, BF16), full(20, BF16), full(70, BF16), full(2, F16), full(70, F16)]
 )
 def test_nf4_with_double_quantisation(place, tokens, dtype):
     inputs = layer(tokens, 576, 72, 8, dtype)
@@ -104,6 +104,25 @@ def test_few_tokens_never_write_the_weight_out():
         for n in (1, 70)
     )
     assert (few, many) == (["token_down", "token_up"], ["lora_down", "unpack", "lora_up"])
+
+
+@pytest.mark.parametrize("tokens", [1, 20, 150])
+def test_a_cpu_takes_long_rows_in_strips(tokens):
+    x, weight, *adapter = layer(tokens, 320, 32, 4, BF16).values()
+    for each in (weight, four_bit(weight)[0]):
+        names = kernels_of("interpreter", lambda y=each: ops.lora_linear(x, y, *adapter))
+        assert names == ["lora_down", "strip_up"]
+
+
+def test_strips_leave_work_for_every_thread():
+    for threads, columns in [(1, 768), (2, 384), (16, 96)]:
+        assert tuning.strip_tiles(128, 576, 2048, threads) == (128, columns, 576)
+
+
+@pytest.mark.parametrize(("tokens", "dtype"), [(20, F32), full(150, F32), full(150, BF16)])
+def test_long_rows(place, tokens, dtype):
+    inputs = layer(tokens, 1100, 130, 8, dtype) | {"bias": torch.randn(130)}
+    assert_adapter_matches(place, inputs, 0.1, ("weight",))
 
 
 @interpreted

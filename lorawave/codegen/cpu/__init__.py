@@ -8,7 +8,9 @@ reach        finds the positions that masks keep from every store
 scratch      lays stored tiles out, and reuses their memory
 nests        loops over a tile, one vector at a time
 memory       reads and stores of the kernel's arguments
+lookups      reads of a small table, by permutations
 products     `mma`, blocked in registers
+strips       `mma` along a long axis, with an operand computed a few rows at a time
 reductions   `reduce`, `cumsum` and `diagonal_sums`
 arithmetic   elementwise ops
 emit         walks the graph

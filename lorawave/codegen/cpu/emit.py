@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 from torch import fx
 
 from lorawave.codegen import abi
 from lorawave.codegen.cpu.arithmetic import CpuArithmetic, keeping_denormals
+from lorawave.codegen.cpu.lookups import Lookups
 from lorawave.codegen.cpu.memory import Memory
 from lorawave.codegen.cpu.nests import Nests, Point, lane_numbers, splat, transposed
-from lorawave.codegen.cpu.plan import Plan, spanned
+from lorawave.codegen.cpu.plan import Plan, is_pointwise, spanned
 from lorawave.codegen.cpu.products import Products
 from lorawave.codegen.cpu.reach import reach
 from lorawave.codegen.cpu.reductions import Reductions
 from lorawave.codegen.cpu.scratch import Buffer, Scratch
+from lorawave.codegen.cpu.strips import Strips
 from lorawave.codegen.cpu.widen import pairs
 from lorawave.codegen.mlir.arguments import Arguments
 from lorawave.codegen.mlir.ir import Integer, Ir, Value, register_type
@@ -23,6 +26,7 @@ from lorawave.codegen.targets import CpuTarget
 from lorawave.codegen.tiling import round_up
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
+from lorawave.dsl.types import i1
 
 
 class Emitter:
@@ -43,6 +47,7 @@ class Emitter:
         )
         self.scalars: dict[fx.Node, Value] = {}
         self.buffers: dict[fx.Node, dict[str, Buffer]] = {}
+        self.lookups = Lookups(self.memory, self.buffers)
         self._in_place: dict[fx.Node, Buffer] = {}
 
     def function(self) -> str:
@@ -72,6 +77,8 @@ class Emitter:
         ir, operands = self.ir, g.args(node)
         if node.target is pairs:
             return self.products.pairs(node, point)
+        if (found := self._regular(node, point) or self.lookups.value(node, point)) is not None:
+            return found
         match node.target:
             case ops.constant:
                 return self.arithmetic.constant(*operands)
@@ -94,6 +101,20 @@ class Emitter:
         if node.target is ops.cast:
             return self.arithmetic.cast(values[0], ops.dtype(operands[0]), operands[1])
         return self.arithmetic.apply(g.op(node), *values)
+
+    def _regular(self, node: fx.Node, point: Point) -> Value | None:
+        """A vector for which one lane stands, or an index's low bits, which are its lanes'."""
+        ir, indexing, along, width = self.ir, self.plan.indexing, point.along, point.width
+        if along is None or width is None:
+            return None
+        if (run := indexing.repeats(node, along)) and run % width == 0:
+            return splat(ir, self.evaluate(node, Point(point.at, recompute=True)), width)
+        if node.target is ops.and_ and ops.dtype(node) != i1:
+            index, mask = g.args(node)
+            if 0 < (g.literal(mask) or 0) < math.gcd(width, indexing.alignment(index, along)):
+                lanes = lane_numbers(ir, width, register_type(ops.dtype(node)))
+                return ir.op("arith.andi", lanes, g.literal(mask))
+        return None
 
     def _workgroup(self) -> dict[str, Value]:
         ir, numbers, rest = self.ir, {}, self.arguments.workgroup("id")
@@ -133,7 +154,7 @@ class Emitter:
                 self.nests.each(Point(), spanned(node), self.plan.along[node], store)
             elif node in self.plan.windows:
                 self.buffers[node] = {x: self._window(node, x) for x in self.plan.layouts[node]}
-            elif node in self.plan.layouts:
+            elif node in self.plan.layouts and node not in self.plan.strips:
                 self._tile(node)
             elif g.is_tile(node) and not ops.axes(node) and node.target is not ops.result:
                 self.scalars[node] = self._compute(node, Point())
@@ -146,22 +167,46 @@ class Emitter:
             self._define(node, self._in_place[node])
             return
         needed = any(use.along in (None, own) for use in self.plan.uses[node])
+        turned = not needed and len(self.plan.layouts[node]) == len(ops.axes(node)) == 2
+        if turned and is_pointwise(node) and node not in self._in_place:
+            return self._banded(node)
         until = self.plan.last_use(node) if needed else self.scratch.now
         buffer = self._in_place.get(node) or self._allocate(node, own, until)
-        if node.target is ops.mma:
+        if node.target is ops.mma and node.args[1] in self.plan.strips:
+            Strips(self.products, self.memory, self._compute, node, buffer).emit(self.buffers)
+        elif node.target is ops.mma:
             self.products.emit(node, buffer)
         elif node.target is ops.cumsum:
             self.reductions.cumsum(node, buffer)
         elif node.target is ops.diagonal_sums:
             self.reductions.diagonal_sums(node, buffer)
         else:
-            self.nests.each(
-                Point(),
-                ops.axes(node),
-                self.plan.along[node],
-                lambda point: self.scratch.store(self._compute(node, point), buffer, point.at),
-            )
+            self._fill(node, buffer, Point())
         self._define(node, buffer)
+
+    def _fill(self, node: fx.Node, buffer: Buffer, start: Point) -> None:
+        self.nests.each(
+            start,
+            [axis for axis in ops.axes(node) if axis not in start.at],
+            self.plan.along[node],
+            lambda point: self.scratch.store(self._compute(node, point), buffer, point.at),
+        )
+
+    def _banded(self, node: fx.Node) -> None:
+        """A tile that is only wanted transposed is computed a few rows at a time, in L1."""
+        ir, lanes, (own, new) = self.ir, self.plan.lanes, self.plan.layouts[node]
+        copy = self._allocate(node, new, self.plan.last_use(node))
+        shape = {new: lanes, own: round_up(self.program.extents[own], self.plan.width(own))}
+        band = self.scratch.tile(shape, own, ops.dtype(node), self.scratch.now)
+
+        def source(first: Value) -> Buffer:
+            rows = band.starting(ir, new, first)
+            last = ir.op("arith.minsi", ir.add(first, lanes), self.nests.lengths[new])
+            ir.loop(first, last, 1, [], lambda row, _: self._fill(node, rows, Point({new: row})))
+            return rows
+
+        self._transpose(source, own, copy, new, Point())
+        self.buffers[node] = {new: copy}
 
     def _allocate(self, node: fx.Node, along: str, until: int) -> Buffer:
         """Leaves room for whole vectors along `along`."""
@@ -176,11 +221,12 @@ class Emitter:
         for axis in others:
             copy = self.buffers[node][axis] = self._allocate(node, axis, self.plan.last_use(node))
             rest = [x for x in ops.axes(node) if x not in (own, axis)]
-            self.nests.each(
-                Point(), rest, None, functools.partial(self._transpose, buffer, own, copy, axis)
-            )
+            turn = functools.partial(self._transpose, lambda _: buffer, own, copy, axis)
+            self.nests.each(Point(), rest, None, turn)
 
-    def _transpose(self, source: Buffer, old: str, copy: Buffer, new: str, point: Point) -> None:
+    def _transpose(
+        self, source: Callable[[Value], Buffer], old: str, copy: Buffer, new: str, point: Point
+    ) -> None:
         """One square at a time. Where a square overhangs the tile, its last row stands in."""
         ir, lanes, extents = self.ir, self.plan.lanes, self.program.extents
 
@@ -190,14 +236,16 @@ class Emitter:
                 found = [ir.op("arith.minsi", row, extents[axis] - 1) for row in found]
             return [at | {axis: row} for row in found]
 
-        def square(at: dict[str, Value]) -> None:
-            turned = transposed(ir, [self.scratch.load(source, x, lanes) for x in rows(at, new)])
+        def square(band: Buffer, at: dict[str, Value]) -> None:
+            turned = transposed(ir, [self.scratch.load(band, x, lanes) for x in rows(at, new)])
             for vector, place in reversed(list(zip(turned, rows(at, old)))):
                 self.scratch.store(vector, copy, place)
 
         def strip(first: Value, _: object) -> None:
-            last = ir.value(self.nests.lengths[old], "i64")
-            ir.loop(0, last, lanes, [], lambda at, _: square(point.at | {new: first, old: at}))
+            band, last = source(first), ir.value(self.nests.lengths[old], "i64")
+            ir.loop(
+                0, last, lanes, [], lambda at, _: square(band, point.at | {new: first, old: at})
+            )
 
         ir.loop(0, ir.value(self.nests.lengths[new], "i64"), lanes, [], strip)
 

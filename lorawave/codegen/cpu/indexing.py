@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
 from torch import fx
 
 from lorawave.codegen import abi
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 from lorawave.passes.diagonals import follows_difference
-from lorawave.passes.ranges import INTERLEAVED, Linear, Ranges
+from lorawave.passes.ranges import INTERLEAVED, Ranges
 
 _CHEAP_OPS = 8
 TABLE = 16  # So many elements are looked up in registers.
@@ -26,6 +28,7 @@ class Indexing:
         self.cheap: set[fx.Node] = set()
         self.toeplitz: set[fx.Node] = set()
         self._recipes: dict[fx.Node, set[fx.Node]] = {}  # The tiles between a tile and its iotas.
+        self._repeats: dict[tuple[fx.Node, str], int] = {}
         for node in g.walk(program.graph):
             if g.is_tile(node) and ops.axes(node):
                 self._classify(node)
@@ -47,11 +50,25 @@ class Indexing:
         terms = [(x, n) for x, n in self.ranges.form(index).terms.items() if axis in ops.axes(x)]
         if [(x.target, n) for x, n in terms] != [(ops.shr, 1)]:
             return None
-        position, shift = g.args(terms[0][0])
-        n, form = 2 ** (g.literal(shift) or 0), self.ranges.form(position)
-        along = Linear({x: k for x, k in form.terms.items() if axis in ops.axes(x)})
-        runs = self.ranges.step(position, axis) == 1 and (form - along).is_multiple(n)
-        return 1 / n if runs and n in INTERLEAVED else None
+        n = 2 ** (g.literal(g.args(terms[0][0])[1]) or 0)
+        return 1 / n if n in INTERLEAVED and self._quotient_run(terms[0][0], axis) == n else None
+
+    def _quotient_run(self, shift: fx.Node, axis: str) -> int:
+        position, bits = g.args(shift)
+        count = g.literal(bits) or 0
+        return math.gcd(2**count, self.alignment(position, axis)) if 0 < count < 32 else 1
+
+    def alignment(self, index: fx.Node, axis: str) -> int:
+        """n, if `index` is the iota of `axis` plus a multiple of n. Otherwise it is 1."""
+        if self.ranges.step(index, axis) != 1:
+            return 1
+        form = self.ranges.form(index)
+        others = (n for x, n in form.terms.items() if axis not in ops.axes(x))
+        return math.gcd(form.constant, *others)
+
+    def repeats(self, node: fx.Node, axis: str) -> int:
+        """The length of the runs along `axis` that hold one value each. It is 0 without `axis`."""
+        return self._repeats.get((node, axis), int(axis in ops.axes(node)))
 
     def is_lookup(self, read: fx.Node) -> bool:
         """Whether it can reach only the first `TABLE` elements of a vector of 32-bit ones."""
@@ -70,6 +87,10 @@ class Indexing:
         if len(recipe) > LONGEST_FUSION:
             return
         self._recipes[node] = recipe
+        for axis in ops.axes(node) if node.target is not ops.iota else ():
+            run = self._quotient_run(node, axis) if node.target is ops.shr else 1
+            runs = (self.repeats(x, axis) for x in tiles)
+            self._repeats[node, axis] = run if run > 1 else math.gcd(*runs)
         if len(recipe) <= _CHEAP_OPS and not any(map(_is_slow, recipe)):
             self.cheap.add(node)
         if len(axes := ops.axes(node)) == 2 and follows_difference(self.ranges, node, axes):

@@ -2,21 +2,28 @@
 
 A run of neighbours is one plain vector access when all of it is in range, which scalar arithmetic
 decides, and a masked one otherwise. A read of every second or fourth element loads the run that
-they lie in, and one that repeats each element loads a shorter run. A small table is loaded whole,
-and permuted. Any other vector is gathered or scattered.
+they lie in, and one that repeats each element loads a shorter run. Any other vector is gathered or
+scattered.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 from torch import fx
 
 from lorawave.codegen.cpu.indexing import TABLE
 from lorawave.codegen.cpu.nests import Evaluate, Nests, Point, lane_numbers, shuffle, splat
-from lorawave.codegen.cpu.scratch import element_pointer, from_memory, to_memory
+from lorawave.codegen.cpu.scratch import (
+    CACHE_LINE,
+    element_pointer,
+    from_memory,
+    prefetch,
+    to_memory,
+)
 from lorawave.codegen.mlir.arguments import Arguments
-from lorawave.codegen.mlir.ir import Value, element_type, memory_type
+from lorawave.codegen.mlir.ir import Value, memory_type
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 
@@ -34,33 +41,27 @@ class Memory:
         ir, dtype = self.ir, ops.dtype(node)
         step, phase = self._stepping(node, point)
         width = point.width and int(point.width * (step or 1))
-        looks_up = width and not step and self.nests.plan.indexing.is_lookup(node)
-        zero = splat(ir, ir.constant(0, memory_type(dtype)), TABLE if looks_up else width)
-
-        def load(pointer: Value, mask: Value | None) -> list[Value]:
-            if mask is None:
-                return [ir.load(pointer, zero.type, 1)]
-            name = "gather" if pointer.type.startswith("vector") else "load"
-            return [ir.effect(_masked(name, [pointer, mask, zero], zero.type), zero.type)]
-
-        if looks_up:
-            return from_memory(ir, self._looked_up(node, point, load), dtype)
-        (found,) = self._access(node, point, load, [zero])
+        zero = splat(ir, ir.constant(0, memory_type(dtype)), width)
+        (found,) = self._access(node, point, functools.partial(self._load, zero), [zero])
         if width and width != point.width:
             picks = [phase + int(lane * step) for lane in range(point.width or 0)]
             found = shuffle(ir, found, found, picks)
         return from_memory(ir, found, dtype)
 
-    def _looked_up(self, node: fx.Node, point: Point, load: Access) -> Value:
-        """LLVM makes one permutation of these lanes."""
-        ir, (memory, (index,)) = self.ir, g.args(node)
+    def table(self, read: fx.Node) -> Value:
+        """The first `TABLE` elements of its memory."""
+        ir, memory = self.ir, g.args(read)[0]
         pointer = ir.pointer(self.arguments.address(g.name(memory)), 0)
         limits = ir.constant(0, "i64"), self.arguments.size(ops.axes(memory)[0])
-        (table,) = self._run(Point(width=TABLE), pointer, None, limits, load)
-        places, kind = ir.resize(self.evaluate(index.at, point), "i32"), element_type(table.type)
-        picks = (ir.extract(places, lane) for lane in range(point.width or 0))
-        texts = (f"llvm.extractelement {table}[{pick} : i32] : {table.type}" for pick in picks)
-        return ir.vector([ir.pure(text, kind) for text in texts])
+        zero = splat(ir, ir.constant(0, memory_type(ops.dtype(read))), TABLE)
+        load = functools.partial(self._load, zero)
+        return self._run(Point(width=TABLE), pointer, None, limits, load)[0]
+
+    def _load(self, zero: Value, pointer: Value, mask: Value | None) -> list[Value]:
+        if mask is None:
+            return [self.ir.load(pointer, zero.type, 1)]
+        name = "gather" if _is_vector(pointer) else "load"
+        return [self.ir.effect(_masked(name, [pointer, mask, zero], zero.type), zero.type)]
 
     def _stepping(self, node: fx.Node, point: Point) -> tuple[float, int]:
         """The step between the lanes' elements, or 0 for no run, and their place in a step."""
@@ -117,8 +118,8 @@ class Memory:
         base = ir.pointer(arguments.address(name), 0)
         offset = splat(ir, offset, None if run else point.width)
         pointer = element_pointer(ir, base, offset, ops.dtype(memory))
-        if run and node.target is ops.read:
-            self._prefetch(node, point, pointer)
+        if run and node.target is ops.read and point.looks_ahead:
+            self._look_ahead(node, point, pointer, int(run * (point.width or 1)))
         mask = ir.every([test for test in tests if _is_vector(test)])
 
         def inside() -> list[Value]:
@@ -133,18 +134,27 @@ class Memory:
             return list(access(pointer, ir.every([mask, self.nests.alive(point)]) or every) or ())
 
         wanted = ir.every([test for test in tests if not _is_vector(test)])
-        return inside() if wanted is None else ir.branch(wanted, inside, lambda: skipped)
+        return inside() if wanted is None else self._usually(wanted, inside, lambda: skipped)
 
-    def _prefetch(self, node: fx.Node, point: Point, pointer: Value) -> None:
+    def _look_ahead(self, node: fx.Node, point: Point, pointer: Value, width: int) -> None:
         """Asks for the same place a few rows on: rows are too short for the hardware to foresee."""
-        ir, (memory, indices) = self.ir, g.args(node)
+        ir, (memory, indices), dtype = self.ir, g.args(node), ops.dtype(node)
         row = [axis for axis in point.at if axis != point.along][-1:]
         for dim, index in enumerate(indices):
             if row and self.nests.plan.indexing.ranges.step(index.at, *row) == 1:
-                ahead = ir.value(self.arguments.stride(g.name(memory), dim), "i64")
-                later = element_pointer(ir, pointer, ir.mul(ahead, _ROWS_AHEAD), ops.dtype(memory))
-                hints = "rw = 0 : i32, hint = 2 : i32, cache = 1 : i32"  # Data to read, into L2.
-                ir.statement(f'"llvm.intr.prefetch"({later}) <{{{hints}}}> : (!llvm.ptr) -> ()')
+                stride = ir.value(self.arguments.stride(g.name(memory), dim), "i64")
+                for line in range(0, width, CACHE_LINE // dtype.itemsize):
+                    prefetch(ir, pointer, ir.add(ir.mul(stride, _ROWS_AHEAD), line), dtype)
+
+    def address(self, read: fx.Node, point: Point) -> Value:
+        """Where an element would lie, whether or not it is in range."""
+        ir, (memory, indices) = self.ir, g.args(read)
+        name, offset = g.name(memory), ir.constant(0, "i64")
+        for dim, index in enumerate(indices):
+            at = ir.resize(self.evaluate(index.at, point), "i64")
+            offset = ir.add(offset, ir.mul(at, self.arguments.stride(name, dim)))
+        base = ir.pointer(self.arguments.address(name), 0)
+        return element_pointer(ir, base, offset, ops.dtype(memory))
 
     def _run(
         self,
@@ -173,7 +183,11 @@ class Memory:
 
         if (whole := ir.every(tests)) is None:
             return list(access(pointer, None) or ())
-        return ir.branch(whole, lambda: access(pointer, None), part)
+        return self._usually(whole, lambda: access(pointer, None), part)
+
+    def _usually(self, test: Value, *ways: Callable[[], Sequence[Value] | None]) -> list[Value]:
+        """A branch whose first way needs no jump."""
+        return self.ir.branch(self.ir.intrinsic("expect", test, self.ir.constant(1, "i1")), *ways)
 
 
 def _is_vector(value: Value) -> bool:

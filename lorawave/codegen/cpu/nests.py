@@ -7,7 +7,7 @@ little. What lies beyond in a buffer is arbitrary, and `Point.alive` keeps it fr
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import fx
 
@@ -20,7 +20,8 @@ class Point:
     """An element of a tile, or `width` of them along an axis.
 
     If `left` is given, only so many lanes are in the tile. `values` remembers what has been
-    computed here. With `recompute`, tiles are computed afresh even if they are stored.
+    computed here. With `recompute`, tiles are computed afresh even if they are stored. If it
+    `looks_ahead`, a read prefetches a later row.
     """
 
     at: dict[str, Value] = field(default_factory=dict)
@@ -28,10 +29,11 @@ class Point:
     width: int | None = None
     left: Value | None = None
     recompute: bool = False
-    values: dict[fx.Node, Value] = field(default_factory=dict)
+    looks_ahead: bool = True
+    values: dict[fx.Node, Value] = field(default_factory=dict, init=False)
 
     def moved(self, axis: str, position: Value) -> Point:
-        return Point(self.at | {axis: position}, self.along, self.width, self.left, self.recompute)
+        return replace(self, at=self.at | {axis: position})
 
     def first_lane(self) -> Point:
         return Point(self.at, recompute=self.recompute)
@@ -79,15 +81,17 @@ class Nests:
             if backwards:
                 last = ir.mul(ir.div(ir.add(ir.value(length, "i64"), -1), width), width)
                 position = ir.sub(last, position)
-            inner = point.moved(axis, position)
-            if axis == along:
-                whole = isinstance(length, int) and length % width == 0
-                left = None if whole else ir.sub(length, position)
-                inner = Point(inner.at, axis, width, left, point.recompute)
+            inner = (self.vector if axis == along else Point.moved)(point, axis, position)
             return self.fold(inner, axes[1:], along, carried, step, stride=stride)
 
         apart = width * stride if axis == along else 1
         return ir.loop(0, ir.value(length, "i64"), apart, inits, body)
+
+    def vector(self, point: Point, along: str, position: Value) -> Point:
+        length, width = self.lengths[along], self.plan.width(along)
+        whole = isinstance(length, int) and length % width == 0
+        left = None if whole else self.ir.sub(length, position)
+        return Point(point.at | {along: position}, along, width, left, point.recompute)
 
     def alive(self, point: Point) -> Value | None:
         """The mask of the lanes that are in the tile, or None if all are."""
@@ -118,12 +122,30 @@ def shuffle(ir: Ir, a: Value, b: Value, picks: Sequence[int]) -> Value:
     return ir.pure(f"vector.shuffle {a}, {b} {list(picks)} : {a.type}, {b.type}", kind)
 
 
+def count(vector: Value) -> int:
+    return int(vector.type.removeprefix("vector<").partition("x")[0])
+
+
+def parts(ir: Ir, vector: Value, lanes: int) -> list[Value]:
+    """Its pieces of at most so many lanes."""
+    every = range(count(vector))
+    return [shuffle(ir, vector, vector, every[n : n + lanes]) for n in every[::lanes]]
+
+
+def joined(ir: Ir, pieces: Sequence[Value]) -> Value:
+    """Their number is a power of two."""
+    if not (half := len(pieces) // 2):
+        return pieces[0]
+    a, b = joined(ir, pieces[:half]), joined(ir, pieces[half:])
+    return shuffle(ir, a, b, range(2 * count(a)))
+
+
 def transposed(ir: Ir, rows: Sequence[Value]) -> list[Value]:
     """Transposes a square of vectors, by swapping ever smaller blocks across the diagonal."""
-    rows, count = list(rows), len(rows)
-    for span in (count >> n for n in range(1, count.bit_length())):
-        low = [count + lane - span if lane & span else lane for lane in range(count)]
-        for row in (row for row in range(count) if not row & span):
+    rows, side = list(rows), len(rows)
+    for span in (side >> n for n in range(1, side.bit_length())):
+        low = [side + lane - span if lane & span else lane for lane in range(side)]
+        for row in (row for row in range(side) if not row & span):
             a, b = rows[row], rows[row + span]
             rows[row] = shuffle(ir, a, b, low)
             rows[row + span] = shuffle(ir, a, b, [pick + span for pick in low])

@@ -32,6 +32,10 @@ from lorawave.dsl.types import Axes, union
 # Rough costs, in vector loads and stores.
 _STEPS_OF_A_LOOP, _TRANSPOSE, _HORIZONTAL = 8, 3, 8
 
+STRIP_STEP = 64  # So many elements of a strip are computed at once.
+_LONG_SUM = 320  # Strips of a shorter one are not worth their own loops.
+_FEW_ROWS = 64  # With fewer, summing lanes costs less than transposing the rows.
+
 
 class Use(NamedTuple):
     """A tile's part in the nest of `owner`, which has `rank` axes. Scalars have no `along`."""
@@ -59,10 +63,16 @@ def spanned(node: fx.Node) -> Axes:
     return ops.axes(node)
 
 
+def is_pointwise(node: fx.Node) -> bool:
+    """Whether any part of it can be computed without the rest."""
+    return node.target in (ops.read, pairs) or g.is_elementwise(node)
+
+
 class Plan:
     """`layouts` gives a stored tile's vector axes: that of its own buffer, then its copies'.
 
     `along` is the axis of the nest that computes a node. `windows` are stored Toeplitz tiles.
+    `strips` are the operands that a product computes itself, a few rows at a time.
     `place` numbers the nodes, and `last_use` is the place after which a buffer is free.
     """
 
@@ -73,6 +83,7 @@ class Plan:
         self.layouts: dict[fx.Node, list[str]] = {}
         self.along: dict[fx.Node, str | None] = {}
         self.windows: set[fx.Node] = set()
+        self.strips: set[fx.Node] = set()
         self.uses: dict[fx.Node, set[Use]] = defaultdict(set)
         self.cost = 0.0
         self._depth: dict[fx.Node, int] = defaultdict(int)  # Of fused tiles, up to a nest's owner.
@@ -89,9 +100,10 @@ class Plan:
             self._visit(node)
 
     def __str__(self) -> str:
+        how = dict.fromkeys(self.windows, "as a window") | dict.fromkeys(self.strips, "in strips")
         return "".join(
             f"{node.target}: {node.meta['type']} "
-            f"{'as a window' if node in self.windows else 'stored'} along {', '.join(axes)}\n"
+            f"{how.get(node, 'stored')} along {', '.join(axes)}\n"
             for node, axes in reversed(self.layouts.items())
         )
 
@@ -130,6 +142,11 @@ class Plan:
     def _natural_axis(self, node: fx.Node) -> str | None:
         """The axis along which `node` is cheapest to compute, or None if any will do."""
         axes = spanned(node)
+        if node.target is ops.mma and self._takes_strips(node):
+            self.strips.add(matrix := g.args(node)[1])
+            self.place[matrix] = self.place[node]
+            rows, columns = sorted(axes, key=lambda axis: axis in ops.axes(matrix))
+            return columns if self.program.extents[rows] < _FEW_ROWS else rows
         if node.op == "placeholder" or node.target in (ops.result, ops.mma):
             return self.preferred(axes)
         if node in self.indexing.toeplitz:
@@ -149,6 +166,19 @@ class Plan:
         if node.target is ops.reduce and found not in ops.axes(node):
             return self.preferred(ops.axes(node))
         return found
+
+    def _takes_strips(self, node: fx.Node) -> bool:
+        """Whether it is `mma(a[M, K], b[N, K])` of a long K, along which both lie."""
+        (a, b, _), extents = g.args(node), self.program.extents
+        axis, over = self._natural[b], ops.contracted(*g.args(node))
+        if axis is None or over != (axis,) or self._natural[a] != axis:
+            return False
+        if {len(ops.axes(x)) for x in (a, b, node)} != {2} or ops.axes(a) == ops.axes(b):
+            return False
+        depth = extents[axis] * (2 if b.target is pairs else 1)
+        whole = depth % STRIP_STEP == 0 and axis not in self.program.division.workgroup
+        movable = len(b.users) == 1 and self._stretch[b] == self._stretch[node]
+        return depth >= _LONG_SUM and whole and movable and is_pointwise(b)
 
     def _visit(self, node: fx.Node) -> None:
         if node.target is ops.loop or node.op == "output":
@@ -215,8 +245,11 @@ class Plan:
         self.cost += self._work(node, along, spanned(node) + summed)
         if node.target is pairs and along == node.args[2]:
             along = g.args(node)[1]
+        matrix = g.args(node)[1] if summed else None
+        lengthwise = matrix in self.strips and along in ops.axes(matrix)
         for operand in tile_operands(node):
-            self._use(operand, Use(node, along, len(spanned(node))))
+            axis = summed[0] if lengthwise and operand in node.args[:2] else along
+            self._use(operand, Use(node, axis, len(spanned(node))))
 
     def _use(self, node: fx.Node, use: Use) -> None:
         if ops.axes(node):

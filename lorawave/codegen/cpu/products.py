@@ -1,17 +1,19 @@
 """`mma`, blocked in registers.
 
-A block is a few rows of the accumulator, each one vector. Every step along the contracted axes
-loads one vector, and multiplies it by one broadcast scalar for each row.
+A block is a few rows of the accumulator, in three quarters of the registers. Every step along the
+contracted axes loads one row, and multiplies it by one broadcast scalar for each of the block's.
+The squarer a block, the fewer loads it needs.
 """
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch import fx
 
-from lorawave.codegen.cpu.nests import Evaluate, Nests, Point, shuffle
+from lorawave.codegen.cpu.nests import Evaluate, Nests, Point, joined, parts, shuffle
 from lorawave.codegen.cpu.scratch import Buffer, Scratch
 from lorawave.codegen.cpu.widen import pairs
 from lorawave.codegen.mlir.arguments import Arguments
@@ -19,7 +21,7 @@ from lorawave.codegen.mlir.ir import Integer, Value
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 
-_MOST_ROWS = 12
+_LEAST_ROWS, _MOST_ROWS = 6, 12
 _UNROLL = 4
 
 
@@ -36,32 +38,55 @@ class Products:
         self.arguments, self.evaluate, self.registers = arguments, evaluate, registers
 
     def emit(self, node: fx.Node, result: Buffer) -> None:
-        ir, extents, along = self.ir, self.plan.program.extents, self.plan.layouts[node][0]
+        extents, along = self.plan.program.extents, self.plan.layouts[node][0]
         loaded = {axis for x in g.args(node)[:2] if along in ops.axes(x) for axis in ops.axes(x)}
         others = [axis for axis in ops.axes(node) if axis != along]
         others.sort(key=lambda axis: (axis not in loaded, extents[axis]))
-        depths = {axis: self._depth(node, axis) for axis in ops.contracted(*g.args(node))}
-        block = functools.partial(self._block, node, result, depths)
+        depths = {axis: self.depth(node, axis) for axis in ops.contracted(*g.args(node))}
+        block = functools.partial(self.block, node, result, depths)
         if not others:
             self.nests.each(Point(), [along], along, lambda point: block([point]))
             return
         *batch, down = others
-        vectors = self.plan.width(along) // self.plan.lanes
-        height = min((self.registers - 2) // vectors - 1, _MOST_ROWS, extents[down])
-        full, rest = extents[down] - extents[down] % height, extents[down] % height
-        length = ir.value(self.nests.lengths[down], "i64")
 
-        def column(point: Point) -> None:
+        def column(tops: list[Point]) -> None:
             def rows(first: Value, count: int) -> None:
-                block([point.moved(down, ir.add(first, row)) for row in range(count)])
+                block([x.moved(down, self.ir.add(first, n)) for n in range(count) for x in tops])
 
+            self.each_band(down, self.shape(along)[0], rows)
+
+        self.nests.each(Point(), batch, None, lambda point: self.each_column(point, along, column))
+
+    def shape(self, along: str) -> tuple[int, int]:
+        """A block's rows, and the vectors in each."""
+        width, room = self.plan.width(along), self.registers * 3 // 4 * self.plan.lanes
+        vectors = 1 + (min(self.plan.program.extents[along], room // _LEAST_ROWS) >= 2 * width)
+        return min(room // (vectors * width), _MOST_ROWS), vectors
+
+    def each_band(self, down: str, height: int, body: Callable[[Value, int], None]) -> None:
+        """`body` gets the first row and the number of rows, which stay within the extent."""
+        ir, extent = self.ir, self.plan.program.extents[down]
+        full, length = extent - extent % height, ir.value(self.nests.lengths[down], "i64")
+        if full:
             stop = ir.op("arith.minsi", length, full)
-            ir.loop(0, stop, height, [], lambda first, _: rows(first, height))
-            if rest:
-                with ir.when(ir.compare("sgt", length, full)):
-                    rows(ir.constant(full, "i64"), rest)
+            ir.loop(0, stop, height, [], lambda first, _: body(first, height))
+        if full < extent:
+            with ir.when(ir.compare("sgt", length, full)):
+                body(ir.constant(full, "i64"), extent - full)
 
-        self.nests.each(Point(), [*batch, along], along, column)
+    def each_column(self, point: Point, along: str, body: Callable[[list[Point]], None]) -> None:
+        """`body` gets a block's vectors. The last column may have fewer."""
+        ir, width, vectors = self.ir, self.plan.width(along), self.shape(along)[1]
+        length = ir.value(self.nests.lengths[along], "i64")
+
+        def column(count: int, left: Value, _: object = None) -> None:
+            body([self.nests.vector(point, along, ir.add(left, n * width)) for n in range(count)])
+
+        stop = ir.op("arith.andi", ir.add(length, width - 1), -vectors * width)
+        ir.loop(0, stop, vectors * width, [], functools.partial(column, vectors))
+        if vectors > 1:
+            with ir.when(ir.compare("slt", stop, length)):
+                column(1, stop)
 
     def pairs(self, node: fx.Node, point: Point) -> Value:
         """A vector twice as long, or else two that are interleaved."""
@@ -70,44 +95,54 @@ class Products:
         at[axis] = ir.mul(at[axis], 2)
         if point.along == halved:
             left = None if point.left is None else ir.mul(point.left, 2)
-            both = self.evaluate(value, Point(at, axis, 2 * width, left))
+            both = self.evaluate(
+                value, Point(at, axis, 2 * width, left, looks_ahead=point.looks_ahead)
+            )
         else:
             first = Point(at, point.along, width, point.left)
             a, b = (self.evaluate(value, first.moved(axis, ir.add(at[axis], n))) for n in (0, 1))
             both = shuffle(ir, a, b, [n // 2 + n % 2 * width for n in range(2 * width)])
         return ir.bitcast(both, f"vector<{width}xf32>")
 
-    def _block(
-        self, node: fx.Node, result: Buffer, depths: dict[str, Integer], rows: list[Point]
+    def block(
+        self,
+        node: fx.Node,
+        result: Buffer,
+        depths: dict[str, Integer],
+        rows: list[Point],
+        meanwhile: Callable[[Value], None] = lambda _: None,
     ) -> None:
-        """A tile's sum starts from zero. One running sum over all tiles would gather more error."""
-        acc = g.args(node)[2]
-        first = self.evaluate(acc, rows[0])
-        sums = [self.ir.constant(0, first.type)] * len(rows)
-        for row, total in zip(rows, self._accumulate(node, list(depths.items()), rows, sums)):
+        """A tile's sum starts from zero. One running sum over all tiles would gather more error.
+
+        `meanwhile` gets the position along the last contracted axis, every few steps.
+        """
+        ir, acc = self.ir, g.args(node)[2]
+
+        def accumulate(axes: list[str], rows: list[Point], sums: list[Value]) -> list[Value]:
+            if not axes:
+                return self._multiply(node, rows, sums)
+            axis, *inner = axes
+            unroll = 1 if inner or self.plan.program.extents[axis] < 2 * _UNROLL else _UNROLL
+
+            def steps(count: int, first: Value, sums: list[Value]) -> list[Value]:
+                if count > 1:
+                    meanwhile(first)
+                for step in range(count):
+                    sums = accumulate(
+                        inner, [x.moved(axis, ir.add(first, step)) for x in rows], sums
+                    )
+                return sums
+
+            last = ir.value(depths[axis], "i64")
+            even = ir.op("arith.andi", last, -unroll)
+            sums = ir.loop(0, even, unroll, sums, functools.partial(steps, unroll))
+            return ir.loop(even, last, 1, sums, functools.partial(steps, 1))
+
+        zeros = [ir.constant(0, f"vector<{rows[0].width}xf32>")] * len(rows)
+        for row, total in zip(rows, accumulate(list(depths), rows, zeros)):
             if g.literal(acc) != 0:
-                total = self.ir.op("arith.addf", self.evaluate(acc, row), total)
+                total = ir.op("arith.addf", self.evaluate(acc, row), total)
             self.scratch.store(total, result, row.at)
-
-    def _accumulate(
-        self, node: fx.Node, depths: list[tuple[str, Integer]], rows: list[Point], sums: list[Value]
-    ) -> list[Value]:
-        ir = self.ir
-        if not depths:
-            return self._multiply(node, rows, sums)
-        (axis, depth), *inner = depths
-        unroll = 1 if inner or self.plan.program.extents[axis] < 2 * _UNROLL else _UNROLL
-
-        def steps(count: int, first: Value, sums: list[Value]) -> list[Value]:
-            for step in range(count):
-                moved = [row.moved(axis, ir.add(first, step)) for row in rows]
-                sums = self._accumulate(node, inner, moved, sums)
-            return sums
-
-        last = ir.value(depth, "i64")
-        even = ir.op("arith.andi", last, -unroll)
-        sums = ir.loop(0, even, unroll, sums, functools.partial(steps, unroll))
-        return ir.loop(even, last, 1, sums, functools.partial(steps, 1))
 
     def _multiply(self, node: fx.Node, rows: list[Point], sums: list[Value]) -> list[Value]:
         loaded: dict[tuple[Any, ...], Value] = {}
@@ -119,21 +154,20 @@ class Products:
             return loaded[key]
 
         a, b, _ = g.args(node)
-        fma = self._dot if a.target is pairs else functools.partial(self.ir.intrinsic, "fma")
-        return [fma(operand(a, row), operand(b, row), total) for row, total in zip(rows, sums)]
+        return [self.fma(node, operand(a, x), operand(b, x), total) for x, total in zip(rows, sums)]
 
-    def _dot(self, a: Value, b: Value, total: Value) -> Value:
-        """`fma` for pairs. The instruction takes one register, where a vector may be two."""
+    def fma(self, node: fx.Node, a: Value, b: Value, total: Value) -> Value:
+        """The instruction for pairs takes one register, where a vector may be two."""
         ir, lanes = self.ir, self.plan.lanes
-        width = int(total.type.removeprefix("vector<").partition("x")[0])
-        parts = []
-        for first in range(0, width, lanes):
-            acc, *both = (shuffle(ir, x, x, range(first, first + lanes)) for x in (total, a, b))
+        if g.args(node)[0].target is not pairs:
+            return ir.intrinsic("fma", a, b, total)
+        found = []
+        for acc, *both in zip(*(parts(ir, x, lanes) for x in (total, a, b))):
             both = [ir.bitcast(x, f"vector<{2 * lanes}xbf16>") for x in both]
-            parts.append(ir.intrinsic("x86.avx512bf16.dpbf16ps.512", acc, *both))
-        return shuffle(ir, parts[0], parts[-1], range(width))
+            found.append(ir.intrinsic("x86.avx512bf16.dpbf16ps.512", acc, *both))
+        return joined(ir, found)
 
-    def _depth(self, node: fx.Node, axis: str) -> Integer:
+    def depth(self, node: fx.Node, axis: str) -> Integer:
         """The steps to take along a contracted axis: none where both operands are known zeros."""
         ir, length = self.ir, self.nests.lengths[axis]
         a, b = (self._zero_from(x, axis) for x in g.args(node)[:2])

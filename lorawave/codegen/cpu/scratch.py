@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from lorawave.codegen.mlir.ir import Ir, Value, element_type, memory_type, retyped
+from lorawave.codegen.mlir.ir import Integer, Ir, Value, element_type, memory_type, retyped
 from lorawave.codegen.tiling import round_up
 
 CACHE_LINE = 64
@@ -31,7 +31,11 @@ class Buffer:
     block: Block
     dtype: torch.dtype
     strides: dict[str, int]
-    origin: int = 0
+    origin: Integer = 0
+
+    def starting(self, ir: Ir, axis: str, first: Value) -> Buffer:
+        """The same memory, for the rows of a larger tile from `first` on."""
+        return replace(self, origin=ir.mul(first, -self.strides[axis]))
 
 
 class Scratch:
@@ -43,13 +47,20 @@ class Scratch:
         self._base = ir.fresh("!llvm.ptr")
 
     def declaration(self) -> str:
-        """The statements that open the function, once every buffer has been taken."""
-        kind = f"memref<{self.size + _OVERHANG}xi8, #iree_codegen.workgroup_local>"
+        """The statements that open the function, once every buffer has been taken.
+
+        On the calling thread IREE aligns it to only 16 bytes, and vectors would straddle lines.
+        """
+        kind = f"memref<{CACHE_LINE + self.size + _OVERHANG}xi8, #iree_codegen.workgroup_local>"
         return (
-            f"%scratch = memref.alloc() alignment = {CACHE_LINE} : {kind}\n"
+            f"%scratch = memref.alloc() : {kind}\n"
             f"%start = memref.extract_aligned_pointer_as_index %scratch : {kind} -> index\n"
             "%address = arith.index_castui %start : index to i64\n"
-            f"{self._base} = llvm.inttoptr %address : i64 to !llvm.ptr\n"
+            f"%slack = arith.constant {CACHE_LINE - 1} : i64\n"
+            "%beyond = arith.addi %address, %slack : i64\n"
+            "%excess = arith.andi %beyond, %slack : i64\n"
+            "%aligned = arith.subi %beyond, %excess : i64\n"
+            f"{self._base} = llvm.inttoptr %aligned : i64 to !llvm.ptr\n"
         )
 
     def reserve(self, size: int) -> Value:
@@ -83,9 +94,15 @@ class Scratch:
     def store(self, value: Value, buffer: Buffer, at: Mapping[str, Value]) -> None:
         self.ir.store(to_memory(self.ir, value), self._pointer(buffer, at), 1)
 
+    def prefetch(self, buffer: Buffer, at: Mapping[str, Value], width: int) -> None:
+        for line in range(0, width, CACHE_LINE // buffer.dtype.itemsize):
+            prefetch(
+                self.ir, self._pointer(buffer, at), self.ir.constant(line, "i64"), buffer.dtype
+            )
+
     def _pointer(self, buffer: Buffer, at: Mapping[str, Value]) -> Value:
         ir, size = self.ir, buffer.dtype.itemsize
-        offset = ir.constant(buffer.block.start // size + buffer.origin, "i64")
+        offset = ir.add(ir.constant(buffer.block.start // size, "i64"), buffer.origin)
         for axis, stride in reversed(buffer.strides.items()):
             offset = ir.add(offset, ir.mul(at[axis], stride))
         return element_pointer(ir, self._base, offset, buffer.dtype)
@@ -108,6 +125,13 @@ def element_pointer(ir: Ir, base: Value, offset: Value, dtype: torch.dtype) -> V
     kind = retyped(offset.type, "!llvm.ptr")
     types = f"(!llvm.ptr, {offset.type}) -> {kind}, {memory_type(dtype)}"
     return ir.pure(f"llvm.getelementptr {base}[{offset}] : {types}", kind)
+
+
+def prefetch(ir: Ir, base: Value, offset: Value, dtype: torch.dtype, level: int = 2) -> None:
+    """Asks that level of cache for an element, which need not exist."""
+    at = element_pointer(ir, base, offset, dtype)
+    hints = f"rw = 0 : i32, hint = {4 - level} : i32, cache = 1 : i32"
+    ir.statement(f'"llvm.intr.prefetch"({at}) <{{{hints}}}> : (!llvm.ptr) -> ()')
 
 
 def from_memory(ir: Ir, value: Value, dtype: torch.dtype) -> Value:

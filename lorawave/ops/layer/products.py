@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from lorawave import jit
-from lorawave.codegen.sizes import fitted
 from lorawave.codegen.targets import GPUS, NEURON
 from lorawave.codegen.tiling import round_up
 from lorawave.compiled import emulation
@@ -24,7 +23,6 @@ from lorawave.runtime import private
 from lorawave.runtime.launch import target_of
 
 NO_EPILOGUE = Epilogue()
-_LONGEST_STEP = 16384
 
 
 def _processors(x: Any) -> int | None:
@@ -50,15 +48,16 @@ def one_by_one(x: Any, outputs: int, is_packed: bool = False) -> bool:
     return tuning.one_by_one(x.shape[0], x.shape[1], outputs, is_packed, processors)
 
 
-def _for_rows(kernel: jit.Kernel, x: Tensor, axis: Any = kernels.K, unit: int = 1) -> jit.Kernel:
-    """A CPU reads a weight much faster from end to end, so there one step takes a whole row."""
-    step = -(-fitted(_LONGEST_STEP, x.shape[1] or 1) // unit)
-    return kernel if _processors(x) else _in_steps(kernel, axis, step)
+def _in_strips(x: Any, matrix: Any) -> bool:
+    """Whether this machine's CPU multiplies long rows. An exported module may run elsewhere."""
+    rows = all(isinstance(y, Tensor) and y.stride(1) == 1 for y in (x, matrix))
+    here = rows and _processors(x) == 0 and private.holds_its_values(x)
+    return here and x.shape[1] > tuning.NARROW_ROW
 
 
 @functools.cache
-def _in_steps(kernel: jit.Kernel, axis: Any, step: int) -> jit.Kernel:
-    return kernel.tuned({axis: step}, "cpu")
+def _strip_up(tiles: tuple[int, int, int]) -> jit.Kernel:
+    return few.strip_up.tuned(dict(zip((kernels.T, kernels.N, kernels.K), tiles)))
 
 
 def _rounded(matrix: Tensor, x: Any) -> Tensor:
@@ -93,8 +92,8 @@ def dense(linear: Linear, dtype: torch.dtype) -> Tensor:
 
 def down(x: Any, parts: Sequence[Down]) -> None:
     """`lora_down`."""
-    if one_by_one(x, rank := parts[0].down.shape[1]):
-        return _for_rows(few.token_down, x)(x, *parts)
+    if one_by_one(x, rank := parts[0].down.shape[1]) and not _in_strips(x, parts[0].a):
+        return few.token_down(x, *parts)
     parts = [each._replace(a=_rounded(each.a.T, x).T) for each in parts]
     count, size = _thin_slabs(x, rank)
     if count == 1 or not all(each.down.is_contiguous() for each in parts):
@@ -152,9 +151,11 @@ def up(
         weight, codes = None, packed.for_kernels(linear.weight, linear.packing)
     along_rows = weight is None or (isinstance(weight, Tensor) and weight.stride(1) == 1)
     is_packed, processors = codes is not None, _processors(x)
+    if not others and _in_strips(x, weight if codes is None else codes.codes):
+        tiles = tuning.strip_tiles(x.shape[0], x.shape[1], y.shape[1], torch.get_num_threads())
+        return _strip_up(tiles)(x, weight, codes, y, then, *adapters)
     if along_rows and len(adapters) < 2 and not others and one_by_one(x, y.shape[1], is_packed):
-        steps = (few.G, few.RUN) if is_packed else ()
-        return _for_rows(few.token_up, x, *steps)(x, weight, codes, y, then, *adapters)
+        return few.token_up(x, weight, codes, y, then, *adapters)
     rest = [*(each._replace(b=_rounded(each.b, x)) for each in adapters), None, None, None]
     in_place = bool(processors and is_packed and x.shape[0] <= tuning.FEW_TOKENS)
     count, size = 1, 0
