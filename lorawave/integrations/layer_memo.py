@@ -48,7 +48,7 @@ class _Memo:
         if reading.packs or any(type(x) is not nn.Parameter for x in tensors):
             return
         _, *inner = modules = list(layer.modules())
-        held = [x for each in modules for key, x in vars(each).items() if key not in _UNREAD]
+        held = [x for each in modules for x in _attributes(each)]
         self._typed = [*inner, *tensors]
         self._dicts = [*map(vars, inner), *(x for x in held if isinstance(x, dict) and x)]
         self._empty = [x for x in held if isinstance(x, dict) and not x]
@@ -58,3 +58,10 @@ class _Memo:
     def state_of(self, layer: nn.Module) -> list[Any]:
         versions = map(private.dict_version, (layer.__dict__, *self._dicts))
         return [any(self._empty), *versions, *map(type, self._typed), *map(tuple, self._names)]
+
+
+def _attributes(module: nn.Module) -> list[Any]:
+    """Those that a reading may look into. Half of a LoRA layer's modules only hold others."""
+    if type(module) in (nn.ModuleDict, nn.ParameterDict):
+        return [module._modules]
+    return [x for key, x in vars(module).items() if key not in _UNREAD]

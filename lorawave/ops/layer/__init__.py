@@ -1,6 +1,7 @@
 """A transformer layer's halves, which `patch` runs. These names may change between releases."""
 
-from lorawave.ops.layer.attention import attention_half, decoding_half, project_output
+from lorawave.ops.layer.attention import attention_half, project_output
+from lorawave.ops.layer.decoding import decoding_half
 from lorawave.ops.layer.heads import project_heads
 from lorawave.ops.layer.mlp import mlp_half
 from lorawave.ops.layer.norms import normalize

@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from lorawave.dispatch import operator
-from lorawave.kernels.cache import append
 from lorawave.ops import attend, attention_gradients, attention_op
-from lorawave.ops.arguments import check_shape, check_tensor, rows, with_unit_stride
+from lorawave.ops.arguments import rows, with_unit_stride
 from lorawave.ops.layer import checks, ending, linears
 from lorawave.ops.layer import heads as projections
 from lorawave.ops.layer.gradients import Gradients
 from lorawave.ops.layer.records import Heads, Kept, Linear, Norm, Output
 
 _WEIGHT = f"{ending.NAME}.weight"
+WEIGHTS = [*projections.WEIGHTS, _WEIGHT]
 
 
 def project_output(attended: Tensor, output: Output, residual: Tensor) -> Tensor:
     """From attention's [B, heads, S, size] to the layer's [B, S, E]."""
-    return _end.first(EndInputs(attended, output, residual))
+    return end.first(EndInputs(attended, output, residual))
 
 
 def attention_half(
@@ -33,19 +33,6 @@ def attention_half(
     shape = checks.scores(x, heads, x if source is None else source)
     how = attend.prepared(shape, x.device, **options)
     return _half.first(Inputs(x, heads, output, source, how))
-
-
-def decoding_half(
-    x: Tensor, heads: Heads, output: Output, keys: Tensor, values: Tensor, **options: Any
-) -> Tensor:
-    """`attention_half` of one token for each sequence, after those in a cache. It has no gradient.
-
-    The token's key and value are written to `keys` and `values`, at the tensor `query_offset`.
-    Beyond that they hold zeros, which need no hiding.
-    """
-    how = attend.prepared((*checks.scores(x, heads, x)[:3], keys.shape[2]), x.device, **options)
-    how = how._replace(k=keys, v=values, passes_over=how.left is not None)
-    return _half.first(Inputs(x, heads, output, None, how))
 
 
 class EndInputs(NamedTuple):
@@ -72,7 +59,7 @@ def _merged(attended: Tensor) -> Tensor:
     autocast=["attended", _WEIGHT],
     check=lambda given: checks.merged(*given),
 )
-def _end(given: EndInputs) -> End:
+def end(given: EndInputs) -> End:
     h = _merged(given.attended).to(given.output.linear.dtype)
     (kept,) = linears.thin(h, [given.output.linear])
     return End(*ending.forward(h, kept, given.output, given.residual), kept)
@@ -91,7 +78,7 @@ def _end_backward(
     return found
 
 
-@_end.backward
+@end.backward
 def _(given: EndInputs, saved: End, grads: End, wanted: frozenset[str]) -> dict[str, Any]:
     book, grad = Gradients(wanted), rows(grads.y)
     found = _end_backward(book, *given[:2], saved, with_unit_stride(grad), "attended" in wanted)
@@ -117,25 +104,20 @@ def _crossed(heads: Heads) -> tuple[Heads, Heads]:
     return heads._replace(k=Linear(), v=Linear()), heads._replace(norm=Norm(), q=Linear())
 
 
-def _check(given: Inputs) -> None:
-    x, heads, output, source, how = given
+def check(given: Inputs) -> None:
+    x, heads, output, source, _ = given
     for pair in [(x, heads)] if source is None else zip((x, source), _crossed(heads)):
         checks.heads(*pair)
     checks.attends(heads)
     checks.output(output, heads.q.shape[0], x)
-    for name, cache in (("keys", how.k), ("values", how.v)):
-        if cache is not None:
-            check_tensor(name, cache, [heads.k.dtype], x.device)
-            groups = heads.k.shape[0] // heads.size
-            check_shape(name, cache, B=len(x), Hkv=groups, Sk=how.k.shape[2], D=heads.size)
 
 
 @operator(
     "attention_half",
     outputs=["end.y"],
     unsaved=["end.y"],
-    autocast=[*projections.WEIGHTS, _WEIGHT],
-    check=_check,
+    autocast=WEIGHTS,
+    check=check,
 )
 def _half(given: Inputs, wanted: frozenset[str]) -> Results:
     x, heads, output, source, how = given
@@ -144,24 +126,20 @@ def _half(given: Inputs, wanted: frozenset[str]) -> Results:
     else:
         own, made = map(projections.forward, (x, source), _crossed(heads))
         made = made._replace(q=own.q, q_kept=own.q_kept, unnormed_q=own.unnormed_q)
-    if how.k is None:
-        how = how._replace(k=made.k, v=made.v)
-    else:
-        append(made.k[:, :, 0], made.v[:, :, 0], how.stored_offset, how.k, how.v)
-    attended = attention_op.attend.forward(how._replace(q=made.q))
+    attended = attention_op.attend.forward(how._replace(q=made.q, k=made.k, v=made.v))
     if attended.k is not None:  # These copies are saved instead.
         made = made._replace(k=None, v=None)
-    end = _end.forward(EndInputs(attended.out, output, x))
-    return Results(end, made, attended) if wanted else Results(End(end.y))
+    ended = end.forward(EndInputs(attended.out, output, x))
+    return Results(ended, made, attended) if wanted else Results(End(ended.y))
 
 
 @_half.backward
 def _(given: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) -> dict[str, Any]:
-    (x, heads, output, source, how), (end, made, attended) = given, saved
+    (x, heads, output, source, how), (ended, made, attended) = given, saved
     book = Gradients(wanted)
     grad = with_unit_stride(rows(grads.end.y))
     inner = any(not k.startswith("output") for k in wanted)
-    dout = _end_backward(book, attended.out, output, end, grad, inner)
+    dout = _end_backward(book, attended.out, output, ended, grad, inner)
     if not inner:
         return book.finished()
     own = {name.removeprefix("attention.") for name in wanted if name.startswith("attention.")}
