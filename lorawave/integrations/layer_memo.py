@@ -33,17 +33,24 @@ def remembered(layer: nn.Module, cache: Any, read: Callable[[], Reading]) -> Rea
         return read()
     if (own := layer.__dict__.get(MEMOS)) is None:
         own = vars(layer)[MEMOS] = _Memos()
-    if (memo := own.get(cache)) is None or (memo.reading and memo.state != memo.state_of(layer)):
-        own[cache] = _Memo(layer, reading := read())
-        return reading
-    return memo.reading or read()
+    if (memo := own.get(cache)) and memo.reading and memo.state == memo.state_of(layer):
+        memo.served = True
+        return memo.reading
+    reading = read()
+    if memo is None or memo.served:
+        own[cache] = _Memo(layer, reading)
+    else:  # Where every token brings a change, as under FSDP, new ones would only cost time.
+        vars(memo).clear()
+    return reading
 
 
 class _Memo:
     """It has no `reading` if that has packed or computed tensors, whose sources change unseen."""
 
+    reading: Reading | None = None
+    served = False
+
     def __init__(self, layer: nn.Module, reading: Reading) -> None:
-        self.reading: Reading | None = None
         tensors = [x for x in leaves(reading.parts) if isinstance(x, Tensor)]
         if reading.packs or any(type(x) is not nn.Parameter for x in tensors):
             return

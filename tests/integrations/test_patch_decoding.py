@@ -11,7 +11,7 @@ from patch_models import base_model, pair, transformers, with_lora
 from torch import nn
 
 import lorawave as lw
-from lorawave.integrations import transformers_layers
+from lorawave.integrations import layer_memo, transformers_layers
 
 
 @pytest.fixture
@@ -68,7 +68,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_between_two_tokens(models, change):
     def scenario(model):
-        feed(model, cache := transformers.DynamicCache(), 3)
+        feed(model, cache := transformers.DynamicCache(), 2, 3)
         CHANGES[change](layer_of(model))
         return feed(model, cache, 4)
 
@@ -90,6 +90,19 @@ def test_an_unchanged_layer_is_not_read_again(models, monkeypatch):
     monkeypatch.delattr(transformers_layers, "Reading")
     feed(models[1], cache, 5)
     assert cache.get_seq_length() == 3
+
+
+def test_a_layer_that_keeps_changing_is_no_longer_watched(models, monkeypatch):
+    def scenario(model):
+        cache, found = transformers.DynamicCache(), []
+        for token in range(3):
+            doubled(layer_of(model).mlp.up_proj.base_layer)
+            found += feed(model, cache, token)
+            if model is models[1]:
+                monkeypatch.setattr(layer_memo, "_Memo", None)
+        return found
+
+    assert_alike(scenario, models)
 
 
 @pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
