@@ -130,6 +130,8 @@ class Simplifier(Rewriter):
             known = g.literal(operands[0])
             if known or operands[1] is operands[2]:
                 return operands[1]
+            if operands[1].target is op and g.args(operands[1])[::2] == tuple(operands[::2]):
+                return operands[1]
             return None if known is None else operands[2]
         if op in _COMMUTES and g.literal(operands[0]) is not None:
             operands = operands[::-1]

@@ -42,3 +42,12 @@ def fewest_axes(a: lw.Memory[M], out: lw.Memory[M, D]):
 def inner_axes(scales: lw.Memory[M], out: lw.Memory[M, D]):
     place = 8 * lw.self_index(M) + 2 * (lw.self_index(D) - 4 * lw.tile_index(D)) + 1
     lw.write(lw.select(place % 2 == 1, lw.read(scales, {M: place // 8}), 0), out)
+
+
+# CHECK-LABEL: kernel masked_twice
+# CHECK: select
+# CHECK-NOT: select
+@after("simplify", lw.WorkgroupConstraint(M, 16))
+def masked_twice(a: lw.Memory[M], out: lw.Memory[M]):
+    x = lw.read(a)
+    lw.write(lw.select(x > 1, lw.select(x > 1, x, 0.0), 0.0), out)
