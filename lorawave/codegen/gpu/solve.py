@@ -16,6 +16,7 @@ from torch import fx
 from lorawave.codegen.abi import ALIGNMENT, Specialization
 from lorawave.codegen.gpu.analysis import registers
 from lorawave.codegen.gpu.analysis.boxes import Boxes
+from lorawave.codegen.gpu.analysis.lane_sums import lane_sums
 from lorawave.codegen.gpu.analysis.layout import Layout, Tile, blocked, deal, filled, in_blocks
 from lorawave.codegen.gpu.analysis.products import (
     Product,
@@ -93,6 +94,9 @@ class Solution:
         self.run = registers.run(self.boxes, only_sums=bool(self.sums) and not self.products)
         self._settle()
         self._request(program.graph)
+        loops = [x for x in self.nodes if x.target is ops.loop and not program.exact]
+        staying = {x for x, form in self.anchor.items() if self.wanted.get(x) == [form]}
+        self.lane_sums = lane_sums(loops, self.at, staying, target.wave)
         self.exchanged = self._exchanged() if self.tma_loads else {}
         self.slotted = {x: box.tile for x, box in self.tma_loads.items()} | self.exchanged
         by_tma = self.tma_loads and use is TmaUse.ALL

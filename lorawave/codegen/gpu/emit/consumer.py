@@ -209,7 +209,11 @@ class Consumer(Emitter):
     def make(self, node: fx.Node, form: Form) -> Held:
         solution, operands = self.solution, g.args(node)
         if node.target is ops.result:
-            return self.outputs[operands[0]][operands[1]]
+            output = self.outputs[operands[0]][operands[1]]
+            if (begun := solution.lane_sums.results.get(node)) and isinstance(output, Fragment):
+                at = solution.at[begun]
+                return reductions.across_lanes(self.group, output, at, *g.args(begun)[1:])
+            return output
         if isinstance(form, Tile):
             copy = self.copy_async if node.target is gpu.copy_async else self.tma_load
             return copy(node, form)
@@ -218,6 +222,9 @@ class Consumer(Emitter):
                 return self.product(node)
             case ops.reduce if node in solution.posted:
                 return Fragment((), ops.dtype(node), form, {(): self.facts(node)})
+            case ops.reduce if node in solution.lane_sums.unfinished:
+                value = self.fragment(operands[0], solution.at[node])
+                return reductions.within_threads(self.group, value, *operands[1:])
             case ops.reduce:
                 value, combine, over = operands
                 found = reductions.within_waves(

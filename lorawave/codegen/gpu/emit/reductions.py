@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -39,6 +40,12 @@ def exchange(group: Workgroup, value: Value, lanes: int) -> Value:
 
 
 def within_waves(group: Workgroup, value: Fragment, combine: ops.Op, over: Axes) -> Fragment:
+    return across_lanes(
+        group, within_threads(group, value, combine, over), value.layout, combine, over
+    )
+
+
+def within_threads(group: Workgroup, value: Fragment, combine: ops.Op, over: Axes) -> Fragment:
     kept = tuple(axis for axis in value.axes if axis not in over)
     rows: dict[Offsets, list[Value]] = defaultdict(list)
     for key, element in value.elements.items():
@@ -46,13 +53,21 @@ def within_waves(group: Workgroup, value: Fragment, combine: ops.Op, over: Axes)
             group.elements.value(element)
         )
     totals = {key: _tree(group, combine, row) for key, row in rows.items()}
-    for n, bit in enumerate(value.layout.bits):
+    return Fragment(kept, value.dtype, value.layout.only(kept), dict(totals))
+
+
+def across_lanes(
+    group: Workgroup, parts: Fragment, layout: Layout, combine: ops.Op, over: Axes
+) -> Fragment:
+    """`parts` are what threads found for a value in `layout`."""
+    totals = {key: group.elements.value(x) for key, x in parts.elements.items()}
+    for n, bit in enumerate(layout.bits):
         if bit and bit[0] in over and 1 << n < group.target.wave:
             totals = {
                 key: group.vendor.apply(combine, x, exchange(group, x, 1 << n))
                 for key, x in totals.items()
             }
-    return Fragment(kept, value.dtype, value.layout.only(kept), dict(totals))
+    return dataclasses.replace(parts, elements=dict(totals))
 
 
 def by_wave(partial: Fragment, layout: Layout) -> Fragment:
