@@ -137,9 +137,9 @@ def sink_gradient(
     lw.write(lw.iterate(B, [lw.Register[H](0)])(lambda x: lw.iterate(M, [x])(step)), dsinks)
 
 
-def _is_high(entry: Value) -> Value:
+def _high_end() -> Value:
     """In a table of one entry, the low end has the tie."""
-    return entry >= lw.maximum(R - 1, 1)
+    return lw.maximum(R - 1, 1)
 
 
 def _balanced(sums: Sums, excess: Any) -> Sums:
@@ -215,8 +215,8 @@ def attention_dq(
         if dcaptured:
             scores.add_to_captured(tile, dcaptured)
         if balance:  # First, so that the weights' registers are free for what follows.
-            sums["low_weight"] += lw.sum(lw.select(entry <= 0, weight, 0), N)
-            sums["not_high_weight"] += lw.sum(lw.select(_is_high(entry), 0, weight), N)
+            sums["low_weight"] += lw.sum(lw.select(entry <= 0, weight, 0.0), N)
+            sums["not_high_weight"] += lw.sum(lw.select(entry < _high_end(), weight, 0.0), N)
         if measures:
             sums["all"] += lw.sum(dmodified, N)
         if refine:
@@ -230,8 +230,8 @@ def attention_dq(
             elif dquery_table:  # Here every entry has one score of its own.
                 lw.write(dscore, dquery_table, {R: lw.select(inside, entry, -1)})
         if ends:
-            sums["low"] += lw.sum(lw.select(entry <= 0, dscore, 0), N)
-            sums["high"] += lw.sum(lw.select(_is_high(entry), dscore, 0), N)
+            sums["low"] += lw.sum(lw.select(entry <= 0, dscore, 0.0), N)
+            sums["high"] += lw.sum(lw.select(entry >= _high_end(), dscore, 0.0), N)
         if dslopes:
             sums["slope"] -= lw.sum(dscore * abs(scores.distance), N)
             sums["mean_distance"] += lw.sum(share * abs(scores.distance), N)
@@ -328,10 +328,10 @@ def attention_dkv(
 
 @lw.kernel(
     [
-        lw.WorkgroupConstraint(N, 32),
+        lw.WorkgroupConstraint(N),
         lw.WorkgroupConstraint(G, 1),
         lw.WorkgroupConstraint(B, 1),
-        lw.TilingConstraint(P, 4),
+        lw.TilingConstraint(P, 1),
     ]
 )
 def add_parts(
@@ -344,10 +344,12 @@ def add_parts(
     pairs: dict[str, Any] = {name: pair for name, pair in given.items() if pair[0]}
 
     def step(sums: Sums) -> Sums:
-        return {x: sums[x] + lw.sum(lw.cast(lw.read(pairs[x][0]), lw.f32), P) for x in sums}
+        """A thread reads four parts. In a tile of four, they could lie in different waves."""
+        places = [{P: 4 * scalar_index(P) + n} for n in range(4)]
+        return {x: sum((lw.read(pairs[x][0], at) for at in places), sums[x]) for x in sums}
 
     start = {name: lw.Register[whole.axes](0) for name, (_, whole) in pairs.items()}
-    for name, total in _accumulate(P, start, step).items():
+    for name, total in _accumulate(P, start, step, stop=(P + 3) // 4).items():
         lw.write(total, pairs[name][1])
 
 

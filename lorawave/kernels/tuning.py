@@ -45,8 +45,8 @@ SPAN_KEYS = 1024  # Spans are sought in chunks of so many keys, and among many b
 
 # Hopper holds narrower heads of keys in registers. With these, products keep shared memory busy.
 SHARED_SIZES = range(65, 129)
-# Attention's backward pass takes five products at these head sizes, if a query sees so many keys.
-ADDED_SIZES, ADDED_KEYS = range(104, 129, 8), 4096
+# There attention's backward pass takes five products if a query sees so many keys, by head size.
+ADDED_KEYS = dict.fromkeys(range(24, 33, 8), 1024) | dict.fromkeys(range(104, 129, 8), 4096)
 
 LONG_SEQUENCE = 64  # Heads are stored as rectangles if the length is a multiple of this.
 
@@ -157,13 +157,19 @@ def key_parts(heads: int, queries: int, keys: int) -> int:
     return max(1, min(SLAB_WORKGROUPS // max(heads, 1), keys // PART_KEYS))
 
 
-def head_parts(tiles: int, group: int, queries: int, causal: bool, processors: int) -> int:
-    """Into how many its backward pass cuts a group of heads, for so many tiles of keys."""
+def head_parts(
+    tiles: int, group: int, queries: int, causal: bool, padded: bool, processors: int
+) -> int:
+    """Into how many its backward pass cuts a group of heads, for so many tiles of keys.
+
+    Padding hides an unknown number of those, so the last wave is half empty on average.
+    """
 
     def rows(count: int) -> float:
         waves = tiles * count / processors
         longest = -(-group // count) * queries + FIXED_ROWS
-        busy = longest * (max(waves / 2, 1) if causal else math.ceil(waves))
+        taken = waves + 0.5 if padded and waves > 1 else math.ceil(waves)
+        busy = longest * (max(waves / 2, 1) if causal else taken)
         return busy if count == 1 else 1.1 * busy + FIXED_ROWS * (1 + waves / 2)
 
     return min(range(1, group + 1), key=rows, default=1)

@@ -25,7 +25,6 @@ from lorawave.kernels.buckets import fold_buckets
 from lorawave.kernels.scores import Rows
 from lorawave.kernels.tuning import (
     ADDED_KEYS,
-    ADDED_SIZES,
     KEY_TILE,
     SHARED_SIZES,
     SLAB_QUERIES,
@@ -67,11 +66,12 @@ def backward(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) 
     delta = x.q.new_empty(x.q.shape[:3], dtype=torch.float32)
     lines = [row.flatten(0, 1) for row in (saved.shift, saved.rest, delta)]
     rows = Rows._make([*lines, ordinary, dlse is None, False])
-    from_shared = groups is not None and _multiplies_from_shared(x)
+    on_hopper = groups is not None and _is_on_hopper(x)
+    from_shared = on_hopper and all(int(t.shape[3]) in SHARED_SIZES for t in (x.q, x.v))
     sums = _zeroed_sums(x.q, options) if "bias" in wanted else (None, None, None)
     spans = spans_of(x) if saved.spans is None else saved.spans
     captured, dq_sums = _zeroed_captures(x, wanted), None
-    if from_shared and _adds_to_dq((x.q, k, v, dout), options, wanted):
+    if on_hopper and _adds_to_dq((x.q, k, v, dout), options, wanted):
         dq_sums = x.q.new_empty(x.q.shape, dtype=torch.float32)
         find_delta(saved.out, dout, dlse, delta, dq_sums, groups)
     else:
@@ -107,11 +107,9 @@ def backward(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) 
     return found
 
 
-def _multiplies_from_shared(x: Inputs) -> bool:
-    """Whether the products of `attention_dkv` find both factors in shared memory."""
+def _is_on_hopper(x: Inputs) -> bool:
     gpu = GPUS.get(emulation.target or (target_of(x.q.device) if x.q.is_cuda else ""))
-    wide = all(int(t.shape[3]) in SHARED_SIZES for t in (x.q, x.v))
-    return gpu is not None and gpu.matrix.b is None and wide
+    return gpu is not None and gpu.matrix.b is None
 
 
 def _adds_to_dq(factors: tuple[Tensor, ...], o: Any, wanted: frozenset[str]) -> bool:
@@ -128,7 +126,8 @@ def _adds_to_dq(factors: tuple[Tensor, ...], o: Any, wanted: frozenset[str]) -> 
     aligned = not any(n % 8 for n in strides) and all(x.stride(3) == 1 for x in factors)
     plain = o.key_segments is None and o.dense is None and wanted - {"sinks"} == {*"qkv"}
     grouped = bool(factors[0].shape[1] > factors[1].shape[1])  # Their parts must be added too.
-    return size in ADDED_SIZES and keys >= ADDED_KEYS << grouped and aligned and plain
+    least, for_values = (ADDED_KEYS.get(int(n), 0) for n in (size, factors[2].shape[3]))
+    return 0 < least == for_values and keys >= least << grouped and aligned and plain
 
 
 def _key_gradients(
@@ -142,7 +141,8 @@ def _key_gradients(
     causal = options.left is None and options.right is not None
     tiles, group = batch * groups * -(-keys // KEY_TILE), heads // groups
     each, parts = None, gradients
-    count = if_known(head_parts, tiles, group, rows, causal, processors)
+    padded = options.key_mask is not None
+    count = if_known(head_parts, tiles, group, rows, causal, padded, processors)
     # Workgroups that drift apart through a group's heads would add to more than the cache holds.
     if (count := count if dq_sums is None else group) > 1:
         each = -(-group // count)

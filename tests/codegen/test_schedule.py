@@ -12,6 +12,7 @@ import lorawave as lw
 from lorawave import jit, ops
 from lorawave.codegen.abi import NO_COUNTER
 from lorawave.codegen.gpu.emit import function
+from lorawave.dispatch.plan import Rehearsal
 
 B, M, N, K = lw.symbols("B M N K")
 
@@ -214,3 +215,36 @@ def test_a_slot_is_not_refilled_while_loads_from_it_wait_behind_scattered_stores
     first = results()
     for _ in range(50):
         assert_equal(results(), first)
+
+
+@lw.kernel([lw.WorkgroupConstraint(M, 64), lw.TilingConstraint(N, 64)])
+def decaying(a: lw.Memory[M, K], b: lw.Memory[N, K], c: lw.Memory[M], watched: bool):
+    rows = lw.read(a)
+
+    @lw.iterate(N, init_args=[lw.Register[M, lw.f32](0.0)] * 2)
+    def found(total, largest):
+        product = lw.mma(rows, lw.read(b), lw.Register[M, N, lw.f32](0.0))
+        total = total * 2 + lw.sum(product, N)
+        return total, lw.maximum(largest, total) if watched else largest
+
+    lw.write(found[0] + found[1], c)
+
+
+@pytest.mark.parametrize("watched", [False, True])
+def test_lanes_add_their_shares_of_a_sum_after_the_loop_unless_it_is_watched(place, watched):
+    a, b = whole((70, 16), lw.bf16, place), whole((192, 16), lw.bf16, place)
+    decaying(a, b, c := poisoned(70, lw.f32, place), watched)
+    steps = (a.float() @ b.float().T).unflatten(1, (3, 64)).sum(2)
+    totals = steps @ torch.tensor([[1.0, 2, 4], [0, 1, 2], [0, 0, 1]], device=place.device)
+    assert_equal(c, totals[:, 2] + watched * totals.amax(1).relu())
+    mlir = lw.compile(decaying, a, b, c, watched, target="sm_90a").stages["mlir"]
+    in_loop = mlir.split("wgmma.commit_group")[-2]  # The last product is the ragged step's.
+    assert (in_loop.count("shfl.sync.bfly") >= 4) == watched
+
+
+def test_a_lone_warp_group_stages_its_results_in_less_room_to_let_a_second_in():
+    q = torch.empty(1, 2, 256, 128, dtype=lw.bf16, requires_grad=True)
+    with lw.emulate("sm_90a"), jit.intercepted(rehearsal := Rehearsal()):
+        ops.attention(q, q, q, window=(20, 0))
+    (kernel,) = (x for x in rehearsal.kernels if x.name == "attention_dkv")
+    assert kernel.resources["threads"] == 256 and kernel.resources["shared_bytes"] < 113 << 10

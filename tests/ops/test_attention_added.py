@@ -10,6 +10,7 @@ from test_layer import Parts
 
 import lorawave as lw
 from lorawave import jit, ops
+from lorawave.kernels import tuning
 from lorawave.ops import attention_gradients
 
 HOPPER = "cuda" if "cuda" in places() else "sm_90a"
@@ -20,8 +21,8 @@ everywhere = pytest.mark.parametrize("place", ["interpreter", full(HOPPER)], ind
 def added(monkeypatch):
     """Takes that route on any target and at any length, and checks that it was taken."""
     calls, round_dq = [], attention_gradients.round_dq
-    monkeypatch.setattr(attention_gradients, "_multiplies_from_shared", lambda x: True)
-    monkeypatch.setattr(attention_gradients, "ADDED_KEYS", 0)
+    monkeypatch.setattr(attention_gradients, "_is_on_hopper", lambda x: True)
+    monkeypatch.setattr(attention_gradients, "ADDED_KEYS", dict.fromkeys(tuning.ADDED_KEYS, 1))
     monkeypatch.setattr(attention_gradients, "round_dq", lambda *x: calls.append(round_dq(*x)))
     yield
     assert calls
@@ -52,7 +53,7 @@ def test_options(place, added, name):
 
 
 @everywhere
-@pytest.mark.parametrize(("size", "value_size"), [(104, 128), (120, 72)])
+@pytest.mark.parametrize(("size", "value_size"), [(104, 128), (120, 104), (32, 32), (24, 32)])
 def test_head_sizes(place, added, size, value_size):
     inputs = heads(2, 1, 70, 200, size, F16, value_size=value_size)
     assert_matches(lambda library, **x: library.attention(**x), inputs, place)

@@ -222,17 +222,22 @@ class Allocation:
         self.staging = self.nbytes
         self.nbytes += self.step_blocks * warps * WARP_BYTES
         fixed = self.nbytes + self.alignment + descriptor_bytes + 16 * _QUEUE_SLOTS
-        room = solution.target.shared_bytes - fixed
         hinted = solution.program.division.stages
-        fitting = [
-            (stages, blocks, second)
-            for stages in range(1, min(hinted or MAX_STAGES, MAX_STAGES) + 1)
-            for blocks in range(min(whole, 1), whole + 1)
-            for second in {False, not hinted}
-            if sum(slots(key, stages, second) * (n + 16) for key, n in slot.items())
-            + blocks * warps * WARP_BYTES
-            <= room
-        ]
+
+        def within(limit: int) -> list[tuple[int, int, bool]]:
+            return [
+                (stages, blocks, second)
+                for stages in range(1, min(hinted or MAX_STAGES, MAX_STAGES) + 1)
+                for blocks in range(min(whole, 1), whole + 1)
+                for second in {False, not hinted}
+                if sum(slots(key, stages, second) * (n + 16) for key, n in slot.items())
+                + blocks * warps * WARP_BYTES
+                <= limit - fixed
+            ]
+
+        lone = solution.threads == solution.target.matrix.threads
+        halved = [x for x in within(half_of_shared(solution.target)) if lone and x[0] == hinted]
+        fitting = halved or within(solution.target.shared_bytes)
         # A plain product gains more from a fourth stage than from staging a third block.
         plain = any(is_plain(x) and y.is_asynchronous for x, y in solution.products.items())
         deep = [x for x in fitting if plain and x[0] > _ENOUGH_STAGES and x[1] >= 2 and not hinted]
