@@ -23,9 +23,11 @@ test-full: lint
 
 # Without torch's caching allocator, each tensor's bounds are known. CUDA graphs need it, though.
 # cuda-bindings asks the driver for functions that it may lack, which would count as API errors.
+# With a filter on kernels' names, CUDA 13.0's racecheck crashes in torch's own kernels.
 TOOL ?= memcheck
+OURS = $(if $(filter racecheck,$(TOOL)),,--kernel-name kns=lw_)
 sanitize: WRAPPER = PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-	compute-sanitizer --tool $(TOOL) --target-processes all --launch-timeout 0 --kernel-name kns=lw_ \
+	compute-sanitizer --tool $(TOOL) --target-processes all --launch-timeout 0 $(OURS) \
 	--report-api-errors no --error-exitcode 1
 sanitize: $(READY)
 	$(PYTEST) -k "cuda and not (cuda_graph or generate_under_torch_compile)"
