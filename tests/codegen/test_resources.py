@@ -173,9 +173,12 @@ def test_a_layer_and_the_loss_compile_for_the_other_targets(target, forward, siz
 
 @pytest.mark.full
 @pytest.mark.parametrize("target", ["gfx1100", "gfx1201"])
-@pytest.mark.parametrize("forward", [padded_t5_with_dropout, dense_bias])
-def test_attention_with_most_registers_does_not_spill_on_rdna(target, forward):
-    assert_clean(target, forward, 128)
+@pytest.mark.parametrize(
+    ("forward", "size"), [(padded_t5_with_dropout, 128), (dense_bias, 128), (mlp_half, 0.1)]
+)
+def test_the_kernels_with_most_registers_do_not_spill_on_rdna(target, forward, size):
+    with lw.emulate(target):
+        assert_clean(target, forward, size)
 
 
 @pytest.mark.full
