@@ -174,7 +174,13 @@ def small(*shape, dtype=torch.float32):
 def test_long_products_take_their_matrix_in_strips(registers, rows, dtype):
     """It is read in place for 3 rows, copied for 10, and multiplied crosswise for 96."""
     kernel = gemm.tuned({M: rows, N: 20, K: 320})
-    for m, n, k in [(1, 1, 1), (2 * rows + 2, 47, 700), (rows + 1, 20, 320), (40, 9, 0)]:
+    for m, n, k in [
+        (1, 1, 1),
+        (2 * rows + 2, 47, 700),
+        (2, 16, 336),
+        (rows + 1, 20, 320),
+        (40, 9, 0),
+    ]:
         a, b, c = small(m, k, dtype=dtype), small(n, k, dtype=dtype), poisoned(m, n)
         kernel(a, b, c, 1.0)
         assert torch.equal(c, a.float() @ b.float().T)
@@ -196,13 +202,14 @@ def test_strips_of_scaled_lookups(registers, rows, run):
         @lw.iterate(K, init_args=[lw.Register[M, N](0)])
         def total(acc):
             k = lw.self_index(K)
-            level = lw.read(table, {R: lw.read(codes, {L: k // 2}) >> (k & 1) * 4 & 15})
+            byte = lw.cast(lw.read(codes, {L: k // 2}), lw.i32)
+            level = lw.read(table, {R: byte >> (k & 1) * 4 & 15})
             weight = level * lw.read(scales, {B: k // run})
             return lw.mma(lw.read(x), lw.cast(weight, x.dtype), acc)
 
         lw.write(total, y)
 
-    codes = torch.randint(0, 256, (29, 400), dtype=torch.int32)
+    codes = torch.randint(0, 256, (29, 400), dtype=torch.uint8)
     x, scales = small(rows + 2, 800, dtype=torch.bfloat16), small(29, 800 // run)
     agrees(decoded, x, codes, scales, small(13), poisoned(rows + 2, 29), tolerance=0)
 

@@ -40,7 +40,8 @@ class Emitter:
         self.arithmetic = CpuArithmetic(self.ir, self.program.exact)
         self.workgroup = self._workgroup()
         self.nests = Nests(self.ir, plan, self._lengths())
-        self.memory = Memory(self.nests, self.arguments, self.evaluate)
+        word = 2 if any(x.target is pairs for x in plan.layouts) else 4
+        self.memory = Memory(self.nests, self.arguments, self.evaluate, word)
         self.reductions = Reductions(self.nests, self.scratch, self.arithmetic, self.evaluate)
         self.products = Products(
             self.nests, self.scratch, self.arguments, self.evaluate, target.registers

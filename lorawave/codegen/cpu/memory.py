@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from torch import fx
 
 from lorawave.codegen.cpu.indexing import TABLE
-from lorawave.codegen.cpu.nests import Evaluate, Nests, Point, lane_numbers, shuffle, splat
+from lorawave.codegen.cpu.nests import Evaluate, Nests, Point, count, lane_numbers, shuffle, splat
 from lorawave.codegen.cpu.scratch import (
     CACHE_LINE,
     element_pointer,
@@ -23,7 +23,7 @@ from lorawave.codegen.cpu.scratch import (
     to_memory,
 )
 from lorawave.codegen.mlir.arguments import Arguments
-from lorawave.codegen.mlir.ir import Value, memory_type
+from lorawave.codegen.mlir.ir import Value, element_type, memory_type
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 
@@ -34,7 +34,10 @@ Access = Callable[[Value, Value | None], Sequence[Value] | None]
 
 
 class Memory:
-    def __init__(self, nests: Nests, arguments: Arguments, evaluate: Evaluate) -> None:
+    """`word` is the size of what products take, in bytes."""
+
+    def __init__(self, nests: Nests, arguments: Arguments, evaluate: Evaluate, word: int) -> None:
+        self.word = word
         self.ir, self.nests, self.arguments, self.evaluate = nests.ir, nests, arguments, evaluate
 
     def read(self, node: fx.Node, point: Point) -> Value:
@@ -45,8 +48,18 @@ class Memory:
         (found,) = self._access(node, point, functools.partial(self._load, zero), [zero])
         if width and width != point.width:
             picks = [phase + int(lane * step) for lane in range(point.width or 0)]
-            found = shuffle(ir, found, found, picks)
+            found = self._picked(found, picks)
         return from_memory(ir, found, dtype)
+
+    def _picked(self, run: Value, picks: Sequence[int]) -> Value:
+        """Repeated bytes are shifted out of words, or LLVM would do all their work as bytes."""
+        ir, size, kind = self.ir, self.word, f"i{8 * self.word}"
+        if element_type(run.type) != "i8" or len(picks) < count(run) or count(run) % size:
+            return shuffle(ir, run, run, picks)
+        words = ir.bitcast(run, f"vector<{count(run) // size}x{kind}>")
+        words = shuffle(ir, words, words, [pick // size for pick in picks])
+        shifts = ir.vector([ir.constant(pick % size * 8, kind) for pick in picks])
+        return ir.resize(ir.op("arith.shrui", words, shifts), "i8")
 
     def table(self, read: fx.Node) -> Value:
         """The first `TABLE` elements of its memory."""
@@ -108,9 +121,10 @@ class Memory:
             at = ir.resize(self.evaluate(index.at, point if width else first), "i64")
             size, stride = arguments.size(axis), arguments.stride(name, dim)
             at = ir.add(at, -phase) if moves else at
-            if (index.checked or run != 1) and moves and run:
+            checked = index.checked and not point.inside
+            if (checked or run != 1) and moves and run:
                 limits = ir.sub(0, at), ir.sub(size, at)
-            elif index.checked:
+            elif checked:
                 tests.append(ir.compare("ult", at, splat(ir, size, width)))
             step = ir.mul(at, stride if isinstance(stride, int) else splat(ir, stride, width))
             lanes = point.width if _is_vector(offset) or width else None
@@ -155,6 +169,17 @@ class Memory:
             offset = ir.add(offset, ir.mul(at, self.arguments.stride(name, dim)))
         base = ir.pointer(self.arguments.address(name), 0)
         return element_pointer(ir, base, offset, ops.dtype(memory))
+
+    def holds(self, read: fx.Node, corners: Sequence[Point]) -> Value | None:
+        """Whether these elements are in range."""
+        ir, (memory, indices) = self.ir, g.args(read)
+        return ir.every(
+            [
+                ir.compare("ult", ir.resize(self.evaluate(index.at, x), "i64"), size)
+                for index, size in zip(indices, map(self.arguments.size, ops.axes(memory)))
+                for x in corners
+            ]
+        )
 
     def _run(
         self,

@@ -21,7 +21,7 @@ class Point:
 
     If `left` is given, only so many lanes are in the tile. `values` remembers what has been
     computed here. With `recompute`, tiles are computed afresh even if they are stored. If it
-    `looks_ahead`, a read prefetches a later row.
+    `looks_ahead`, a read prefetches a later row. `inside`, it is known to be in range.
     """
 
     at: dict[str, Value] = field(default_factory=dict)
@@ -30,6 +30,7 @@ class Point:
     left: Value | None = None
     recompute: bool = False
     looks_ahead: bool = True
+    inside: bool = False
     values: dict[fx.Node, Value] = field(default_factory=dict, init=False)
 
     def moved(self, axis: str, position: Value) -> Point:

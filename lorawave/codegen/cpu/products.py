@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import fx
@@ -96,7 +97,7 @@ class Products:
         if point.along == halved:
             left = None if point.left is None else ir.mul(point.left, 2)
             both = self.evaluate(
-                value, Point(at, axis, 2 * width, left, looks_ahead=point.looks_ahead)
+                value, replace(point, at=at, along=axis, width=2 * width, left=left)
             )
         else:
             first = Point(at, point.along, width, point.left)

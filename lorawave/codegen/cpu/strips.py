@@ -40,7 +40,6 @@ class Strips:
         self.length = self.ir.value(self.lengths[self.across], "i64")
         self.packing = 2 if self.matrix.target is pairs else 1
         self.read = self._plain_read()
-        self.in_place = self.read is not None and self.plan.program.extents[self.down] <= _ROWS
 
     def _plain_read(self) -> fx.Node | None:
         """The read of whole rows, if the matrix is no more than that in another type."""
@@ -50,7 +49,12 @@ class Strips:
                 return None
         if node.target is not ops.read:
             return None
-        plain = all(x.at in indexing.cheap or not ops.axes(x.at) for x in g.args(node)[1])
+        steps = (
+            (x.at in indexing.cheap, indexing.ranges.step(x.at, axis))
+            for x in g.args(node)[1]
+            for axis in ops.axes(x.at)
+        )
+        plain = list(steps) == [(True, 1)] * 2
         return node if plain else None
 
     def emit(self, buffers: dict[fx.Node, dict[str, Buffer]]) -> None:
@@ -62,16 +66,30 @@ class Strips:
         shape = {self.across: height, self.axis: extents[self.axis]}
         room = self.scratch.tile(shape, self.axis, ops.dtype(self.matrix), self.scratch.now)
 
-        def strip(first: Value, rows: int) -> None:
-            if not self.in_place:
-                self._fill(filled := room.starting(ir, self.across, first), first, rows)
-                buffers[self.matrix] = {self.axis: filled}
+        def copied(first: Value, rows: int) -> None:
+            self._fill(filled := room.starting(ir, self.across, first), first, rows)
+            buffers[self.matrix] = {self.axis: filled}
             (self._lengthwise if lengthwise else self._crosswise)(first, rows)
 
+        def strip(first: Value, _: object) -> None:
+            if extents[self.down] > _ROWS or (whole := self._is_in_range(first, height)) is None:
+                return copied(first, height)
+            ir.branch(whole, lambda: self._lengthwise(first, height), lambda: copied(first, height))
+
         if lengthwise:
-            ir.loop(0, self.length, height, [], lambda first, _: strip(first, height))
+            ir.loop(0, self.length, height, [], strip)
         else:
-            self.products.each_band(self.across, height, strip)
+            self.products.each_band(self.across, height, copied)
+
+    def _is_in_range(self, first: Value, rows: int) -> Value | None:
+        """Whether a strip may be read in place. None, if the matrix is not a plain read."""
+        if self.read is None:
+            return None
+        ir, (along,) = self.ir, {*ops.axes(self.read)} - {self.across}
+        last = ir.op("arith.ori", ir.add(self.depth, -1), self.plan.lanes - 1)
+        last = ir.add(ir.mul(last, self.packing), self.packing - 1)
+        ends = (first, ir.constant(0, "i64")), (ir.add(first, rows - 1), last)
+        return self.memory.holds(self.read, [Point({self.across: n, along: k}) for n, k in ends])
 
     def _fill(self, strip: Buffer, first: Value, rows: int) -> None:
         ir, width = self.ir, STRIP_STEP // self.packing
@@ -123,11 +141,10 @@ class Strips:
         ir, products, lanes = self.ir, self.products, self.plan.lanes
         (few, matrix, acc), extent = g.args(self.node), self.plan.program.extents[self.down]
         columns = [ir.add(first, n) for n in range(height)]
-        if self.in_place:
-            columns = [ir.op("arith.minsi", x, ir.add(self.length, -1)) for x in columns]
 
         def vector(x: fx.Node, axis: str, row: Value, at: Value) -> Value:
-            point = Point({axis: row, self.axis: at}, self.axis, lanes, looks_ahead=False)
+            place = {axis: row, self.axis: at}
+            point = Point(place, self.axis, lanes, looks_ahead=False, inside=True)
             return products.evaluate(x, point)
 
         def block(size: int, top: Value, _: object = None) -> None:
