@@ -137,9 +137,9 @@ def sink_gradient(
     lw.write(lw.iterate(B, [lw.Register[H](0)])(lambda x: lw.iterate(M, [x])(step)), dsinks)
 
 
-def _high_end() -> Value:
+def _is_high(entry: Value) -> Value:
     """In a table of one entry, the low end has the tie."""
-    return lw.maximum(R - 1, 1)
+    return entry >= lw.maximum(R - 1, 1)
 
 
 def _balanced(sums: Sums, excess: Any) -> Sums:
@@ -215,8 +215,8 @@ def attention_dq(
         if dcaptured:
             scores.add_to_captured(tile, dcaptured)
         if balance:  # First, so that the weights' registers are free for what follows.
-            sums["low_weight"] += lw.sum(lw.select(entry <= 0, weight, 0.0), N)
-            sums["not_high_weight"] += lw.sum(lw.select(entry < _high_end(), weight, 0.0), N)
+            sums["low_weight"] += lw.sum(lw.select(entry <= 0, weight, 0), N)
+            sums["not_high_weight"] += lw.sum(lw.select(_is_high(entry), 0, weight), N)
         if measures:
             sums["all"] += lw.sum(dmodified, N)
         if refine:
@@ -231,7 +231,7 @@ def attention_dq(
                 lw.write(dscore, dquery_table, {R: lw.select(inside, entry, -1)})
         if ends:
             sums["low"] += lw.sum(lw.select(entry <= 0, dscore, 0.0), N)
-            sums["high"] += lw.sum(lw.select(entry >= _high_end(), dscore, 0.0), N)
+            sums["high"] += lw.sum(lw.select(_is_high(entry), dscore, 0.0), N)
         if dslopes:
             sums["slope"] -= lw.sum(dscore * abs(scores.distance), N)
             sums["mean_distance"] += lw.sum(share * abs(scores.distance), N)
