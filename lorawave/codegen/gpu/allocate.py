@@ -88,7 +88,7 @@ class Allocation:
     """`offsets` has a buffer for each `(node, tile)`, and for each of `copy_async`'s numbers.
 
     At `staging`, each warp has room for `staging_blocks` blocks on their way to global memory. Then
-    come `step_blocks` for a step's several stores, each at its own place in `step_places`, so that
+    come `step_bytes` for a step's several stores, each at its own place in `step_places`, so that
     none waits for another. The `tile_queue` carries the next tiles' numbers and posted values. Its
     slots lie where descriptors were built.
     """
@@ -104,7 +104,7 @@ class Allocation:
         self.rings: dict[fx.Node, Ring] = {}
         self.tile_queue: Ring | None = None
         self.stages = self.descriptor_offset = self.staging = self.staging_blocks = 0
-        self.step_places, self.step_blocks = dict[fx.Node, int](), 0
+        self.step_places, self.step_bytes = dict[fx.Node, int](), 0
         if solution.tma_loads:
             self._place_stores()
             self._add_rings()
@@ -177,15 +177,19 @@ class Allocation:
             self.nbytes = max(self.nbytes, offset + buffer.nbytes)
             placed.append(buffer)
 
+    def _of_warp(self, store: fx.Node) -> int:
+        """The bytes that each warp's part of it takes."""
+        warps = self.solution.threads // self.solution.target.wave
+        return round_up(self.solution.tma_stores[store].tile.nbytes // warps, self.alignment)
+
     def _place_stores(self) -> None:
-        stores, warps = self.solution.tma_stores, self.solution.threads // self.solution.target.wave
+        stores = self.solution.tma_stores
         for body in {x.graph for x in stores} & self.loops.keys():
             here, taken = [x for x in stores if x.graph is body], 0
             if len(here) > 1 and not any(x.target is ops.loop for x in body.nodes):
                 for node in here:
-                    self.step_places[node], tile = taken, stores[node].tile
-                    taken += tile.nbytes // (warps * tile.warp_block().nbytes)
-            self.step_blocks = max(self.step_blocks, taken)
+                    self.step_places[node], taken = taken, taken + self._of_warp(node)
+            self.step_bytes = max(self.step_bytes, taken)
 
     def _add_rings(self) -> None:
         """The nth largest tiles of all loops' steps share a ring. Any other tile has one slot.
@@ -210,17 +214,14 @@ class Allocation:
             return stages if isinstance(key, int) and key >= 0 else 1 + (second and key in lasting)
 
         warps = solution.threads // solution.target.wave
-        whole = max(
-            (-(-box.tile.nbytes // (warps * WARP_BYTES)) for box in solution.tma_stores.values()),
-            default=0,
-        )
+        whole = -(-max(map(self._of_warp, solution.tma_stores), default=0) // WARP_BYTES)
         entry = 4 * (len(solution.program.division.workgroup) + 1)
         entry += sum(ops.dtype(x).itemsize for x in solution.posted)
         descriptor_bytes = round_up(
             max(DESCRIPTOR_BYTES * DESCRIPTOR_WARPS, _QUEUE_SLOTS * entry), 16
         )
         self.staging = self.nbytes
-        self.nbytes += self.step_blocks * warps * WARP_BYTES
+        self.nbytes += self.step_bytes * warps
         fixed = self.nbytes + self.alignment + descriptor_bytes + 16 * _QUEUE_SLOTS
         hinted = solution.program.division.stages
 

@@ -136,7 +136,7 @@ class Boxes:
         if (box := self.box(node)) is None or not self.fits_descriptor(node, box):
             return None
         floats = node.target is ops.write or ops.dtype(memory) == f32
-        origins = zip((box.origin[dim] for dim in box.dims), box.tile.warp_block().shape)
+        origins = zip((box.origin[dim] for dim in box.dims), box.tile.warp_block(Layout(())).shape)
         # No block may lie partly before the memory.
         return (
             box

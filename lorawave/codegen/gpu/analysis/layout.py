@@ -170,13 +170,14 @@ class Tile:
         bits = [*across[:pieces], *deal(row, self.rows, 1), *across[pieces:]]
         return Layout(filled(bits, threads).bits, self.swizzle >> 4)
 
-    def warp_block(self) -> Tile:
+    def warp_block(self, layout: Layout) -> Tile:
         """Of a tile with two axes, the part that a warp hands to TMA at once."""
-        return Tile(self.order, (16, self.width // self.itemsize), self.itemsize)
+        own = layout.within_wave(self.order[1], self.shape[1], 32)
+        return Tile(self.order, (16, min(self.width // self.itemsize, own)), self.itemsize)
 
     def warp_corners(self, layout: Layout) -> list[dict[str, int]]:
         """Where a warp's blocks begin, from its own first element."""
-        sides = zip(self.order, self.shape, self.warp_block().shape)
+        sides = zip(self.order, self.shape, self.warp_block(layout).shape)
         starts = ([n for n in layout.offsets(a, size) if n % side == 0] for a, size, side in sides)
         return [dict(zip(self.order, corner)) for corner in itertools.product(*starts)]
 

@@ -51,10 +51,13 @@ def tma_stores(
 
 
 def _is_by_warp(box: Box, layout: Layout) -> bool:
-    """Whether each warp has whole blocks of 16 rows of the box, as a product leaves them."""
-    row, column = box.tile.order
+    """Whether each warp has whole blocks of 16 rows of the box, as a product leaves them.
+
+    They are transposed on their way, if the product's rows are the box's columns.
+    """
+    tile = box.tile
+    turned = layout.bits[0] == (tile.order[0], 2) and tile.rows % 16 == 0
+    row, column = tile.order[::-1] if turned else tile.order
     lanes = ((column, 2), (column, 4), (row, 1), (row, 2), (row, 4))
     whole = all(bit and bit[1] >= (16 if bit[0] == row else 64) for bit in layout.bits[5:])
-    return (
-        layout.bits[:5] == lanes and whole and box.tile.itemsize in (2, 4) and box.tile.width >= 32
-    )
+    return layout.bits[:5] == lanes and whole and tile.itemsize in (2, 4) and tile.width >= 32

@@ -16,6 +16,7 @@ from torch import fx
 from lorawave.codegen.abi import COUNTER_BYTES, NO_COUNTER
 from lorawave.codegen.gpu.allocate import DESCRIPTOR_BYTES, DESCRIPTOR_WARPS, Allocation, Ring
 from lorawave.codegen.gpu.analysis.boxes import MAX_RANK, Box
+from lorawave.codegen.gpu.analysis.layout import Tile
 from lorawave.codegen.gpu.emit.workgroup import Workgroup
 from lorawave.codegen.gpu.vendors.base import SHARED
 from lorawave.codegen.gpu.vendors.nvidia import Operand, ptx, uniform
@@ -38,12 +39,12 @@ class Descriptor(NamedTuple):
     chunks: int  # With more in one copy, they have a dimension of their own, the third.
 
     @classmethod
-    def of(cls, box: Box, rows: int, parted: bool, chunks: int = 1) -> Descriptor:
-        tile, others = box.tile, (d for d in reversed(range(len(box.origin))) if d not in box.dims)
+    def of(cls, box: Box, tile: Tile, parted: bool, chunks: int = 1) -> Descriptor:
+        others = (d for d in reversed(range(len(box.origin))) if d not in box.dims)
         return cls(
             box.memory,
             (*box.dims[::-1], *others),
-            (tile.width // tile.itemsize, rows),
+            (tile.width // tile.itemsize, tile.rows),
             tile.itemsize,
             tile.swizzle,
             parted,
@@ -57,13 +58,12 @@ class Descriptors:
     def __init__(self, group: Workgroup, allocation: Allocation) -> None:
         self.group, solution = group, allocation.solution
         self.of = {
-            node: Descriptor.of(box, box.tile.rows, node in solution.sharing.loads)
+            node: Descriptor.of(box, box.tile, node in solution.sharing.loads)
             for node, box in solution.tma_loads.items()
         }
-        self.of |= {
-            node: Descriptor.of(box, box.tile.warp_block().rows, False, _chunks(allocation, node))
-            for node, box in solution.tma_stores.items()
-        }
+        for node, box in solution.tma_stores.items():
+            block = box.tile.warp_block(solution.at[node])
+            self.of[node] = Descriptor.of(box, block, False, _chunks(allocation, node, block))
         self.distinct = list(dict.fromkeys(self.of.values()))
         self.nbytes = len(self.distinct) * DESCRIPTOR_BYTES
         self.start = COUNTER_BYTES * solution.claims
@@ -92,12 +92,12 @@ class Descriptors:
             )
 
 
-def _chunks(allocation: Allocation, store: fx.Node) -> int:
+def _chunks(allocation: Allocation, store: fx.Node, block: Tile) -> int:
     """How many of a warp's blocks one copy takes. With more copies in a step, TMA's queue fills."""
     solution = allocation.solution
     box, rank = solution.tma_stores[store], len(solution.tma_stores[store].origin)
     corners, (row, column) = box.tile.warp_corners(solution.at[store]), box.tile.order
-    width, axes = box.tile.warp_block().shape[1], solution.program.memories[box.memory].axes
+    width, axes = block.shape[1], solution.program.memories[box.memory].axes
     adjoin = corners == [{row: 0, column: n * width} for n in range(len(corners))]
     whole = solution.spec.sizes.get(axes[box.dims[1]], 1) % width == 0
     whole &= box.origin[box.dims[1]].is_multiple(width)

@@ -42,11 +42,12 @@ def store_by_warps(
     ir, solution, descriptor = group.ir, allocation.solution, descriptors.of[node]
     layout, tile = solution.at[node], solution.tma_stores[node].tile
     room, place = allocation.staging_blocks, allocation.step_places.get(node)
-    (row, column), block = tile.order, tile.warp_block()
+    (row, column), block = tile.order, tile.warp_block(layout)
     warps, corners = Layout((*[None] * 5, *layout.bits[5:])), tile.warp_corners(layout)
-    own = ir.mul(ir.div(group.thread, 32), (room + allocation.step_blocks) * WARP_BYTES)
+    own = ir.mul(ir.div(group.thread, 32), room * WARP_BYTES + allocation.step_bytes)
     starts = [ir.add(at, group.start(warps, axis)) for at, axis in zip(origin, (column, row))]
-    together = len(corners) if place is not None or len(corners) <= room else 1
+    each = WARP_BYTES // block.nbytes
+    together = len(corners) if place is not None or len(corners) <= room * each else each
     adds, rank = node.target is ops.atomic_add, len(origin) + (descriptor.chunks > 1)
     copy = f"cp.{'reduce.' * adds}async.bulk.tensor.{rank}d.global.shared::cta{'.add' * adds}"
     address = descriptors.address(descriptor)
@@ -60,12 +61,12 @@ def store_by_warps(
                 at[:2] = ir.constant(0, "i32"), at[1], ir.div(at[0], block.shape[1])
             ptx(ir, f"{copy}.bulk_group [%0, %1], [%2];", address, at, source)
 
-    for first in range(0, len(corners), together):
+    for turn, first in enumerate(range(0, len(corners), together)):
         batch = corners[first : first + together]
-        number = first % room if place is None else room + place
-        staged = ir.add(ir.add(group.shared, own), allocation.staging + number * WARP_BYTES)
-        if place is None and not 0 < first < room:
-            wait_for_stores(group, room - 1 if first else 0)
+        offset = turn % room * WARP_BYTES if place is None else room * WARP_BYTES + place
+        staged = ir.add(ir.add(group.shared, own), allocation.staging + offset)
+        if place is None and not 0 < turn < room:
+            wait_for_stores(group, room - 1 if turn else 0)
         _stage(group, value, block, batch, staged)
         ptx(ir, "fence.proxy.async.shared::cta; bar.warp.sync -1;")
         with ir.when(ptx(ir, "elect.sync _|%out, -1;", results=["i1"])[0]):
