@@ -91,6 +91,7 @@ def test_a_length_lies_in_its_class():
         (512, 4480, (128, 160)),
         (512, 6528, (128, 224)),
         (283, 8704, (96, 256)),  # The rows become the instruction's columns.
+        (340, 8192, (176, 128)),
         (256, 4096, (64, 128)),
         (1, 4096, (64, 64)),
         (8192, 16, (64, 16)),
@@ -106,13 +107,17 @@ def test_small_tiles_take_long_steps():
 
 @pytest.mark.full
 @pytest.mark.parametrize("where", dict.fromkeys([*places(), "sm_90a"]))
-def test_ragged_tokens_as_the_columns_give_right_results(where):
+@pytest.mark.parametrize(("tokens", "dtype"), [(96, F32), (176, BF16)])
+def test_ragged_tokens_as_the_columns_give_right_results(where, tokens, dtype):
     with Place(where).active() as place:
         shapes = (100, 72), (264, 72), (100, 16), (264, 16), (264,)
         x, weight, down, b, bias = (whole(shape, BF16, place) for shape in shapes)
-        y, tiles = poisoned((100, 264), F32, place), {lw.symbols("T"): 96, N: 256}
+        y, tiles = (
+            poisoned((100, 264), dtype, place),
+            {lw.symbols("T"): tokens, N: 256 if tokens < 128 else 128},
+        )
         lora_up.tuned(tiles, "sm_90a")(x, weight, y, Epilogue(bias), Up(down, b))
-    assert_equal(y, x.float() @ weight.float().T + down.float() @ b.float().T + bias)
+    assert_equal(y, (x.float() @ weight.float().T + down.float() @ b.float().T + bias).to(dtype))
 
 
 def test_the_number_of_processors_counts():

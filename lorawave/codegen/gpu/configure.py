@@ -16,6 +16,7 @@ from torch import fx
 from lorawave.codegen.abi import Specialization
 from lorawave.codegen.gpu.analysis.products import (
     Roles,
+    contiguous,
     follows_product,
     is_float8,
     is_plain,
@@ -40,7 +41,8 @@ _CROWDED = 16
 _MAX_ATTEMPTS = 16
 _MAX_THREADS = 512
 _BETWEEN = 192, 160, 224, 96  # Columns with which a plain product's tiles may fill its waves.
-_TURNED = (160, 128), (96, 256), (224, 128)
+_TURNED = (176, 128), (208, 128), (96, 256)
+_TURNED_ALONG = (160, 128), (96, 256), (224, 128)  # Along memory, where TMA wants rows of 64 bytes.
 _UNDECIDED = 128  # What a tile counts as while it is being chosen.
 _ELEMENTS = 4096  # In the tile of a kernel without products.
 
@@ -155,6 +157,7 @@ class _Space:
         self.reads = [node for node in nodes if node.target is ops.read]
         self.light = is_light(self.products, spec, target)
         self.asynchronous = target.matrix.b is None
+        self.plain = [r for x, r in self.products.items() if self.asynchronous and is_plain(x)]
         # Thin products wait for memory alone. They want many workgroups, and long steps.
         self.thin = all(guess.get(x.column or "", _UNDECIDED) <= 32 for x in self.products.values())
 
@@ -186,7 +189,7 @@ class _Space:
         changes = [dict(zip(axes, sizes)) for sizes in itertools.product(*smaller)][1:]
         rows = {r.row for r in self.matrices}
         columns = [a for a in axes if a in narrow and a not in rows] if self.asynchronous else []
-        plain = [r for x, r in self.products.items() if self.asynchronous and is_plain(x)]
+        plain = self.plain
         if plain:  # Large, then square, then wide: one warp group reads less than two.
             row = plain[0].row or ""
             changes.sort(key=lambda x: (-math.prod(x.values()), sum(x.values()), x.get(row)))
@@ -221,12 +224,14 @@ class _Space:
     def turned(self, usual: Configuration) -> list[Configuration]:
         """Rows come in 64s, and columns in any number. So a ragged length may be the columns."""
         tiles, found = usual.program.tiles, []
-        plain = {(r.row or "", r.column or "") for x, r in self.products.items() if is_plain(x)}
-        for axes in plain if self.asynchronous and len(plain) == 1 else ():
+        plain = {(r.row or "", r.column or "") for r in self.plain}
+        for axes in plain if len(plain) == 1 else ():
             largest = [tiles[axis] for axis in axes if axis in self.free] == [128, 256]
-            # Its results are stored one by one, and so would a tile beside them be read.
+            # A tile beside its results would be read element by element.
             if largest and not any(set(axes) <= set(ops.axes(x)) for x in self.reads):
-                for changed in (tiles | dict(zip(axes, sizes)) for sizes in _TURNED):
+                along = any(axes[0] in contiguous(x, self.spec) for x in self.reads)
+                shapes = _TURNED_ALONG if along else _TURNED
+                for changed in (tiles | dict(zip(axes, sizes)) for sizes in shapes):
                     space = _Space(self.program, self.spec, self.target, changed)
                     found += space._configured(changed)[:1]
         return [x for x in found if x.spare >= usual.spare]
@@ -260,7 +265,10 @@ class _Space:
         units = [self.target.matrix.rows for r in self.matrices if r.row == axis]
         units += [r.depth for r in self.matrices if r.k == axis]
         units += [16 for r in self.matrices if r.column == axis]
-        return round_up(_even(axis, tile), max(units, default=1)) if tile > 1 else 1
+        # A warp group has all the columns of a plain product, so no threads divide those.
+        whole = axis in self.program.division.workgroup and axis in (r.column for r in self.plain)
+        even = tile if whole and tile % 16 == 0 else _even(axis, tile)
+        return round_up(even, max(units, default=1)) if tile > 1 else 1
 
     def _has_role(self, axis: str) -> bool:
         return any(axis in (r.row, r.column) for r in self.matrices)

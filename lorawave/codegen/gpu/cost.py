@@ -26,7 +26,7 @@ _LATENCY = 1500  # Of a step that waits for its reads, as those without products
 _RESIDENT = 4  # So many workgroups of such a kernel wait on a processor at once.
 _CACHE_BYTES = 56  # What a processor moves to or from the L2 cache in a clock.
 _LINE, _ROW = 128, 1.8  # TMA takes so many clocks for each row of a copy, of at most a line.
-_SCATTERED = 3  # Stores take so much longer where a product's rows have become its columns.
+_SCATTERED = 3  # Mapped stores take so much longer where a product's rows are its columns.
 _ATOMICS = 1.4  # Additions that the L2 cache does in a clock, for each processor.
 _FEW_ROWS, _EXPOSED = 64, 1.5  # With so few rows, no other waves' products hide a wave's waits.
 
@@ -44,7 +44,7 @@ class Work:
 
     def __init__(self, program: g.Program, spec: Specialization, target: GpuTarget) -> None:
         self.target, self.division = target, program.division
-        self.plain = Counter[Axes]()
+        self.plain, self.mapped = Counter[Axes](), False
         self.copied: list[tuple[Axes, Axes]] = []  # Their operands' axes, and the contiguous ones.
         self.multiplies, self.loaded, self.stored, self.atomics = (
             Counter[Axes]() for _ in range(4)
@@ -59,7 +59,8 @@ class Work:
             elif node.target is ops.read:
                 self.loaded[ops.axes(node)] += ops.dtype(node).itemsize
             elif node.target is ops.write:
-                value = g.args(node)[2]
+                _, indices, value, _ = g.args(node)
+                self.mapped |= any(x.at.target is not ops.self_index for x in indices)
                 self.stored[ops.axes(value)] += ops.dtype(value).itemsize
             elif node.target is ops.atomic_add and _is_dense(node):
                 self.atomics[ops.axes(g.args(node)[2])] += 1
@@ -77,7 +78,8 @@ class Work:
         exposed = multiplying - _total(self.plain, covered) / self.target.multiplies
         multiplying += exposed * (_EXPOSED - 1) * (rows <= _FEW_ROWS)
         loading, storing = (_total(x, covered) / _CACHE_BYTES for x in (self.loaded, self.stored))
-        storing *= _SCATTERED if self.plain and rows > _FEW_ROWS and rows % _FEW_ROWS else 1
+        turned = self.plain and rows > _FEW_ROWS and rows % _FEW_ROWS
+        storing *= _SCATTERED if turned and self.mapped else 1
         for axes, along in self.copied:
             nbytes, row = _total({axes: 2}, covered), _total({along: 2}, tiles) if along else _LINE
             even = (counts[axis] % 2 == 0 for axis in self.division.workgroup if axis not in axes)
