@@ -26,7 +26,7 @@ NARROWEST_STRIPS, THREAD_WORKGROUPS = 96, 6
 NARROW_ROW = 256  # The back end takes strips only of longer ones.
 
 # Above this rank, and from so many tokens, a GPU rounds an adapter once and not in every tile.
-ROUNDED_RANK, ROUNDED_TOKENS = 32, 512
+ROUNDED_RANK, ROUNDED_TOKENS = 32, 400
 
 ATOMIC_RANK = (
     32  # Beyond it, atomic adds to an MLP's gradients cost more than a pass over the tokens.
