@@ -27,7 +27,7 @@ from lorawave.codegen.gpu.analysis.products import (
     sources,
 )
 from lorawave.codegen.gpu.analysis.sharing import sharing
-from lorawave.codegen.gpu.analysis.tma_copies import TmaUse, tma_loads, tma_stores
+from lorawave.codegen.gpu.analysis.tma_copies import TmaUse, tma_loads, tma_stores, trimmed
 from lorawave.codegen.gpu.configure import MARGIN, Configuration
 from lorawave.codegen.gpu.ops import copy_async
 from lorawave.codegen.targets import GpuTarget
@@ -80,6 +80,7 @@ class Solution:
         self.transposes = transposes
         fed = target.tma and any(p.instruction for p in self.products.values())
         self.tma_loads = tma_loads(self.boxes, use) if fed else {}
+        self.trimmed = trimmed(self.boxes, self.tma_loads) if target.matrix.b is None else {}
         self.foreseen = {x for load in self.tma_loads.items() for x in self.boxes.controls(*load)}
         self.posted = [x for x in self.nodes if x in self.foreseen and x.target is ops.reduce]
         self.irregular = bool(program.irregular or self.posted)

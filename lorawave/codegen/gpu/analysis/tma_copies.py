@@ -38,6 +38,26 @@ def tma_loads(boxes: Boxes, use: TmaUse) -> dict[fx.Node, Box]:
     return found
 
 
+def trimmed(boxes: Boxes, loads: Mapping[fx.Node, Box]) -> dict[fx.Node, int]:
+    """The steps' operands whose copies leave out the padding along one side: 0 for their rows.
+
+    TMA is slow to fill in zeros, and slows other workgroups' copies too. Products that keep the
+    axis need none: whatever the slot holds there only reaches their results' padding.
+    """
+    found = dict[fx.Node, int]()
+    for read, box in loads.items():
+        if read.graph not in boxes.loops or box.tile.itemsize != 2:
+            continue
+        for side, (dim, axis, extent) in enumerate(zip(box.dims, box.tile.order, box.tile.shape)):
+            origin = box.origin[dim]
+            terms = [(x.target, x.args, n) for x, n in origin.terms.items()]
+            own = terms == [(ops.workgroup, (axis,), extent)] and not origin.constant
+            own &= ops.axes(g.args(read)[0])[dim] == axis and boxes.program.tiles[axis] == extent
+            if own and all(x.target is ops.mma and axis in ops.axes(x) for x in read.users):
+                found.setdefault(read, side)
+    return found
+
+
 def tma_stores(
     boxes: Boxes, layouts: Mapping[fx.Node, Layout], ordered: frozenset[str]
 ) -> dict[fx.Node, Box]:

@@ -114,7 +114,8 @@ def _specialize(producer: Producer, consumer: Consumer, scheduler: TileScheduler
 
     lends = solution.spare >= MARGIN * (1 if solution.program.uneven else 4)
     lends &= not solution.exchanged
-    shares = _FORESEEING if lends or (solution.irregular and not solution.crowded) else _REGISTERS
+    busy = solution.irregular or solution.trimmed
+    shares = _FORESEEING if lends or (busy and not solution.crowded) else _REGISTERS
     shares = _RESIDENT if allocation.resident > 1 else shares
 
     def produce() -> None:

@@ -68,7 +68,7 @@ class SharedMemory:
         self.window, self.waves = rank * WINDOW, clocks.waves_of(rank)
         self._base, self._size, self._clocks = base, size, clocks
         end = base + size + -size % WIDEST
-        self._bytes = np.zeros(end, U8)
+        self._bytes = np.full(end, 0xFF, U8)  # A NaN in every dtype.
         self._writes = np.full(end, UNWRITTEN, I64)
         self._reads = _History(clocks.readers, end)
         self._additions = _History(clocks.readers, end)
@@ -95,9 +95,9 @@ class SharedMemory:
             agents = np.repeat(agents, len(rows) // np.size(agents))
         return Access(rows, width, np.atleast_1d(agents), site)
 
-    def peek(self, access: Access) -> Lanes:
-        """Reads, and leaves no trace."""
-        self._check_written(access, "reads")
+    def peek(self, access: Access, padded: bool = False) -> Lanes:
+        """Reads, and leaves no trace. After a TMA copy, what is `padded` may have gaps."""
+        self._check_written(access, "reads", padded)
         self._check_history(access, "reads", self._additions, "an atomic add")
         return access.of(self._bytes)
 
@@ -139,10 +139,10 @@ class SharedMemory:
         """Completes a write that was stamped as in flight."""
         access.put(self._writes, self._clocks.stamp(access.agents, access.site)[:, None])
 
-    def hold(self, access: Access) -> Lanes:
+    def hold(self, access: Access, padded: bool = False) -> Lanes:
         """Starts a read of 16-byte rows that goes on until `let_go`."""
         self._held[id(access)] = access
-        return self.peek(access)
+        return self.peek(access, padded)
 
     def let_go(self, access: Access, agent: int) -> None:
         """Ends a held read, which counts as `agent`'s from now on."""
@@ -156,8 +156,10 @@ class SharedMemory:
         self._reads.forget()
         self._additions.forget()
 
-    def _check_written(self, access: Access, verb: str) -> None:
+    def _check_written(self, access: Access, verb: str, padded: bool = False) -> None:
         stamps = access.of(self._writes)
+        if padded and self._clocks.known[access.agents[0], self._clocks.readers :].any():
+            stamps = stamps * (stamps != UNWRITTEN)
         latest = stamps.max()
         if latest == UNWRITTEN:
             who, byte, _ = self._first(access, stamps == UNWRITTEN, stamps)

@@ -126,7 +126,7 @@ def _read_operand(
     shared, clocks, waves = team.workgroup.shared, team.workgroup.clocks, team.active.distinct_waves
     addresses = _chunk_addresses(team.uniform(descriptor, "a wgmma descriptor"), size, transposed)
     access = shared.access(addresses + shared.window, 16, 16, readers, team.site)
-    matrix = shared.hold(access).view(dtype).astype(F32)
+    matrix = shared.hold(access, padded=True).view(dtype).astype(F32)
 
     def finish(_: Lanes) -> None:
         cores = clocks.tensor_cores(waves[0])

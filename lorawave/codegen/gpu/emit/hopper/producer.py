@@ -36,8 +36,7 @@ class Producer(Emitter):
             if node in solution.tma_loads:
                 box, descriptor = solution.tma_loads[node], self.descriptors.of[node]
                 origin = [self.coordinate(box.origin[dim]) for dim in descriptor.dims]
-                address = self.descriptors.address(descriptor)
-                self.next_slot(node).fill(address, box, origin, descriptor.parted)
+                self.next_slot(node).fill(self.descriptors, node, box, origin)
             elif node.target is ops.loop:
                 if any(x in solution.tma_loads for x in g.walk(g.args(node)[-1])):
                     self.loop(node)

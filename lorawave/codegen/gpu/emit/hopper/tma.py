@@ -37,6 +37,7 @@ class Descriptor(NamedTuple):
     swizzle: int
     parted: bool  # A cluster's workgroups each copy their share of the rows.
     chunks: int  # With more in one copy, they have a dimension of their own, the third.
+    last: bool = False  # It has only the rows that whole boxes leave over.
 
     @classmethod
     def of(cls, box: Box, tile: Tile, parted: bool, chunks: int = 1) -> Descriptor:
@@ -64,7 +65,13 @@ class Descriptors:
         for node, box in solution.tma_stores.items():
             block = box.tile.warp_block(solution.at[node])
             self.of[node] = Descriptor.of(box, block, False, _chunks(allocation, node, block))
-        self.distinct = list(dict.fromkeys(self.of.values()))
+        self.trimmed = solution.trimmed
+        self.last = {
+            node: self.of[node]._replace(parted=False, last=True)
+            for node, side in self.trimmed.items()
+            if side == 0
+        }
+        self.distinct = list(dict.fromkeys([*self.of.values(), *self.last.values()]))
         self.nbytes = len(self.distinct) * DESCRIPTOR_BYTES
         self.start = COUNTER_BYTES * solution.claims
 
@@ -78,18 +85,31 @@ class Descriptors:
         """The warps share the work. A barrier must follow."""
         ir = self.group.ir
         for n, descriptor in enumerate(self.distinct):
-            with ir.when(ir.compare("eq", warp, n % DESCRIPTOR_WARPS)):
+            own = ir.compare("eq", warp, n % DESCRIPTOR_WARPS)
+            with ir.when(ir.every([own, self._is_needed(descriptor)])):
                 local = ir.add(self.group.shared, offset + n % DESCRIPTOR_WARPS * DESCRIPTOR_BYTES)
                 _build(self.group, descriptor, local, self.address(descriptor))
 
     def acquire(self, users: Iterable[fx.Node]) -> None:
-        for descriptor in dict.fromkeys(self.of[node] for node in users):
-            ptx(
-                self.group.ir,
-                "fence.proxy.tensormap::generic.acquire.gpu [%0], %1;",
-                self.address(descriptor),
-                DESCRIPTOR_BYTES,
-            )
+        ir, text = self.group.ir, "fence.proxy.tensormap::generic.acquire.gpu [%0], %1;"
+        used = (kind[node] for node in users for kind in (self.of, self.last) if node in kind)
+        for descriptor in dict.fromkeys(used):
+            with ir.when(self._is_needed(descriptor)):
+                ptx(ir, text, self.address(descriptor), DESCRIPTOR_BYTES)
+
+    def _is_needed(self, descriptor: Descriptor) -> Value | None:
+        if not descriptor.last:
+            return None
+        return self.group.ir.compare("ne", _left_over(self.group, descriptor), 0)
+
+
+def _size(group: Workgroup, memory: str, dim: int) -> Value:
+    arguments = group.arguments
+    return group.ir.resize(arguments.size(arguments.memories[memory].axes[dim]), "i32")
+
+
+def _left_over(group: Workgroup, descriptor: Descriptor) -> Value:
+    return group.ir.rem(_size(group, descriptor.memory, descriptor.dims[1]), descriptor.shape[1])
 
 
 def _chunks(allocation: Allocation, store: fx.Node, block: Tile) -> int:
@@ -108,7 +128,7 @@ def _chunks(allocation: Allocation, store: fx.Node, block: Tile) -> int:
 def _build(group: Workgroup, descriptor: Descriptor, local: Value, final: Value) -> None:
     """One warp builds it in shared memory and publishes it, so the host passes only integers."""
     ir, arguments = group.ir, group.arguments
-    memory, dims, shape, itemsize, swizzle, parted, chunks = descriptor
+    memory, dims, shape, itemsize, swizzle, parted, chunks, last = descriptor
     sides = [ir.constant(n, "i32") for n in (*shape, chunks, *[1] * len(dims))]
     sizes = [arguments.size(arguments.memories[memory].axes[dim]) for dim in dims]
     strides = [arguments.stride(memory, dim) for dim in dims]
@@ -117,6 +137,8 @@ def _build(group: Workgroup, descriptor: Descriptor, local: Value, final: Value)
         strides.insert(2, shape[0])
     if group.cluster and parted:
         sides[1] = group.cluster.share(shape[1])
+    if last:
+        sides[1] = _left_over(group, descriptor)
     lane = ir.op("arith.andi", group.thread, 31)
 
     def put(field: str, *operands: Operand) -> None:
@@ -197,35 +219,51 @@ class Slot:
         )
         ptx(self.ir, spin, barrier, parity)
 
-    def fill(self, descriptor: Value, box: Box, origin: Sequence[Value], parted: bool) -> None:
+    def fill(
+        self, descriptors: Descriptors, read: fx.Node, box: Box, origin: Sequence[Value]
+    ) -> None:
         """The producer's part. `origin` is in the descriptor's order."""
-        ir, tile = self.ir, box.tile
+        ir, tile, descriptor = self.ir, box.tile, descriptors.of[read]
+        side, width = descriptors.trimmed.get(read), descriptor.shape[0]
+        columns, nbytes = range(0, tile.shape[1], width), ir.constant(tile.nbytes, "i32")
+        address, wanted = descriptors.address(descriptor), dict[int, Value]()
+        joined = self.group.cluster.joined if self.group.cluster and descriptor.parted else None
+        if side is not None:
+            left = ir.sub(_size(self.group, box.memory, box.dims[side]), origin[1 - side])
+        if side == 0:
+            whole = ir.compare("uge", ir.add(left, -1), tile.rows - 1)
+            nbytes = ir.select(whole, nbytes, ir.mul(left, tile.nbytes // tile.rows))
+            address = ir.select(whole, address, descriptors.address(descriptors.last[read]))
+            joined = joined and ir.every([joined, whole])
+        elif side == 1:
+            wanted = {column: ir.compare("sgt", left, column) for column in columns[1:]}
+            for column in reversed(wanted):
+                nbytes = ir.select(wanted[column], nbytes, column * tile.itemsize * tile.rows)
         self._wait(self._empty, ir.op("arith.xori", self.parity, 1))
-        ptx(ir, "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;", self._full, tile.nbytes)
+        ptx(ir, "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;", self._full, nbytes)
         # On sm_120, ptxas makes a copy into a cluster's memory a call.
         space = "cta" if self.group.target.ptx >= (8, 6) else "cluster"
 
         def copy(row: Value, to_both: bool) -> None:
             start = ir.add(self.address, ir.mul(row, tile.width))
-            for column in range(0, tile.shape[1], tile.width // tile.itemsize):
-                ptx(
-                    ir,
-                    f"cp.async.bulk.tensor.{len(origin)}d.shared::{space}.global"
-                    f".mbarrier::complete_tx::bytes{'.multicast::cluster' * to_both}"
-                    f" [%0], [%1, %2], [%3]{', 3' * to_both};",
-                    ir.add(start, column * tile.itemsize * tile.rows),
-                    descriptor,
-                    [ir.add(origin[0], column), ir.add(origin[1], row), *origin[2:]],
-                    self._full,
-                )
+            for column in columns:
+                with ir.when(wanted.get(column)):
+                    ptx(
+                        ir,
+                        f"cp.async.bulk.tensor.{len(origin)}d.shared::{space}.global"
+                        f".mbarrier::complete_tx::bytes{'.multicast::cluster' * to_both}"
+                        f" [%0], [%1, %2], [%3]{', 3' * to_both};",
+                        ir.add(start, column * tile.itemsize * tile.rows),
+                        address,
+                        [ir.add(origin[0], column), ir.add(origin[1], row), *origin[2:]],
+                        self._full,
+                    )
 
-        whole = functools.partial(copy, ir.constant(0, "i32"), False)
-        if (cluster := self.group.cluster) and parted:
-            ir.branch(
-                cluster.joined, lambda: copy(ir.mul(cluster.rank, tile.rows // 2), True), whole
-            )
+        alone = functools.partial(copy, ir.constant(0, "i32"), False)
+        if (cluster := self.group.cluster) and joined:
+            ir.branch(joined, lambda: copy(ir.mul(cluster.rank, tile.rows // 2), True), alone)
         else:
-            whole()
+            alone()
 
     def post(self, words: Sequence[Value]) -> None:
         """The producer's part, in a ring that carries a few i32 scalars."""
