@@ -110,12 +110,18 @@ def test_a_deeper_ring_waits_for_its_oldest_copies_and_no_fewer(stages, planted,
         emulated(planted.tuned({K: 16}, stages=stages), "sm_80")
 
 
-@pytest.mark.parametrize("dropped", [None, full(0), full(1), full(2)])
-def test_two_products_refill_one_slot_each_in_turn(dropped, planted, monkeypatch):
-    """Two slots would leave no room for a second workgroup. Each of the three waits is needed."""
+@pytest.mark.parametrize(
+    ("step", "slots", "dropped"),
+    [
+        *((64, 1, None), *(full(64, 1, n) for n in range(3))),
+        *((32, 3, None), *(full(32, 3, n) for n in range(2))),
+    ],
+)
+def test_chained_products_copy_between_them(step, slots, dropped, planted, monkeypatch):
+    """With as many slots as leave room for a second workgroup. Each wait is needed."""
     E = lw.symbols("E")
 
-    @lw.kernel([lw.WorkgroupConstraint(M, 64), lw.TilingConstraint(N, 64)])
+    @lw.kernel([lw.WorkgroupConstraint(M, 64), lw.TilingConstraint(N, step)])
     def chained(q: lw.Memory[M, K], k: lw.Memory[N, K], v: lw.Memory[N, E], out: lw.Memory[M, E]):
         rows = lw.read(q)
 
@@ -132,7 +138,7 @@ def test_two_products_refill_one_slot_each_in_turn(dropped, planted, monkeypatch
     with faults, lw.emulate("sm_80") as launched:
         chained(q, k, v, out)
         assert_equal(out, (q.float() @ k.float().T).clamp(-2, 2) @ v.float())
-        assert launched[0].resources["shared_bytes"] == k[:64].nbytes + v[:64].nbytes
+        assert launched[0].resources["shared_bytes"] == slots * (k[:step].nbytes + v[:step].nbytes)
 
 
 @each(["gfx942", "gfx950"], brief=["gfx950"])

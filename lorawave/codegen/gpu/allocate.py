@@ -146,7 +146,7 @@ class Allocation:
             here = self.position[node]
             if node.target is copy_async:
                 last = self._end(self.loops[node.graph]) if is_for_later_step(node) else here
-                (_, buffer, _, slots), outermost = g.args(node), node
+                (_, buffer, _, slots, _), outermost = g.args(node), node
                 while outermost.graph in self.loops:
                     outermost = self.loops[outermost.graph]
                 add(

@@ -52,7 +52,12 @@ class Configuration(NamedTuple):
     threads: int  # Those that compute. A producer's come on top.
     spare: int  # Registers that the accumulators leave for operands.
     pipelined: bool = True
-    unused: int = 0  # Of the registers that are kept for other work, those that it does not need.
+    light: bool = False  # See `is_light`.
+
+    @property
+    def free(self) -> int:
+        """`spare`, and those of the registers kept for other work that it does not need."""
+        return self.spare + _UNUSED * self.light
 
     @property
     def crowded(self) -> bool:
@@ -258,7 +263,7 @@ class _Space:
         for threads in self._thread_counts(tiled):
             budget = self.target.accumulators * 256 // max(threads, 256)
             spare = budget - _accumulators(tiled, self.products, threads, self.target.matrix)
-            found.append(Configuration(tiled, threads, spare, unused=_UNUSED * self.light))
+            found.append(Configuration(tiled, threads, spare, light=self.light))
         return found
 
     def _pad(self, axis: str, tile: int) -> int:

@@ -31,15 +31,17 @@ from torch import Tensor, fx
 from lorawave.dsl import ops
 
 
-@ops.define(lambda read, buffer, step, slots: read.meta["type"], effect=True)
-def copy_async(frame: Any, read: Tensor, buffer: int, step: Tensor, slots: int) -> Tensor:
+@ops.define(lambda read, *_: read.meta["type"], effect=True)
+def copy_async(
+    frame: Any, read: Tensor, buffer: int, step: Tensor, slots: int, midway: bool
+) -> Tensor:
     """A read that lands in slot `step % slots` of a shared buffer, before that step begins."""
     return read
 
 
-def is_in_place(copy: fx.Node) -> bool:
-    """Whether the `copy_async` has one slot, which it refills after the product that reads it."""
-    return bool(copy.args[3] == 1)
+def is_midway(node: fx.Node) -> bool:
+    """Whether it is a `copy_async` whose loop copies between its products, and not before them."""
+    return node.target is copy_async and bool(node.args[4])
 
 
 def is_for_later_step(copy: fx.Node) -> bool:

@@ -9,7 +9,9 @@ A read that depends on the step's number alone can run one step *ahead*:
                                            loop(x): y = read(a, step + 1); mma(x, ...); yield y
 
 A copy into shared memory holds no registers, and so runs as many steps ahead as its ring has room.
-With one slot, it follows the product that reads the slot, and the step's other products hide it.
+Its barrier opens the step, unless products feed each other. Then it is better put between them,
+where waves turn to elementwise work anyway. That takes a third slot, so that the next step's has
+landed by then, or just one, which is refilled after the product that reads it.
 
 The products that wait for no other form a *cluster*, and are issued together. One that does wait,
 but only adds to a carried value, can run one step *behind*, in the next step's cluster:
@@ -34,10 +36,11 @@ from torch import fx
 from lorawave.codegen.abi import ALIGNMENT, Specialization
 from lorawave.codegen.gpu import ops as gpu
 from lorawave.codegen.gpu.allocate import MAX_STAGES
+from lorawave.codegen.gpu.analysis import registers
 from lorawave.codegen.gpu.analysis.boxes import Boxes
-from lorawave.codegen.gpu.analysis.products import follows_product
+from lorawave.codegen.gpu.analysis.products import follows_product, products
 from lorawave.codegen.gpu.analysis.room import LIGHT, half_of_shared
-from lorawave.codegen.gpu.configure import Configuration
+from lorawave.codegen.gpu.configure import MARGIN, Configuration
 from lorawave.codegen.targets import GpuTarget
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
@@ -46,6 +49,7 @@ from lorawave.passes import Pass
 from lorawave.passes.rewrite import Rewriter
 
 _SMALL_SUMS = 64 * 256  # Elements: 64 registers in each thread of two warp groups.
+_SHORT_ROW = 32  # Longer rows take the registers that a third slot's addresses need.
 _LATENCY, _MOST_SLOTS = 700, 4  # A copy's clocks, and a ring's slots without a hint.
 
 
@@ -73,7 +77,7 @@ class _Schedule(NamedTuple):
 
     `ahead` is the next step's work, and `behind` the last step's, which takes `passed` from it.
     The reads of `ahead` that are `copied` go straight to shared memory, the others to registers.
-    The former each have so many `slots`.
+    The former each have so many `slots`, and start the step unless each `follows` a product.
     """
 
     before: Sequence[fx.Node]
@@ -84,6 +88,7 @@ class _Schedule(NamedTuple):
     ahead: Sequence[fx.Node] = ()
     copied: Sequence[fx.Node] = ()
     slots: int = 2
+    follows: Sequence[fx.Node] = ()
 
 
 def _dependents(body: fx.Graph, roots: Iterable[fx.Node]) -> set[fx.Node]:
@@ -97,10 +102,10 @@ def _dependents(body: fx.Graph, roots: Iterable[fx.Node]) -> set[fx.Node]:
 
 def _products(body: fx.Graph) -> tuple[list[fx.Node], list[fx.Node]]:
     """Those that wait for no other product of the step, and those that do."""
-    products = [x for x in body.nodes if x.target is ops.mma]
-    waiting = _dependents(body, products)
-    first = [x for x in products if waiting.isdisjoint(x.all_input_nodes)]
-    return first, [x for x in products if x not in first]
+    mmas = [x for x in body.nodes if x.target is ops.mma]
+    waiting = _dependents(body, mmas)
+    first = [x for x in mmas if waiting.isdisjoint(x.all_input_nodes)]
+    return first, [x for x in mmas if x not in first]
 
 
 def _totals(body: fx.Graph, updates: Iterable[fx.Node]) -> list[fx.Node]:
@@ -120,7 +125,8 @@ class _Planner:
     def __init__(
         self, program: g.Program, spec: Specialization, target: GpuTarget, chosen: Configuration
     ) -> None:
-        self.program, self.target, self.crowded = program, target, chosen.crowded
+        self.program, self.target, self.chosen = program, target, chosen
+        self.crowded = chosen.crowded
         self.ping_pong = chosen.threads == 2 * target.matrix.threads
         self.lone = (
             chosen.threads <= 4 * target.wave
@@ -133,32 +139,43 @@ class _Planner:
         nodes = [x for x in g.statements(body) if x not in moved]
         schedule = self.ordered(body, nodes, behind, passed) if behind else _Schedule(nodes)
         copied = list(filter(self.is_copied, ahead))
-        return schedule._replace(ahead=ahead, copied=copied, slots=self.slots(body, copied))
+        slots, follows = self.rings(body, copied)
+        return schedule._replace(ahead=ahead, copied=copied, slots=slots, follows=follows)
 
-    def slots(self, body: fx.Graph, copied: list[fx.Node]) -> int:
-        """Enough to hide memory's latency behind the products. AMD can only wait for all copies."""
+    def rings(self, body: fx.Graph, copied: list[fx.Node]) -> tuple[int, list[fx.Node]]:
+        """Enough slots to hide memory's latency, and any product that each copy follows."""
 
         def count(*nodes: fx.Node) -> int:
             return math.prod(self.program.extents[a] for a in union(*map(ops.axes, nodes)))
 
-        if not copied or self.target.buffer_flags:
-            return 2
-        products, room = [x for x in body.nodes if x.target is ops.mma], self.target.shared_bytes
-        operands = {x for node in products for x in g.args(node)[:2] if not follows_product(x)}
-        step, others = (
-            sum(count(x) * ops.dtype(x).itemsize for x in tiles)
-            for tiles in (copied, operands - set(copied))
-        )
+        def nbytes(tiles: Iterable[fx.Node]) -> int:
+            return sum(count(x) * ops.dtype(x).itemsize for x in tiles)
+
+        if not copied or self.target.buffer_flags:  # AMD can only wait for all copies.
+            return 2, []
+        mmas, room = [x for x in body.nodes if x.target is ops.mma], self.target.shared_bytes
+        fixed = {x for y in mmas for x in g.args(y)[:2] if not follows_product(x)} - set(copied)
+        step, others, half = nbytes(copied), nbytes(fixed), half_of_shared(self.target)
         if hinted := self.program.division.stages:
-            return max(2, min((room - others) // step, hinted, MAX_STAGES))
+            return max(2, min((room - others) // step, hinted, MAX_STAGES)), []
+        first, waiting = _products(body)
+        left = (half if self.lone else room) - 3 * step
+        rows = (x for x in body.nodes if x.target is ops.read and _is_row(x))
+        fits = self.chosen.light and all(count(x) <= _SHORT_ROW for x in rows)
+        if waiting and fits and nbytes(fixed - self.resident()) <= left:
+            return 3, first[-1:] * len(copied)
         # Two small workgroups hide each other's waits. For room, their products' copies take turns.
-        apart = [list(x.users) for x in copied] == [[x] for x in products] and len(products) > 1
+        apart = [list(x.users) for x in copied] == [[x] for x in mmas] and len(mmas) > 1
         narrow = self.lone and all(ops.dtype(x).itemsize == 2 for x in copied)
-        if apart and narrow and step <= half_of_shared(self.target) - others < 2 * step:
-            return 1
-        clocks = sum(count(*g.args(x)) for x in products) / self.target.multiplies
+        if apart and narrow and step <= half - others < 2 * step:
+            return 1, mmas
+        clocks = sum(count(*g.args(x)) for x in mmas) / self.target.multiplies
         wanted = 1 + math.ceil(_LATENCY / max(clocks, 1))
-        return max(2, min((2 * room // 3 - others) // step, wanted, _MOST_SLOTS))
+        return max(2, min((2 * room // 3 - others) // step, wanted, _MOST_SLOTS)), []
+
+    def resident(self) -> set[fx.Node]:
+        found = products(self.program, self.target, self.chosen.threads)
+        return registers.resident(self.boxes, found, self.chosen.free, MARGIN)[0]
 
     def is_copied(self, read: fx.Node) -> bool:
         """A wave's copy from a buffer takes whole kilobytes, and no load transposes them later."""
@@ -282,7 +299,7 @@ class _Expander(Rewriter):
         if node.target is not ops.loop:
             return self.clone(node)
         b, (first, last, inits, body) = self.b, self.operands(node)
-        before, cluster, after, behind, passed, ahead, copied, slots = self.plan(body)
+        before, cluster, after, behind, passed, ahead, copied, slots, follows = self.plan(body)
         depth = max(slots - 1, 1)
         counter, *carried = g.parameters(body)
         names = [*carried, *ahead, *passed]
@@ -293,7 +310,7 @@ class _Expander(Rewriter):
             if read not in copied:
                 return value
             buffer = self.buffers.setdefault(read, len(self.buffers))
-            return b.emit(gpu.copy_async, value, buffer, step, slots)
+            return b.emit(gpu.copy_async, value, buffer, step, slots, bool(follows))
 
         def catch_up(step: fx.Node) -> None:
             """Runs what the step before `step` left behind."""
@@ -319,12 +336,12 @@ class _Expander(Rewriter):
                 b.emit(gpu.mma_cluster, False)
                 self.visit_all(after)
             else:
-                own, early = {*before, *cluster, *after}, copied if slots > 1 else ()
+                own, early = {*before, *cluster, *after}, () if follows else copied
                 queue += [prefetch(x, b.apply(ops.add, number, depth)) for x in early]
                 for each in (x for x in g.statements(body) if x in own):
                     self.visit_all([each])
-                    freed = (x for x in copied if slots == 1 and each in x.users)
-                    queue += [prefetch(x, b.apply(ops.add, number, 1)) for x in freed]
+                    freed = (x for x, product in zip(copied, follows) if product is each)
+                    queue += [prefetch(x, b.apply(ops.add, number, depth)) for x in freed]
             upcoming |= zip(copied, queue)
             state = [*(self.new[x] for x in updates), *(upcoming[x] for x in ahead)]
             return [*state, *(self.new[x] for x in passed), *queue[len(copied) :]]

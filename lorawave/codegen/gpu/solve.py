@@ -88,7 +88,7 @@ class Solution:
         self.sharing = sharing(self.boxes, {} if alone else self.tma_loads, target)
         # IREE's runtime, which runs saved files, keeps no counter at 0. There tiles go in turn.
         self.claims = bool(self.tma_loads) and not spec.contiguous
-        spare = configuration.spare + configuration.unused
+        spare = configuration.free
         self.resident, self.spare = registers.resident(self.boxes, self.products, spare, MARGIN)
         self.pinned = registers.pinned(self.products) if target.matrix_loads else {}
         self.sums = {g.args(x)[2] for x in self.nodes if x.target is ops.reduce}

@@ -82,7 +82,7 @@ class _Synchronizer:
         nodes = list(region.nodes)
         self.cursor = nodes[0]
         copies = [x for x in nodes if x.target is gpu.copy_async and gpu.is_for_later_step(x)]
-        if copies and not gpu.is_in_place(copies[0]):
+        if copies and not gpu.is_midway(copies[0]):
             self.wait_copies(sum(g.args(x)[3] - 2 for x in copies))
         for node, following in zip(nodes, [*nodes[1:], nodes[-1]]):
             self.cursor, self.b.location = node, g.location(node) or self.b.location
@@ -103,8 +103,9 @@ class _Synchronizer:
             self.load([(g.args(node)[0], solution.diagonal_tile(node))])
         elif node.target is gpu.copy_async:
             if gpu.is_for_later_step(node):
-                if gpu.is_in_place(node):  # Its slot is free then, and the next product's is full.
-                    self.wait_copies(0)
+                first = next(filter(gpu.is_midway, node.graph.nodes), None)
+                if node is first or g.args(node)[3] == 1:
+                    self.wait_copies(0)  # Its slot is free then, and the next to be read is full.
             elif not self.first_copies:
                 self.wait_copies(0)
                 self.first_copies = True
@@ -137,8 +138,8 @@ class _Synchronizer:
     def loop(self, node: fx.Node) -> None:
         _, _, inits, body = g.args(node)
         self.first_copies = False
-        if any(x.target is gpu.copy_async and gpu.is_in_place(x) for x in inits):
-            self.wait_copies(0)
+        if buffers := [g.args(x)[1] for x in inits if gpu.is_midway(x)]:
+            self.wait_copies(len(buffers) - len(set(buffers)))  # For the first step's alone.
         for load in list(self.awaited):  # An acquire inside the loop might never run.
             self.acquire(load)
         self.use(inits)

@@ -140,7 +140,30 @@ scheduled("gfx942", ROWS, OVER_K)(product)
 
 # Products that are over long before a copy lands get more slots, and copies stay in flight.
 # CHECK-LABEL: kernel product
-# CHECK-COUNT-6: copy_async({{.*}}, 4)
+# CHECK-COUNT-6: copy_async({{.*}}, 4, False)
 # CHECK-NEXT: loop(
 # CHECK-NEXT: wait_copies(4)
 scheduled("sm_80", lw.WorkgroupConstraint(M, 32), lw.TilingConstraint(K, 32))(product)
+
+
+# Between products that feed each other, the barrier comes where waves turn to elementwise work.
+# CHECK-LABEL: kernel chained
+# CHECK-COUNT-2: copy_async({{.*}}, 3, True)
+# CHECK: wait_copies(1)
+# CHECK-NEXT: barrier()
+# CHECK-NEXT: loop(
+# CHECK: mma(
+# CHECK: wait_copies(0)
+# CHECK-NEXT: barrier()
+# CHECK-NEXT: copy_async(
+# CHECK: mma(
+@scheduled("sm_80", ROWS, OVER_N)
+def chained(x: Rows, y: Columns, out: Out):
+    rows = lw.read(x)
+
+    @lw.iterate(N, [Register[M, D](0.0)])
+    def total(acc):
+        columns = lw.read(y)
+        return lw.mma(weights(scores(rows, columns)), columns, acc)
+
+    lw.write(total, out)

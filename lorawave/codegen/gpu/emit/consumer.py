@@ -94,6 +94,12 @@ class Consumer(Emitter):
         self.scans: dict[fx.Node, Scan] = {}
         self.outputs: dict[fx.Node, list[Held]] = {}
         self.indices = _indices_of_place(self.solution.program.graph, self.solution.posted)
+        # In a nest of loops, three slots must spare registers, though that costs instructions.
+        self.frugal = any(
+            gpu.is_midway(x) and g.args(x)[3] > 1 and loop.graph in allocation.loops
+            for loop in allocation.loops.values()
+            for x in g.args(loop)[-1].nodes
+        )
         rare = [x for x in self.solution.nodes if x.target is gpu.seldom]
         self.skippable = {x: _skippable(x, self.solution.made) for x in rare}
         self.in_branches = {x for nodes in self.skippable.values() for x in nodes}
@@ -102,6 +108,15 @@ class Consumer(Emitter):
         """Whether its inner loops need the registers that would keep its own values."""
         nested = any(x.target is ops.loop for x in region.nodes)
         return nested and self.solution.crowded and self.group.vendor.forgets
+
+    def hidden(self, number: Value, body: fx.Graph) -> Value:
+        """A step's number, from which LLVM would derive addresses and slots to carry instead.
+
+        Around barriers in mid-step, a shuffle would make ptxas doubt that a warp stays together.
+        """
+        if self.frugal:
+            return ptx(self.ir, "mov.b32 %out, %0;", number, results=["i32"])[0]
+        return uniform(self.ir, number) if self.is_tight(body) else number
 
     def derive_again(self, node: fx.Node) -> None:
         """Recomputes the indices before `node`, so that no register carried them through a loop."""
@@ -268,10 +283,11 @@ class Consumer(Emitter):
         return SharedTile(self.group, tile, ops.dtype(node), self.slots[node].address)
 
     def copy_async(self, node: fx.Node, tile: Tile) -> SharedTile:
-        ir, (read, buffer, step, slots) = self.ir, g.args(node)
+        ir, (read, buffer, step, slots, _) = self.ir, g.args(node)
         slot = ir.mul(ir.resize(ir.rem(self.scalar(step), slots), "i32"), tile.nbytes)
-        address = ir.add(ir.add(self.group.shared, slot), self.allocation.offsets[buffer])
-        found = SharedTile(self.group, tile, ops.dtype(node), address)
+        address, offset = ir.add(self.group.shared, slot), self.allocation.offsets[buffer]
+        place = (address, offset) if self.frugal else (ir.add(address, offset), 0)
+        found = SharedTile(self.group, tile, ops.dtype(node), *place)
         self.access(read, self.solution.at[node]).copy_async(found, self.solution.boxes.rows(read))
         return found
 
@@ -333,13 +349,12 @@ class Consumer(Emitter):
             return [
                 self.group.from_registers(x, [next(rest) for _ in part])
                 if isinstance(x, Fragment)
-                else SharedTile(self.group, x.tile, x.dtype, next(rest))
+                else SharedTile(self.group, x.tile, x.dtype, next(rest), x.offset)
                 for x, part in zip(like, parts)
             ]
 
         def step(number: Value, values: list[Value]) -> list[Value]:
-            hide = self.is_tight(body) and number.type == "i32"  # Or LLVM carries its addresses.
-            self.define(counter, uniform(self.ir, number) if hide else number)
+            self.define(counter, self.hidden(number, body) if number.type == "i32" else number)
             self.held |= zip(zip(names, anchors), restored(values))
             thread, exchanges = self.group.thread, any(x.target is gpu.exchange for x in body.nodes)
             if exchanges and number.type == "i32" and ranges.interval(counter)[0] >= 0:

@@ -51,12 +51,16 @@ def widest(dtype: torch.dtype) -> int:
 
 @dataclass
 class SharedTile:
-    """`loaded` has one result of each instruction of the latest `load`."""
+    """It lies `offset` past `address`, which rings with equal slots can then share.
+
+    `loaded` has one result of each instruction of the latest `load`.
+    """
 
     group: Workgroup
     tile: Tile
     dtype: torch.dtype
     address: Value
+    offset: int = 0
     loaded: list[Value] = field(default_factory=list)
 
     def swizzled(self, position: Mapping[str, Value]) -> Value:
@@ -95,7 +99,7 @@ class SharedTile:
             flips = (offset ^ offset >> 3) & tile.swizzle
             return ir.add(
                 self.address, ir.op("arith.xori", own, flips) if flips else own
-            ), offset & ~tile.swizzle
+            ), self.offset + (offset & ~tile.swizzle)
 
         return place
 
