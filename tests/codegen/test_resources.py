@@ -82,8 +82,7 @@ def lora(rank, tokens=TOKENS, width=512):
 def loss(width):
     target = torch.zeros(TOKENS, dtype=torch.int64)
     x, weight = trained(TOKENS, width), trained(4000, width).detach()
-    with lw.emulate("sm_80"):  # For any GPU's chunks.
-        return ops.linear_cross_entropy(x, weight, target)
+    return ops.linear_cross_entropy(x, weight, target)
 
 
 def quantizer(group):
@@ -123,12 +122,9 @@ def mlp_half(p, width=2048):
 def compiled_for(target, forward):
     """Every kernel of the forward and backward passes. None of them runs."""
     calls = []
-    token = jit.interceptor.set(lambda kernel, values: calls.append((kernel, values)))
-    try:
+    with lw.emulate(target), jit.intercepted(lambda *call: calls.append(call)):
         result = forward()
         result.backward(torch.zeros_like(result))
-    finally:
-        jit.interceptor.reset(token)
     return list(dict.fromkeys(lw.compile(kernel, *x, target=target) for kernel, x in calls))
 
 
@@ -177,8 +173,7 @@ def test_a_layer_and_the_loss_compile_for_the_other_targets(target, forward, siz
     ("forward", "size"), [(padded_t5_with_dropout, 128), (dense_bias, 128), (mlp_half, 0.1)]
 )
 def test_the_kernels_with_most_registers_do_not_spill_on_rdna(target, forward, size):
-    with lw.emulate(target):
-        assert_clean(target, forward, size)
+    assert_clean(target, forward, size)
 
 
 @pytest.mark.full
@@ -195,8 +190,7 @@ def long_causal(size):
 @pytest.mark.full
 @pytest.mark.parametrize("forward", [causal_t5, padded_t5_with_dropout, long_causal])
 def test_hoppers_own_backward_passes_of_attention(forward):
-    with lw.emulate("sm_90a"):
-        assert_clean("sm_90a", forward, 128)
+    assert_clean("sm_90a", forward, 128)
 
 
 def narrow_lora(width):
@@ -257,8 +251,7 @@ def test_variants_of_lora(processors, target, tokens, packed, dora, rank):
         return ops.lora_linear(**inputs, dropout_p=0.1 * (rank == 16), seed=1, magnitude=magnitude)
 
     processors(None)
-    with lw.emulate(target):
-        assert_clean(target, forward, 4096)
+    assert_clean(target, forward, 4096)
 
 
 def assert_clean(target, forward, size):
