@@ -21,7 +21,8 @@ SHORT_ROW = 2048  # One token's pass over a shorter row of a weight takes as lon
 NORM_SLABS = 8  # The most that DoRA's norm has. Each of its workgroups adds them again.
 
 # A CPU's tiles of tokens, outputs and features. The first only streams the weight.
-STRIP_TILES = (3, 96, 1024), (48, 384, 512), (128, 768, 512)
+STRIP_TILES = (3, 96, 16384), (48, 384, 512), (128, 768, 512)
+DECODED_STEP = 1024  # A strip of a packed weight is stored, and must fit in L1.
 NARROWEST_STRIPS, THREAD_WORKGROUPS = 96, 6
 NARROW_ROW = 256  # The back end takes strips only of longer ones.
 
@@ -94,9 +95,12 @@ def one_by_one(tokens: int, features: int, outputs: int, packed: bool, processor
     return tokens <= 1 + packed or (tokens <= 16 and elements <= processors << 16)
 
 
-def strip_tiles(tokens: int, features: int, outputs: int, threads: int) -> tuple[int, int, int]:
+def strip_tiles(
+    tokens: int, features: int, outputs: int, packed: bool, threads: int
+) -> tuple[int, int, int]:
     """A CPU's tiles along those three. Each workgroup copies its tokens, so wide ones do less."""
     rows, columns, step = next((x for x in STRIP_TILES if tokens <= x[0]), STRIP_TILES[-1])
+    step = min(step, DECODED_STEP) if packed else step
     wanted = THREAD_WORKGROUPS * (threads - 1)
     while columns > NARROWEST_STRIPS and -(-tokens // rows) * -(-outputs // columns) < wanted:
         columns //= 2

@@ -116,10 +116,12 @@ def test_a_cpu_takes_long_rows_in_strips(tokens):
 
 def test_strips_leave_work_for_every_thread():
     for threads, columns in [(1, 768), (2, 384), (16, 96)]:
-        assert tuning.strip_tiles(128, 576, 2048, threads) == (128, columns, 576)
+        assert tuning.strip_tiles(128, 576, 2048, False, threads) == (128, columns, 576)
 
 
-@pytest.mark.parametrize(("tokens", "dtype"), [(20, F32), full(150, F32), full(150, BF16)])
+@pytest.mark.parametrize(
+    ("tokens", "dtype"), [(1, F32), (20, F32), full(150, F32), full(150, BF16)]
+)
 def test_long_rows(place, tokens, dtype):
     inputs = layer(tokens, 1100, 130, 8, dtype) | {"bias": torch.randn(130)}
     assert_adapter_matches(place, inputs, 0.1, ("weight",))

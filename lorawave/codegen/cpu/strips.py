@@ -23,6 +23,7 @@ from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 
 _ROWS = 3  # Of `a` in a lengthwise block. Their sums fill three quarters of the registers.
+_L1_BYTES, _NEAR_BYTES = 32 << 10, 512
 
 
 class Strips:
@@ -113,8 +114,12 @@ class Strips:
             return lambda _: None
         share = min(max(-(-height // blocks), 2), height)  # A short tile has fewer blocks.
         top = ir.add(first, ir.op("arith.minsi", ir.mul(block, share), height - share))
-        start = Point(dict.fromkeys(ops.axes(read), ir.constant(0, "i64")), recompute=True)
-        rows = (start.moved(self.across, ir.add(top, height + n)) for n in range(share))
+        # Of long rows, the next strip would not fit in L1. They are fetched a little way on.
+        size, depth = ops.dtype(read).itemsize, self.plan.program.extents[self.axis] * self.packing
+        near = blocks == 1 and height * depth * size > _L1_BYTES
+        down, on = (0, _NEAR_BYTES // size) if near else (height, 0)
+        start = Point(dict.fromkeys(ops.axes(read), ir.constant(on, "i64")), recompute=True)
+        rows = (start.moved(self.across, ir.add(top, down + n)) for n in range(share))
         pointers, level = [self.memory.address(read, x) for x in rows], min(blocks, 2)
 
         def fetch(at: Value) -> None:

@@ -152,7 +152,9 @@ def up(
     along_rows = weight is None or (isinstance(weight, Tensor) and weight.stride(1) == 1)
     is_packed, processors = codes is not None, _processors(x)
     if not others and _in_strips(x, weight if codes is None else codes.codes):
-        tiles = tuning.strip_tiles(x.shape[0], x.shape[1], y.shape[1], torch.get_num_threads())
+        tiles = tuning.strip_tiles(
+            len(x), x.shape[1], y.shape[1], is_packed, torch.get_num_threads()
+        )
         return _strip_up(tiles)(x, weight, codes, y, then, *adapters)
     if along_rows and len(adapters) < 2 and not others and one_by_one(x, y.shape[1], is_packed):
         return few.token_up(x, weight, codes, y, then, *adapters)
