@@ -73,7 +73,7 @@ class Chooser:
         if size <= SHORT and axis in self._free:
             return 1, SHORT
         if self._work.plain:  # One more row of their tiles can cost a whole wave.
-            return (round_up(size, SHORT // 2) if axis in self._free else size,) * 2
+            return (round_up(size, SHORT // 4) if axis in self._free else size,) * 2
         return length_class(size)
 
     def _propose(self, narrow: _Narrow) -> list[Proposal]:

@@ -92,6 +92,7 @@ def test_a_length_lies_in_its_class():
         (512, 6528, (128, 224)),
         (283, 8704, (96, 256)),  # The rows become the instruction's columns.
         (340, 8192, (176, 128)),
+        (274, 8192, (144, 128)),
         (256, 4096, (64, 128)),
         (1, 4096, (64, 64)),
         (8192, 16, (64, 16)),
@@ -172,7 +173,7 @@ def test_an_axis_beside_a_product_gets_a_tile(place):
 @pytest.mark.parametrize("width", [576, 768, 4096])
 def test_all_lengths_share_a_few_choices(target, width):
     found = {product(m, width, target=target) for m in range(1, 20000, 61)}
-    assert len(found) <= {"cpu": 1, "sm_90a": 10}.get(target, 6)
+    assert len(found) <= {"cpu": 1, "sm_90a": 16}.get(target, 6)
 
 
 @pytest.mark.parametrize("target", targets.NAMES)

@@ -41,7 +41,7 @@ _CROWDED = 16
 _MAX_ATTEMPTS = 16
 _MAX_THREADS = 512
 _BETWEEN = 192, 160, 224, 96  # Columns with which a plain product's tiles may fill its waves.
-_TURNED = (176, 128), (208, 128), (96, 256)
+_TURNED = [(n, 128) for n in (176, 208, 144, 240, 96)] + [(n, 256) for n in (96, 112, 144, 160)]
 _TURNED_ALONG = (160, 128), (96, 256), (224, 128)  # Along memory, where TMA wants rows of 64 bytes.
 _UNDECIDED = 128  # What a tile counts as while it is being chosen.
 _ELEMENTS = 4096  # In the tile of a kernel without products.
@@ -239,7 +239,7 @@ class _Space:
                 for changed in (tiles | dict(zip(axes, sizes)) for sizes in shapes):
                     space = _Space(self.program, self.spec, self.target, changed)
                     found += space._configured(changed)[:1]
-        return [x for x in found if x.spare >= usual.spare]
+        return [x for x in found if x.spare >= min(usual.spare, MARGIN)]
 
     def other_shapes(self, usual: Configuration, narrow: Mapping[str, int]) -> list[Configuration]:
         """As many elements, shared otherwise by two axes. Rows in memory stay a cache line long."""
