@@ -48,6 +48,11 @@ def test_tiles_that_fit_narrow_widths(place, processors, tokens, features, outpu
     assert_matches(dropping, layer(tokens, features, outputs, 16, BF16), place, frozen=("weight",))
 
 
+@pytest.mark.full
+def test_a_high_rank_over_many_tokens_which_a_gpu_rounds_once(place):
+    assert_matches(plain, layer(600, 136, 72, 40, BF16), place, frozen=("weight",))
+
+
 @broadly
 @pytest.mark.parametrize("rank", [1, 3, 17])
 def test_ragged_tiles(place, rank):
