@@ -5,7 +5,7 @@ import torch
 from operator_cases import BF16, F16, F32, assert_matches, broadly, full, interpreted, layer, leaves
 
 import lorawave as lw
-from lorawave import ops, reference
+from lorawave import jit, ops, reference
 from lorawave.dsl.errors import ArgumentError
 from lorawave.kernels import tuning
 
@@ -94,6 +94,15 @@ def test_float8_weights(place, options, tokens):
 def test_packed_weights_on_gpus(place, pack, tokens):
     """The backward pass has only `unpack` to add, which 70 tokens run forward too."""
     assert_packed_matches(place, pack, layer(tokens, 192, 72, 8, BF16), ("x", "lora_a", "lora_b"))
+
+
+@pytest.mark.parametrize(("rank", "first"), [(16, "token_down"), (256, "slab_down")])
+def test_sixteen_tokens_each_take_a_pass_only_over_a_small_adapter(processors, rank, first):
+    processors(None)
+    calls, given = [], layer(16, 1024, 64, rank, BF16)
+    with lw.emulate("sm_90a"), jit.intercepted(lambda kernel, _: calls.append(repr(kernel))):
+        ops.lora_linear(**given)
+    assert first in calls[0]
 
 
 def test_few_tokens_never_write_the_weight_out():

@@ -92,7 +92,8 @@ def dense(linear: Linear, dtype: torch.dtype) -> Tensor:
 
 def down(x: Any, parts: Sequence[Down]) -> None:
     """`lora_down`."""
-    if one_by_one(x, rank := parts[0].down.shape[1]) and not _in_strips(x, parts[0].a):
+    rank = parts[0].down.shape[1]  # A workgroup has one row of A, so each counts double.
+    if one_by_one(x, 2 * rank) and not _in_strips(x, parts[0].a):
         return few.token_down(x, *parts)
     parts = [each._replace(a=_rounded(each.a.T, x).T) for each in parts]
     count, size = _thin_slabs(x, rank)
