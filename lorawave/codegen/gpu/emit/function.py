@@ -21,10 +21,9 @@ from lorawave.dsl import graph as g
 
 _VENDORS = {"cuda": Nvidia, "hip": Amd}
 # By the number of consumers: each of the producer's threads' registers, and of theirs. They add up
-# to what the launch gives all threads alike.
-_REGISTERS = {2: (24, 240), 4: (32, 112)}
-_FORESEEING = {**_REGISTERS, 2: (40, 232)}  # For a producer that holds many bounds of loops.
-_RESIDENT = {1: (24, 232)}  # With two workgroups to a processor.
+# to what the launch gives all threads alike. One consumer is short only beside a second workgroup.
+_REGISTERS = {1: (24, 232), 2: (24, 240), 4: (32, 112)}
+_FORESEEING = {**_REGISTERS, 1: (32, 224), 2: (40, 232)}  # For a producer with many loops' bounds.
 
 
 def emit_function(allocation: Allocation, symbol: str) -> abi.Function:
@@ -116,10 +115,10 @@ def _specialize(producer: Producer, consumer: Consumer, scheduler: TileScheduler
     lends &= not solution.exchanged
     busy = solution.irregular or solution.trimmed
     shares = _FORESEEING if lends or (busy and not solution.crowded) else _REGISTERS
-    shares = _RESIDENT if allocation.resident > 1 else shares
+    short = warps.count * allocation.resident > 1
 
     def produce() -> None:
-        if warps.count in shares:
+        if short:
             ptx(ir, "setmaxnreg.dec.sync.aligned.u32 %0;", shares[warps.count][0])
         with ir.when(feeds):
             descriptors.acquire(solution.tma_loads)
@@ -127,7 +126,7 @@ def _specialize(producer: Producer, consumer: Consumer, scheduler: TileScheduler
             persistent.produce(producer, scheduler, first)
 
     def consume() -> None:
-        if warps.count in shares:
+        if short:
             ptx(ir, "setmaxnreg.inc.sync.aligned.u32 %0;", shares[warps.count][1])
         if any(node.target is ping_pong_wait for node in g.walk(solution.program.graph)):
             warps.start_ping_pong()
