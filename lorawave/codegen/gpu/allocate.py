@@ -113,12 +113,16 @@ class Allocation:
 
     @property
     def resident(self) -> int:
-        """Workgroups to a processor. One warp group has no other to hide its waits, but a second
-        workgroup, for which a hint of few stages can leave room."""
+        """Workgroups to a processor."""
+        fits = self.nbytes <= half_of_shared(self.solution.target)
+        return 2 if self.rings and self._wants_second() and fits else 1
+
+    def _wants_second(self) -> bool:
+        """One warp group has no other to hide its waits, but a second workgroup, for which a hint
+        of few stages can leave room."""
         solution = self.solution
-        lone = self.rings and solution.threads == solution.target.matrix.threads
-        fits = self.nbytes <= half_of_shared(solution.target)
-        return 2 if lone and fits and solution.program.division.stages else 1
+        lone = solution.threads == solution.target.matrix.threads
+        return lone and bool(solution.program.division.stages)
 
     def last_use(self, node: fx.Node) -> fx.Node:
         """The statement of `node`'s own region that needs it in shared memory last."""
@@ -236,9 +240,8 @@ class Allocation:
                 <= limit - fixed
             ]
 
-        lone = solution.threads == solution.target.matrix.threads
-        halved = [x for x in within(half_of_shared(solution.target)) if lone and x[0] == hinted]
-        fitting = halved or within(solution.target.shared_bytes)
+        halved = within(half_of_shared(solution.target)) if self._wants_second() else []
+        fitting = [x for x in halved if x[0] == hinted] or within(solution.target.shared_bytes)
         # A plain product gains more from a fourth stage than from staging a third block.
         plain = any(is_plain(x) and y.is_asynchronous for x, y in solution.products.items())
         deep = [x for x in fitting if plain and x[0] > _ENOUGH_STAGES and x[1] >= 2 and not hinted]
