@@ -229,7 +229,7 @@ def attention_dq(
                 lw.atomic_add(lw.select(inside, dscore, 0), dtable, slab | {R: entry})
             elif dquery_table:  # Here every entry has one score of its own.
                 lw.write(dscore, dquery_table, {R: lw.select(inside, entry, -1)})
-        if ends:
+        if ends:  # With 0.0, these share the edge mask of `dscore`. For the weights that spills.
             sums["low"] += lw.sum(lw.select(entry <= 0, dscore, 0.0), N)
             sums["high"] += lw.sum(lw.select(_is_high(entry), dscore, 0.0), N)
         if dslopes:
