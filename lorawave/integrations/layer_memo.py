@@ -6,12 +6,15 @@ A reading holds weights that the model may let go, so it lasts only as long as t
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import starmap
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor, nn
 
 from lorawave.integrations.layer_parts import Reading, leaves
+from lorawave.integrations.weights import packed_sources
 from lorawave.runtime import private
 
 _READ = "_modules", "_parameters", "_forward_hooks", "_forward_pre_hooks"
@@ -28,12 +31,15 @@ class _Memos(WeakKeyDictionary[Any, "_Memo"]):
         return _Memos, ()
 
 
-def remembered(layer: nn.Module, cache: Any, read: Callable[[], Reading]) -> Reading:
+def remembered(
+    layer: nn.Module, cache: Any, dtype: torch.dtype | None, read: Callable[[], Reading]
+) -> Reading:
     if private.dict_version is None:
         return read()
     if (own := layer.__dict__.get(MEMOS)) is None:
         own = vars(layer)[MEMOS] = _Memos()
-    if (memo := own.get(cache)) and memo.reading and memo.state == memo.state_of(layer):
+    memo = own.get(cache)
+    if memo and memo.reading and memo.state == memo.state_of(layer, dtype):
         memo.served = True
         return memo.reading
     reading = read()
@@ -45,26 +51,32 @@ def remembered(layer: nn.Module, cache: Any, read: Callable[[], Reading]) -> Rea
 
 
 class _Memo:
-    """It has no `reading` if that has packed or computed tensors, whose sources change unseen."""
+    """It has no `reading` if that has computed tensors, whose sources change unseen."""
 
     reading: Reading | None = None
     served = False
 
     def __init__(self, layer: nn.Module, reading: Reading) -> None:
-        tensors = [x for x in leaves(reading.parts) if isinstance(x, Tensor)]
-        if reading.packs or any(type(x) is not nn.Parameter for x in tensors):
+        packed = set(map(id, reading.packed))
+        tensors = [
+            x for x in leaves(reading.parts) if isinstance(x, Tensor) and id(x) not in packed
+        ]
+        if any(type(x) is not nn.Parameter for x in tensors):
             return
         _, *inner = modules = list(layer.modules())
         held = [x for each in modules for x in _attributes(each)]
+        sources = [x for each in inner for x in packed_sources(each)]
+        self._aliases = [(x.data, x) for x in sources if isinstance(x, Tensor)]
         self._typed = [*inner, *tensors]
-        self._dicts = [*map(vars, inner), *(x for x in held if isinstance(x, dict) and x)]
+        self._dicts = [*map(vars, inner + sources), *(x for x in held if isinstance(x, dict) and x)]
         self._empty = [x for x in held if isinstance(x, dict) and not x]
         self._names = [x for x in held if type(x) is list and all(type(y) is str for y in x)]
-        self.reading, self.state = reading, self.state_of(layer)
+        self.reading, self.state = reading, self.state_of(layer, reading.dtype)
 
-    def state_of(self, layer: nn.Module) -> list[Any]:
+    def state_of(self, layer: nn.Module, dtype: torch.dtype | None) -> list[Any]:
         versions = map(private.dict_version, (layer.__dict__, *self._dicts))
-        return [any(self._empty), *versions, *map(type, self._typed), *map(tuple, self._names)]
+        marks = dtype, any(self._empty), all(starmap(Tensor.is_set_to, self._aliases))
+        return [*marks, *versions, *map(type, self._typed), *map(tuple, self._names)]
 
 
 def _attributes(module: nn.Module) -> list[Any]:

@@ -66,7 +66,7 @@ class Reading:
     `linears`  those
     `sites`    of the LoRA layers whose adapters are at work
     `streams`  how many dropouts are on. Stream 0 is attention's, and 1 cross-attention's.
-    `packs`    whether any weight is packed
+    `packed`   the codes of its packed weights, and what describes them
     """
 
     def __init__(
@@ -76,7 +76,8 @@ class Reading:
         self.modules: list[Any] = []
         self.linears: list[Any] = []
         self.sites: list[Site] = []
-        self.streams, self.packs = 0, False
+        self.packed: list[Any] = []
+        self.streams = 0
         try:
             self.parts = [self._part(layer, *found) for found in located(layer, family)]
         except (KeyError, AttributeError, IndexError) as error:
@@ -128,7 +129,8 @@ class Reading:
             found = f"{kind} is neither nn.Linear nor a patched LoRA layer"
         if isinstance(found, str):
             raise Unfusable(found)
-        self.packs |= found.packing is not None
+        if found.packing is not None:
+            self.packed += found.weight, *found.packing
         if found.a is None:
             return found
         self.sites.append(module.__dict__[SITE])

@@ -93,11 +93,11 @@ def _forward_of(own: Any) -> Any:
 def _whole(layer: Any, family: Any, site: Site, call: Call, step: Any, fetches: bool = True) -> Any:
     """The layer's result, or None if it must run its own code."""
     away = fetches and placement.HOOK in layer.__dict__ and placement.offloaded(layer)
-    read = partial(_read, layer, family, arriving(call.x), bool(away))
+    read = partial(_read, layer, family, dtype := arriving(call.x), bool(away))
     decodes = type(call.cache) in _CACHES and getattr(call.x, "shape", ())[1:2] == (1,)
     try:
         keeps = decodes and fetches and not away
-        reading = layer_memo.remembered(layer, call.cache, read) if keeps else read()
+        reading = layer_memo.remembered(layer, call.cache, dtype, read) if keeps else read()
         reason = _hooks_as_before(layer, reading, call.x) or _code_obstacle(layer, site, reading)
         reason = reason or _call_obstacle(reading, call)
     except Unfusable as obstacle:

@@ -56,12 +56,26 @@ def arriving(x: Any) -> torch.dtype | None:
     return x.dtype
 
 
+def _kind(module: Any) -> str:
+    return f"{type(module).__module__}.{type(module).__name__}"
+
+
+def packed_sources(module: Any) -> list[Any]:
+    """The tensors and records that `packed_linear` looks into, beside the module."""
+    if (kind := _kind(module)) == _FLOAT8:
+        return [x for x in module._parameters.values() if x is not None]
+    if kind not in _FOUR_BIT:
+        return []
+    state = getattr(module.weight, "quant_state", None) or module.quant_state
+    return [module.weight, state, *([state.state2] if state.nested else [])]
+
+
 def packed_linear(module: Any, at_rest: bool, dtype: torch.dtype | None) -> Linear | str | None:
     """None unless it is a quantised layer that is known here. `dtype` is from `arriving`.
 
     A product of 16-bit inputs sums in float32 anyway, so only others follow `compute_dtype`.
     """
-    kind, state = f"{type(module).__module__}.{type(module).__name__}", None
+    kind, state = _kind(module), None
     if kind != _FLOAT8 and kind not in _FOUR_BIT:
         return None
     weight, bias = linear_parameters(module)
