@@ -22,7 +22,7 @@ NORM_SLABS = 8  # The most that DoRA's norm has. Each of its workgroups adds the
 
 # A CPU's tiles of tokens, outputs and features. The first only streams the weight.
 STRIP_TILES = (3, 96, 16384), (48, 384, 512), (128, 768, 512)
-DECODED_STEP = 1024  # A strip of a packed weight is stored, and must fit in L1.
+PACKED_STRIP_TILES = (4, 96, 16384), (48, 384, 1024), STRIP_TILES[-1]
 NARROWEST_STRIPS, THREAD_WORKGROUPS = 96, 6
 NARROW_ROW = 256  # The back end takes strips only of longer ones.
 
@@ -99,8 +99,8 @@ def strip_tiles(
     tokens: int, features: int, outputs: int, packed: bool, threads: int
 ) -> tuple[int, int, int]:
     """A CPU's tiles along those three. Each workgroup copies its tokens, so wide ones do less."""
-    rows, columns, step = next((x for x in STRIP_TILES if tokens <= x[0]), STRIP_TILES[-1])
-    step = min(step, DECODED_STEP) if packed else step
+    choices = PACKED_STRIP_TILES if packed else STRIP_TILES
+    rows, columns, step = next((x for x in choices if tokens <= x[0]), choices[-1])
     wanted = THREAD_WORKGROUPS * (threads - 1)
     while columns > NARROWEST_STRIPS and -(-tokens // rows) * -(-outputs // columns) < wanted:
         columns //= 2

@@ -107,6 +107,20 @@ class Ranges:
         terms = [(x, n) for x, n in self.form(index).terms.items() if axis in ops.axes(x)]
         return terms[0][1] if [x.target for x, _ in terms] == [ops.iota] else None
 
+    def is_monotone(self, index: fx.Node, axis: str) -> bool:
+        """Whether it is sure never to both rise and fall along `axis`."""
+        moving = [x for x in self.form(index).terms if axis in ops.axes(x)]
+        if len(moving) != 1:
+            return not moving
+        if (atom := moving[0]).target not in (ops.mul, ops.shr, ops.floordiv):
+            return atom.target is ops.iota
+        value, by = g.args(atom)
+        if atom.target is ops.mul and axis in ops.axes(by):
+            value, by = by, value
+        steady = axis not in ops.axes(by) and self.interval(by)[0] >= 0
+        wraps = atom.target is ops.mul and self.interval(atom) == _whole(ops.dtype(atom))
+        return steady and not wraps and self.is_monotone(value, axis)
+
     def fits(self, node: fx.Node, dtype: torch.dtype) -> bool:
         return _fits(self.interval(node), dtype)
 

@@ -214,6 +214,61 @@ def test_strips_of_scaled_lookups(registers, rows, run):
     agrees(decoded, x, codes, scales, small(13), poisoned(rows + 2, 29), tolerance=0)
 
 
+PLACES = {
+    "rising": lambda n, k, code: n * B // 8 + k // 64,
+    "falling": lambda n, k, code: 20 - (96 * n + k) // 96,
+    "turning": lambda n, k, code: 16 - lw.abs((k + n) // 64 - 2),
+    "wrapping": lambda n, k, code: lw.cast(k // 64 + 4 * n, lw.i32) * (1 << 30) >> 28,
+    "from memory": lambda n, k, code: code >> 4,
+}
+
+
+@pytest.mark.parametrize("rows", [4, pytest.param(10, marks=pytest.mark.full)])
+@pytest.mark.parametrize("place", PLACES)
+def test_a_strip_reads_zeros_wherever_it_leaves_a_memory(registers, rows, place):
+    """Each memory in turn is too short, and is followed by values that would show."""
+    tiles = {M: rows, N: 16}
+
+    @lw.kernel([*(lw.WorkgroupConstraint(*x) for x in tiles.items()), lw.TilingConstraint(K, 320)])
+    def decoded(
+        x: lw.Memory[M, K],
+        codes: lw.Memory[N, L],
+        scales: lw.Memory[B],
+        table: lw.Memory[R],
+        y: lw.Memory[M, N],
+    ):
+        @lw.iterate(K, init_args=[lw.Register[M, N](0)])
+        def total(acc):
+            n, k = lw.self_index(N), lw.self_index(K)
+            byte = lw.cast(lw.read(codes, {L: k // 2}), lw.i32)
+            level = lw.read(table, {R: byte >> (k & 1) * 4 & 15})
+            weight = level * lw.read(scales, {B: PLACES[place](n, k, byte)})
+            return lw.mma(lw.read(x), lw.cast(weight, x.dtype), acc)
+
+        lw.write(total, y)
+
+    x = small(rows, 320, dtype=torch.bfloat16)
+    codes = torch.randint(0, 256, (16, 160), dtype=torch.uint8)
+    scales, table = torch.randint(1, 4, (2, 100)).float()
+    for columns, count, levels in [(160, 40, 16), (159, 40, 16), (160, 15, 16), (160, 40, 15)]:
+        memories = codes[:, :columns], scales[32:][:count], table[:levels]
+        agrees(decoded, x, *memories, poisoned(rows, 16), tolerance=0)
+
+
+def test_a_product_rounds_its_operand_as_torch_does():
+    """Ties, the largest numbers, and special values."""
+
+    @lw.kernel([lw.WorkgroupConstraint(M)])
+    def rounded(x: lw.Memory[M, K], first: lw.Memory[N, K], y: lw.Memory[M, N]):
+        lw.write(lw.mma(lw.cast(lw.read(x), lw.bf16), lw.read(first), lw.Register[M, N](0)), y)
+
+    values = [1 + 2**-8, 1 + 3 * 2**-8, -1 - 2**-8 - 2**-20, 3.39e38, 3.4e38, -math.inf, math.nan]
+    x, y = torch.zeros(len(values), 32), poisoned(len(values), 1)
+    x[:, 0] = torch.tensor(values)
+    rounded(x, torch.eye(1, 32, dtype=torch.bfloat16), y)
+    assert_close(y, x[:, :1].bfloat16().float(), rtol=0, atol=0, equal_nan=True)
+
+
 def test_scratch_memory_starts_on_a_cache_line(monkeypatch, tmp_path):
     """The kernel is made to write where it does. One workgroup runs on the calling thread."""
     emit = Emitter.function

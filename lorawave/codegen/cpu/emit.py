@@ -19,7 +19,7 @@ from lorawave.codegen.cpu.reach import reach
 from lorawave.codegen.cpu.reductions import Reductions
 from lorawave.codegen.cpu.scratch import Buffer, Scratch
 from lorawave.codegen.cpu.strips import Strips
-from lorawave.codegen.cpu.widen import pairs
+from lorawave.codegen.cpu.widen import is_only_paired, pairs
 from lorawave.codegen.mlir.arguments import Arguments
 from lorawave.codegen.mlir.ir import Integer, Ir, Value, register_type
 from lorawave.codegen.targets import CpuTarget
@@ -99,6 +99,8 @@ class Emitter:
                 return self.reductions.reduce(node, point)
         values = [self.evaluate(x, point) for x in operands if isinstance(x, fx.Node)]
         ir.locate(g.location(node))
+        if node.target is ops.cast and is_only_paired(node) and point.width:
+            return self.products.rounded(values[0])
         if node.target is ops.cast:
             return self.arithmetic.cast(values[0], ops.dtype(operands[0]), operands[1])
         return self.arithmetic.apply(g.op(node), *values)
@@ -109,7 +111,8 @@ class Emitter:
         if along is None or width is None:
             return None
         if (run := indexing.repeats(node, along)) and run % width == 0:
-            return splat(ir, self.evaluate(node, Point(point.at, recompute=True)), width)
+            lane = Point(point.at, recompute=True, inside=point.inside)
+            return splat(ir, self.evaluate(node, lane), width)
         if node.target is ops.and_ and ops.dtype(node) != i1:
             index, mask = g.args(node)
             if 0 < (g.literal(mask) or 0) < math.gcd(width, indexing.alignment(index, along)):

@@ -29,7 +29,7 @@ class Lookups:
         if not chain or (read := chain[0]) in point.values:
             return None
         entries = Point(point.at, point.along, TABLE, recompute=True)
-        entries.values[read] = self.memory.table(read)
+        entries.values[read] = self.memory.table(read, point.inside)
         for x in (x for link in chain[1:] for x in tile_operands(link) if x not in chain):
             same = self.ir.extract(self.memory.evaluate(x, point), 0)
             entries.values[x] = splat(self.ir, same, TABLE)

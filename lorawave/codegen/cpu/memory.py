@@ -61,14 +61,14 @@ class Memory:
         shifts = ir.vector([ir.constant(pick % size * 8, kind) for pick in picks])
         return ir.resize(ir.op("arith.shrui", words, shifts), "i8")
 
-    def table(self, read: fx.Node) -> Value:
+    def table(self, read: fx.Node, inside: bool) -> Value:
         """The first `TABLE` elements of its memory."""
         ir, memory = self.ir, g.args(read)[0]
         pointer = ir.pointer(self.arguments.address(g.name(memory)), 0)
         limits = ir.constant(0, "i64"), self.arguments.size(ops.axes(memory)[0])
         zero = splat(ir, ir.constant(0, memory_type(ops.dtype(read))), TABLE)
         load = functools.partial(self._load, zero)
-        return self._run(Point(width=TABLE), pointer, None, limits, load)[0]
+        return self._run(Point(width=TABLE), pointer, None, None if inside else limits, load)[0]
 
     def _load(self, zero: Value, pointer: Value, mask: Value | None) -> list[Value]:
         if mask is None:
@@ -122,7 +122,7 @@ class Memory:
             size, stride = arguments.size(axis), arguments.stride(name, dim)
             at = ir.add(at, -phase) if moves else at
             checked = index.checked and not point.inside
-            if (checked or run != 1) and moves and run:
+            if (checked or run > 1 or (run < 1 and not point.inside)) and moves and run:
                 limits = ir.sub(0, at), ir.sub(size, at)
             elif checked:
                 tests.append(ir.compare("ult", at, splat(ir, size, width)))
@@ -171,15 +171,18 @@ class Memory:
         return element_pointer(ir, base, offset, ops.dtype(memory))
 
     def holds(self, read: fx.Node, corners: Sequence[Point]) -> Value | None:
-        """Whether these elements are in range."""
-        ir, (memory, indices) = self.ir, g.args(read)
-        return ir.every(
-            [
-                ir.compare("ult", ir.resize(self.evaluate(index.at, x), "i64"), size)
-                for index, size in zip(indices, map(self.arguments.size, ops.axes(memory)))
-                for x in corners
-            ]
-        )
+        """True only if all that it loads between these corners is in range."""
+        ir, indexing, (memory, indices) = self.ir, self.nests.plan.indexing, g.args(read)
+        ranges, tests = indexing.ranges, []
+        for (at, _), size in zip(indices, map(self.arguments.size, ops.axes(memory))):
+            if indexing.is_lookup(read):
+                ends = [ir.constant(TABLE - 1, "i64")]
+            elif all(ranges.is_monotone(at, axis) for axis in ops.axes(at)):
+                ends = [ir.resize(self.evaluate(at, x), "i64") for x in corners]
+            else:
+                ends = [ir.constant(end, "i64") for end in ranges.interval(at)]
+            tests += [ir.compare("ult", end, size) for end in ends]
+        return ir.every(tests)
 
     def _run(
         self,

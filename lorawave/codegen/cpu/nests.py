@@ -37,7 +37,7 @@ class Point:
         return replace(self, at=self.at | {axis: position})
 
     def first_lane(self) -> Point:
-        return Point(self.at, recompute=self.recompute)
+        return Point(self.at, recompute=self.recompute, inside=self.inside)
 
 
 Evaluate = Callable[[fx.Node, Point], Value]

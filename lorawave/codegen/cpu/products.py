@@ -105,6 +105,13 @@ class Products:
             both = shuffle(ir, a, b, [n // 2 + n % 2 * width for n in range(2 * width)])
         return ir.bitcast(both, f"vector<{width}xf32>")
 
+    def rounded(self, value: Value) -> Value:
+        """To bf16 by one instruction. It takes denormal numbers for 0, as that for pairs does."""
+        ir, lanes = self.ir, self.plan.lanes
+        name, kind = "x86.avx512bf16.cvtneps2bf16.512", f"vector<{lanes}xbf16>"
+        found = [ir.intrinsic(name, x, gives=kind) for x in parts(ir, value, lanes)]
+        return ir.convert("arith.bitcast", joined(ir, found), "i16")
+
     def block(
         self,
         node: fx.Node,

@@ -3,17 +3,22 @@
 It is computed one strip of rows at a time, which stays in L1 while all of `a` passes over it and
 the next strip is fetched. If `a` has many rows, it is transposed, and blocks are those of any
 product. With few, vectors run along K and their lanes are summed at the end.
+
+One test finds whether all of a strip's reads are in range. Then they have no checks of their own,
+and if `a` is a single block, the strip is not stored either.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 
 from torch import fx
 
+from lorawave.codegen.cpu.indexing import tile_operands
 from lorawave.codegen.cpu.memory import Memory
-from lorawave.codegen.cpu.nests import Evaluate, Point, count, shuffle
+from lorawave.codegen.cpu.nests import Evaluate, Point, count, parts, shuffle
 from lorawave.codegen.cpu.plan import STRIP_STEP
 from lorawave.codegen.cpu.products import Products
 from lorawave.codegen.cpu.scratch import Buffer, prefetch
@@ -23,6 +28,7 @@ from lorawave.dsl import graph as g
 from lorawave.dsl import ops
 
 _ROWS = 3  # Of `a` in a lengthwise block. Their sums fill three quarters of the registers.
+_DECODING_ROWS = 4  # Of a block that also computes the matrix. Its sums fill half of them.
 _L1_BYTES, _NEAR_BYTES = 32 << 10, 512
 
 
@@ -40,6 +46,7 @@ class Strips:
         self.depth = self.ir.value(products.depth(node, self.axis), "i64")
         self.length = self.ir.value(self.lengths[self.across], "i64")
         self.packing = 2 if self.matrix.target is pairs else 1
+        self.recipe = list(g.postorder(self.matrix, tile_operands))
         self.read = self._plain_read()
 
     def _plain_read(self) -> fx.Node | None:
@@ -59,45 +66,54 @@ class Strips:
         return node if plain else None
 
     def emit(self, buffers: dict[fx.Node, dict[str, Buffer]]) -> None:
-        """The emitter's `buffers` get each strip in turn. One block alone needs no copy of it."""
+        """The emitter's `buffers` get each strip in turn."""
         ir, extents, lanes = self.ir, self.plan.program.extents, self.plan.lanes
         lengthwise = self.plan.along[self.node] == self.across
-        height = min(self.products.registers // 4, lanes)
+        fused = not any(x in self.plan.layouts for x in self.recipe[:-1])
+        in_place = fused and extents[self.down] <= (_ROWS if self.read else _DECODING_ROWS)
+        decodes = in_place and not self.read
+        height = min(self.products.registers // (8 if decodes else 4), lanes)
         height = height if lengthwise else self.products.shape(self.down)[0]
         shape = {self.across: height, self.axis: extents[self.axis]}
         room = self.scratch.tile(shape, self.axis, ops.dtype(self.matrix), self.scratch.now)
 
         def copied(first: Value, rows: int) -> None:
-            self._fill(filled := room.starting(ir, self.across, first), first, rows)
+            filled = room.starting(ir, self.across, first)
+            fill = functools.partial(self._fill, filled, first, rows)
+            if fused and not in_place:
+                ir.branch(self._is_in_range(first, rows), lambda: fill(True), lambda: fill(False))
+            else:
+                fill(False)
             buffers[self.matrix] = {self.axis: filled}
             (self._lengthwise if lengthwise else self._crosswise)(first, rows)
 
         def strip(first: Value, _: object) -> None:
-            if extents[self.down] > _ROWS or (whole := self._is_in_range(first, height)) is None:
+            if not in_place:
                 return copied(first, height)
-            ir.branch(whole, lambda: self._lengthwise(first, height), lambda: copied(first, height))
+            direct = functools.partial(self._lengthwise, first, height, decodes)
+            ir.branch(self._is_in_range(first, height), direct, lambda: copied(first, height))
 
         if lengthwise:
             ir.loop(0, self.length, height, [], strip)
         else:
             self.products.each_band(self.across, height, copied)
 
-    def _is_in_range(self, first: Value, rows: int) -> Value | None:
-        """Whether a strip may be read in place. None, if the matrix is not a plain read."""
-        if self.read is None:
-            return None
-        ir, (along,) = self.ir, {*ops.axes(self.read)} - {self.across}
-        last = ir.op("arith.ori", ir.add(self.depth, -1), self.plan.lanes - 1)
-        last = ir.add(ir.mul(last, self.packing), self.packing - 1)
-        ends = (first, ir.constant(0, "i64")), (ir.add(first, rows - 1), last)
-        return self.memory.holds(self.read, [Point({self.across: n, along: k}) for n, k in ends])
+    def _is_in_range(self, first: Value, rows: int) -> Value:
+        """Whether the strip is whole, and its reads need no checks."""
+        ir, along = self.ir, g.args(self.matrix)[1] if self.packing > 1 else self.axis
+        last = ir.op("arith.ori", ir.add(ir.mul(self.depth, self.packing), -1), STRIP_STEP - 1)
+        ends = itertools.product((first, ir.add(first, rows - 1)), (ir.constant(0, "i64"), last))
+        corners = [Point({self.across: n, along: k}) for n, k in ends]
+        reads = (self.memory.holds(x, corners) for x in self.recipe if x.target is ops.read)
+        whole = ir.compare("sle", ir.add(first, rows), self.length)
+        return ir.every([whole, *reads]) or whole
 
-    def _fill(self, strip: Buffer, first: Value, rows: int) -> None:
+    def _fill(self, strip: Buffer, first: Value, rows: int, inside: bool) -> None:
         ir, width = self.ir, STRIP_STEP // self.packing
 
         def step(row: Value, at: Value, _: object) -> None:
             place = {self.across: row, self.axis: at}
-            point = Point(place, self.axis, width, looks_ahead=self.read is None)
+            point = Point(place, self.axis, width, looks_ahead=self.read is None, inside=inside)
             self.scratch.store(self.compute(self.matrix, point), strip, place)
 
         def line(row: Value, _: object) -> None:
@@ -142,39 +158,42 @@ class Strips:
 
         products.each_column(Point(), self.down, column)
 
-    def _lengthwise(self, first: Value, height: int) -> None:
+    def _lengthwise(self, first: Value, height: int, decodes: bool = False) -> None:
+        """Where it `decodes`, a step is long enough to share a run's scale."""
         ir, products, lanes = self.ir, self.products, self.plan.lanes
         (few, matrix, acc), extent = g.args(self.node), self.plan.program.extents[self.down]
         columns = [ir.add(first, n) for n in range(height)]
+        most, width = (extent, STRIP_STEP // self.packing) if decodes else (_ROWS, lanes)
 
-        def vector(x: fx.Node, axis: str, row: Value, at: Value) -> Value:
+        def vectors(x: fx.Node, axis: str, row: Value, at: Value) -> list[Value]:
             place = {axis: row, self.axis: at}
-            point = Point(place, self.axis, lanes, looks_ahead=False, inside=True)
-            return products.evaluate(x, point)
+            point = Point(place, self.axis, width, looks_ahead=decodes, inside=True)
+            return parts(ir, products.evaluate(x, point), lanes)
 
         def block(size: int, top: Value, _: object = None) -> None:
             rows = [ir.add(top, n) for n in range(size)]
-            fetch = self._fetcher(first, height, ir.div(top, _ROWS), -(-extent // _ROWS))
+            fetch = self._fetcher(first, height, ir.div(top, most), -(-extent // most))
 
             def step(at: Value, sums: list[Value]) -> list[Value]:
                 fetch(at)
-                xs = [vector(few, self.down, row, at) for row in rows]
+                xs = [vectors(few, self.down, row, at) for row in rows]
                 for n, column in enumerate(columns):
-                    y, old = vector(matrix, self.across, column, at), sums[n::height]
-                    sums[n::height] = [products.fma(self.node, x, y, z) for x, z in zip(xs, old)]
+                    for y, *part in zip(vectors(matrix, self.across, column, at), *xs):
+                        old = zip(part, sums[n::height])
+                        sums[n::height] = [products.fma(self.node, x, y, z) for x, z in old]
                 return sums
 
             zeros = [ir.constant(0, f"vector<{lanes}xf32>")] * (size * height)
-            sums = ir.loop(0, self.depth, lanes, zeros, step)
+            sums = ir.loop(0, self.depth, width, zeros, step)
             for n, row in enumerate(rows):
                 point = Point({self.down: row, self.across: first}, self.across, height)
                 total = _totals(ir, sums[n * height :][:height])
                 total = ir.op("arith.addf", products.evaluate(acc, point), total)
                 self.scratch.store(total, self.result, point.at)
 
-        rest = ir.rem(length := ir.value(self.lengths[self.down], "i64"), _ROWS)
-        ir.loop(0, full := ir.sub(length, rest), _ROWS, [], functools.partial(block, _ROWS))
-        for size in range(1, _ROWS):
+        rest = ir.rem(length := ir.value(self.lengths[self.down], "i64"), most)
+        ir.loop(0, full := ir.sub(length, rest), most, [], functools.partial(block, most))
+        for size in range(1, most):
             with ir.when(ir.compare("eq", rest, size)):
                 block(size, full)
 

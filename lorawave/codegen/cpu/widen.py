@@ -31,6 +31,11 @@ def _pairs_type(x: fx.Node, axis: str, halved: str) -> TileType:
 pairs = ops.Op("pairs", _pairs_type, lambda *_: NotImplemented)
 
 
+def is_only_paired(cast: fx.Node) -> bool:
+    """Whether it rounds an f32 for products of pairs alone."""
+    return ops.dtype(g.args(cast)[0]) == f32 and all(x.target is pairs for x in cast.users)
+
+
 def widen_operands(program: g.Program, target: CpuTarget) -> g.Program:
     return hoist(_Widen(program, target).run())
 

@@ -321,8 +321,8 @@ class Ir:
             else self.pure(f"llvm.bitcast {value} : {value.type} to {kind}", kind)
         )
 
-    def intrinsic(self, name: str, *operands: Value) -> Value:
-        """An LLVM intrinsic whose result has the type of its first operand."""
+    def intrinsic(self, name: str, *operands: Value, gives: str = "") -> Value:
+        """An LLVM intrinsic. By default its result has the type of its first operand."""
         names, kinds = ", ".join(x.name for x in operands), ", ".join(x.type for x in operands)
-        text = f'llvm.call_intrinsic "llvm.{name}"({names}) : ({kinds}) -> {operands[0].type}'
-        return self.pure(text, operands[0].type)
+        kind = gives or operands[0].type
+        return self.pure(f'llvm.call_intrinsic "llvm.{name}"({names}) : ({kinds}) -> {kind}', kind)
