@@ -20,9 +20,10 @@ THIN_CUT, WIDE_CUT = 1024, 3072
 SHORT_ROW = 2048  # One token's pass over a shorter row of a weight takes as long.
 NORM_SLABS = 8  # The most that DoRA's norm has. Each of its workgroups adds them again.
 
-# A CPU's tiles of tokens, outputs and features. The first only streams the weight.
-STRIP_TILES = (3, 96, 16384), (48, 384, 512), (128, 768, 512)
-PACKED_STRIP_TILES = (4, 96, 16384), (48, 384, 1024), STRIP_TILES[-1]
+# A CPU streams a weight, or a packed one, in tiles of so many tokens, and for up to so many.
+STREAMED_TOKENS, STREAMED_STEP = {False: (3, 6), True: (4, 4)}, 16384
+SHORT_TILE, SHORT_BYTES = (48, 384), 2048  # Tokens and outputs, and a step's part of a row.
+TALL_TILE = 128, 768, 512  # Tokens, outputs and features.
 NARROWEST_STRIPS, THREAD_WORKGROUPS = 96, 6
 NARROW_ROW = 256  # The back end takes strips only of longer ones.
 
@@ -96,11 +97,16 @@ def one_by_one(tokens: int, features: int, outputs: int, packed: bool, processor
 
 
 def strip_tiles(
-    tokens: int, features: int, outputs: int, packed: bool, threads: int
+    tokens: int, features: int, outputs: int, itemsize: int, packed: bool, threads: int
 ) -> tuple[int, int, int]:
     """A CPU's tiles along those three. Each workgroup copies its tokens, so wide ones do less."""
-    choices = PACKED_STRIP_TILES if packed else STRIP_TILES
-    rows, columns, step = next((x for x in choices if tokens <= x[0]), choices[-1])
+    rows, most = STREAMED_TOKENS[packed]
+    if tokens <= most:
+        columns, step = NARROWEST_STRIPS, STREAMED_STEP
+    elif tokens <= SHORT_TILE[0]:
+        (rows, columns), step = SHORT_TILE, SHORT_BYTES // itemsize
+    else:
+        rows, columns, step = TALL_TILE
     wanted = THREAD_WORKGROUPS * (threads - 1)
     while columns > NARROWEST_STRIPS and -(-tokens // rows) * -(-outputs // columns) < wanted:
         columns //= 2

@@ -125,11 +125,11 @@ def test_a_cpu_takes_long_rows_in_strips(tokens):
 
 def test_strips_leave_work_for_every_thread():
     for threads, columns in [(1, 768), (2, 384), (16, 96)]:
-        assert tuning.strip_tiles(128, 576, 2048, False, threads) == (128, columns, 576)
+        assert tuning.strip_tiles(128, 576, 2048, 4, False, threads) == (128, columns, 576)
 
 
 @pytest.mark.parametrize(
-    ("tokens", "dtype"), [(1, F32), (20, F32), full(150, F32), full(150, BF16)]
+    ("tokens", "dtype"), [(5, F32), (20, F32), full(1, BF16), full(150, F32), full(150, BF16)]
 )
 def test_long_rows(place, tokens, dtype):
     inputs = layer(tokens, 1100, 130, 8, dtype) | {"bias": torch.randn(130)}

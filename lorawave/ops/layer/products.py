@@ -154,7 +154,7 @@ def up(
     is_packed, processors = codes is not None, _processors(x)
     if not others and _in_strips(x, weight if codes is None else codes.codes):
         tiles = tuning.strip_tiles(
-            len(x), x.shape[1], y.shape[1], is_packed, torch.get_num_threads()
+            len(x), x.shape[1], y.shape[1], x.itemsize, is_packed, torch.get_num_threads()
         )
         return _strip_up(tiles)(x, weight, codes, y, then, *adapters)
     if along_rows and len(adapters) < 2 and not others and one_by_one(x, y.shape[1], is_packed):
