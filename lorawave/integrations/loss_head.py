@@ -24,7 +24,12 @@ _MOST_FRAMES = 16  # Between a model's `forward` and its head's, with wrappers a
 class FusedHead(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         logits = lazy_logits(self, input, *linear_parameters(self))
-        return super().forward(input) if logits is None else logits
+        return super().forward(_as_rows(input)) if logits is None else logits
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    """Given a slice, such as a prompt's last token, torch would take a slow batched product."""
+    return x.reshape(-1).view(x.shape) if type(x) is Tensor and not x.is_nested else x
 
 
 def lazy_logits(

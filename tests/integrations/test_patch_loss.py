@@ -145,6 +145,16 @@ def test_the_losses_keywords(device, reads):
     assert (calls(report), reads) == (2, [])
 
 
+@pytest.mark.parametrize("prompts", [1, 2])
+def test_a_frozen_head_takes_the_last_tokens_in_a_plain_product(prompts):
+    plain, patched, _ = pair(base_model("llama", **SMALL).requires_grad_(False))
+    x = torch.randn(prompts, 5, plain.config.hidden_size)[:, -1:]
+    with torch.profiler.profile() as profile:
+        logits = patched.lm_head(x)
+    assert {x.name for x in profile.events() if x.name.endswith("mm")} == {"aten::mm"}
+    torch.testing.assert_close(logits, plain.lm_head(x))
+
+
 @pytest.mark.parametrize("kind", ["llama", full("t5")])
 @pytest.mark.parametrize("autocast", [True, full(False)])
 def test_16_bits(device, reads, kind, autocast):
