@@ -1,5 +1,6 @@
 """What a user waits for besides the kernels: launching them, and compiling them."""
 
+import contextlib
 import multiprocessing
 import os
 import tempfile
@@ -48,7 +49,8 @@ def _compile_seconds(work: str, target: str) -> dict[str, float]:
 
     jit.interceptor.set(compile_only)
     empty = partial(torch.empty, dtype=torch.float32 if target == "cpu" else torch.bfloat16)
-    with tempfile.TemporaryDirectory() as os.environ["LORAWAVE_CACHE_DIR"]:
+    route = contextlib.nullcontext() if target == "cpu" else lw.emulate(target)
+    with route, tempfile.TemporaryDirectory() as os.environ["LORAWAVE_CACHE_DIR"]:
         if work == "attention":
             q = empty(1, 8, 2048, 64) if target == "cpu" else empty(4, 16, 4096, 128)
             ops.attention(q, q, q, ops.T5Bias(torch.empty(32, q.shape[1])), causal=True)

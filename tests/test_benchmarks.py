@@ -14,7 +14,7 @@ pytestmark = pytest.mark.full
 
 def test_dry_run():
     pytest.importorskip("peft")
-    words = "attention", "held", "lora-", "random 0", "random LoRA 0"
+    words = "attention", "held", "lora-", "cold", "random 0", "random LoRA 0"
     command = [sys.executable, FOLDER / "run.py", "--dry-run", "--seed", "0", *words]
     out = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert "Geometric mean of 10 of 10 shapes" in out and "Left out" not in out
