@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lorawave import jit
-from lorawave.codegen.targets import GPUS, NEURON
+from lorawave.codegen.targets import GPUS, NEURON, host
 from lorawave.codegen.tiling import round_up
 from lorawave.compiled import emulation
 from lorawave.kernels import few, formats, together, tuning
@@ -53,6 +53,11 @@ def _in_strips(x: Any, matrix: Any) -> bool:
     rows = all(isinstance(y, Tensor) and y.stride(1) == 1 for y in (x, matrix))
     here = rows and _processors(x) == 0 and private.holds_its_values(x)
     return here and x.shape[1] > tuning.NARROW_ROW
+
+
+def _strip_tiles(x: Tensor, outputs: int, is_packed: bool) -> tuple[int, int, int]:
+    size = 2 if x.dtype == torch.bfloat16 and host().multiplies_pairs else 4  # As it is multiplied.
+    return tuning.strip_tiles(len(x), x.shape[1], outputs, size, is_packed, torch.get_num_threads())
 
 
 @functools.cache
@@ -153,10 +158,9 @@ def up(
     along_rows = weight is None or (isinstance(weight, Tensor) and weight.stride(1) == 1)
     is_packed, processors = codes is not None, _processors(x)
     if not others and _in_strips(x, weight if codes is None else codes.codes):
-        tiles = tuning.strip_tiles(
-            len(x), x.shape[1], y.shape[1], x.itemsize, is_packed, torch.get_num_threads()
+        return _strip_up(_strip_tiles(x, y.shape[1], is_packed))(
+            x, weight, codes, y, then, *adapters
         )
-        return _strip_up(tiles)(x, weight, codes, y, then, *adapters)
     if along_rows and len(adapters) < 2 and not others and one_by_one(x, y.shape[1], is_packed):
         return few.token_up(x, weight, codes, y, then, *adapters)
     rest = [*(each._replace(b=_rounded(each.b, x)) for each in adapters), None, None, None]
