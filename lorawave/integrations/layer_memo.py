@@ -57,10 +57,10 @@ class _Memo:
     served = False
 
     def __init__(self, layer: nn.Module, reading: Reading) -> None:
+        # Packed tensors are followed by `is_set_to`, which other devices may lack.
         packed = set(map(id, reading.packed))
-        tensors = [
-            x for x in leaves(reading.parts) if isinstance(x, Tensor) and id(x) not in packed
-        ]
+        found = (x for x in leaves(reading.parts) if isinstance(x, Tensor))
+        tensors = [x for x in found if not (id(x) in packed and (x.is_cpu or x.is_cuda))]
         if any(type(x) is not nn.Parameter for x in tensors):
             return
         _, *inner = modules = list(layer.modules())
