@@ -198,9 +198,8 @@ def test_adapters_that_are_added_after_the_patch(kind, calls):
     models[1].merge_and_unload()
     assert len(report.fused) == modules
 
-    peft.get_peft_model(
-        patched, peft.IA3Config(target_modules=["k_proj", "k"], feedforward_modules=[])
-    )
+    keys = ["k_proj", "query_key_value"]
+    peft.get_peft_model(patched, peft.IA3Config(target_modules=keys, feedforward_modules=[]))
     assert {"ia3" in reason for reason in report.unfused.values()} == {True}
     lw.unpatch(patched)
     assert "lorawave" not in str([(type(m), *vars(m)) for m in patched.modules()])
