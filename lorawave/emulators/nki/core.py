@@ -13,6 +13,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
@@ -105,7 +106,14 @@ class Step(NamedTuple):
 
     action: Callable[[], Iterator[Any] | None]
     name: str
-    line: tuple[str, int] | None
+    origin: tuple[CodeType, int] | None  # With an offset, as a line takes a search of the code.
+
+    @property
+    def line(self) -> tuple[str, int] | None:
+        if self.origin is None:
+            return None
+        code, offset = self.origin
+        return code.co_filename, next(n or 0 for _, stop, n in code.co_lines() if offset < stop)
 
 
 @dataclass(eq=False)
@@ -137,8 +145,7 @@ class Core:
         frame: Any = sys._getframe(1)
         while frame is not None and frame.f_code.co_filename not in self.files:
             frame = frame.f_back
-        line = frame and (frame.f_code.co_filename, frame.f_lineno)
-        self.block.steps.append(Step(action, name, line))
+        self.block.steps.append(Step(action, name, frame and (frame.f_code, frame.f_lasti)))
         self.counts.program_size += bool(name)
 
     @contextmanager
