@@ -88,6 +88,11 @@ def test_float8_weights(place, options, tokens):
     assert_packed_matches(place, lambda x: float8(x, **options), layer(tokens, 72, 50, 4, BF16))
 
 
+@pytest.mark.parametrize("tokens", [4, full(20)])
+def test_float8_weights_with_long_rows(place, tokens):
+    assert_packed_matches(place, float8, layer(tokens, 384, 50, 4, BF16))
+
+
 @on_gpus
 @pytest.mark.parametrize("pack", [lambda x: four_bit(x, compress_statistics=True), float8])
 @pytest.mark.parametrize("tokens", [1, 20, 70])

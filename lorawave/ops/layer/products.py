@@ -158,9 +158,8 @@ def up(
     along_rows = weight is None or (isinstance(weight, Tensor) and weight.stride(1) == 1)
     is_packed, processors = codes is not None, _processors(x)
     if not others and _in_strips(x, weight if codes is None else codes.codes):
-        return _strip_up(_strip_tiles(x, y.shape[1], is_packed))(
-            x, weight, codes, y, then, *adapters
-        )
+        tiles = _strip_tiles(x, y.shape[1], is_packed)
+        return _strip_up(tiles)(x, weight, codes, y, then, *adapters)
     if along_rows and len(adapters) < 2 and not others and one_by_one(x, y.shape[1], is_packed):
         return few.token_up(x, weight, codes, y, then, *adapters)
     rest = [*(each._replace(b=_rounded(each.b, x)) for each in adapters), None, None, None]
