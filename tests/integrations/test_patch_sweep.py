@@ -4,13 +4,16 @@
 """
 
 import pytest
+import torch
 
 pytest.importorskip("peft")
 
+from operator_cases import full
 from sweep.compare import Unbuildable, compare
 from sweep.tiny import KINDS
 
 from lorawave import ops
+from lorawave.ops import layer
 
 # With the comparison or the input that each is here for.
 SAMPLE = {
@@ -38,17 +41,16 @@ def test_architecture(kind):
 
 
 @pytest.mark.parametrize(
-    ("forgotten", "case"),
+    ("owner", "name", "forgotten", "case"),
     [
-        ("window", "unpadded"),
-        pytest.param("key_mask", "padded", marks=pytest.mark.full),
-        pytest.param("query_offset", "generation", marks=pytest.mark.full),
+        (ops, "attention", dict(window=None), "unpadded"),
+        full(ops, "attention", dict(key_mask=None), "padded"),
+        full(ops, "attention", dict(query_offset=0), "static cache"),
+        full(layer, "decoding_half", dict(query_offset=torch.tensor(0)), "generation"),
     ],
 )
-def test_the_sweep_can_fail(forgotten, case, monkeypatch):
-    def forgetful(*args, attention=ops.attention, **options):
-        return attention(*args, **options | {forgotten: 0 if forgotten == "query_offset" else None})
-
-    monkeypatch.setattr(ops, "attention", forgetful)
+def test_the_sweep_can_fail(owner, name, forgotten, case, monkeypatch):
+    right = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **options: right(*args, **options | forgotten))
     with pytest.raises(AssertionError, match=f"^{case}"):
         compare("llama")
