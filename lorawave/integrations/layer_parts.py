@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from lorawave.integrations.families import ACTIVATIONS, Family, Half
 from lorawave.integrations.report import SITE, Site
-from lorawave.integrations.weights import packed_linear, plain_linear, weight_obstacle
+from lorawave.integrations.weights import kind_of, packed_linear, plain_linear, weight_obstacle
 from lorawave.ops.layer import Dropout, Heads, Hidden, Linear, Norm, Output
 
 _NO_DROPOUT, _NO_LINEAR, _NO_NORM = Dropout(), Linear(), Norm()
@@ -125,8 +125,7 @@ class Reading:
         elif (operands := getattr(type(module), "lorawave_operands", None)) is not None:
             found = operands(module, self.at_rest, self.dtype)
         elif (found := packed_linear(module, self.at_rest, self.dtype)) is None:
-            kind = f"{type(module).__module__}.{type(module).__name__}"
-            found = f"{kind} is neither nn.Linear nor a patched LoRA layer"
+            found = f"{kind_of(module)} is neither nn.Linear nor a patched LoRA layer"
         if isinstance(found, str):
             raise Unfusable(found)
         if found.packing is not None:

@@ -27,6 +27,7 @@ from lorawave.integrations.subclasses import OWN_CLASS
 from lorawave.integrations.transformers_models import is_supported
 from lorawave.integrations.weights import (
     arriving,
+    kind_of,
     linear_parameters,
     packed_linear,
     plain_linear,
@@ -129,7 +130,7 @@ def candidates(model: nn.Module) -> Iterator[Candidate]:
 def candidate(name: str, layer: Any) -> Candidate | None:
     if not isinstance(layer, nn.Module) or not isinstance(layer, BaseTunerLayer):
         return None
-    kind = f"{type(layer).__module__}.{type(layer).__name__}"
+    kind = kind_of(layer)
     if getattr(layer, OWN_CLASS, type(layer)) is _ON_PARAMETER and is_supported():
         from lorawave.integrations import peft_experts
 

@@ -56,17 +56,22 @@ def arriving(x: Any) -> torch.dtype | None:
     return x.dtype
 
 
-def _kind(module: Any) -> str:
+def kind_of(module: Any) -> str:
     return f"{type(module).__module__}.{type(module).__name__}"
+
+
+def _quant_state(module: Any, weight: Any) -> Any:
+    """FSDP drops the weight's own state."""
+    return getattr(weight, "quant_state", None) or module.quant_state
 
 
 def packed_sources(module: Any) -> list[Any]:
     """The tensors and records that `packed_linear` looks into, beside the module."""
-    if (kind := _kind(module)) == _FLOAT8:
+    if (kind := kind_of(module)) == _FLOAT8:
         return [x for x in module._parameters.values() if x is not None]
     if kind not in _FOUR_BIT:
         return []
-    state = getattr(module.weight, "quant_state", None) or module.quant_state
+    state = _quant_state(module, module.weight)
     return [module.weight, state, *([state.state2] if state.nested else [])]
 
 
@@ -75,12 +80,12 @@ def packed_linear(module: Any, at_rest: bool, dtype: torch.dtype | None) -> Line
 
     A product of 16-bit inputs sums in float32 anyway, so only others follow `compute_dtype`.
     """
-    kind, state = _kind(module), None
+    kind, state = kind_of(module), None
     if kind != _FLOAT8 and kind not in _FOUR_BIT:
         return None
     weight, bias = linear_parameters(module)
-    if kind != _FLOAT8:  # FSDP drops the weight's own state.
-        if (state := getattr(weight, "quant_state", None) or module.quant_state) is None:
+    if kind != _FLOAT8:
+        if (state := _quant_state(module, weight)) is None:
             return "its 4-bit weight is not quantised yet"
         if getattr(state, "packing_format_for_cpu", False):
             return "bitsandbytes has repacked its weight for inference on the CPU"
