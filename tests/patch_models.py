@@ -112,6 +112,12 @@ def pair(model, strict=True):
     return model, patched, lw.patch(patched, strict=strict)
 
 
+@torch.no_grad()
+def feed(model, cache, *tokens):
+    calls = (model(torch.tensor([[x]]), past_key_values=cache) for x in tokens)
+    return [found.logits for found in calls]
+
+
 def refuse(monkeypatch, owner, name, message):
     """Gives the list of the calls that were refused. An operator draws its seed first."""
     calls = []

@@ -186,29 +186,34 @@ def test_long_products_take_their_matrix_in_strips(registers, rows, dtype):
         assert torch.equal(c, a.float() @ b.float().T)
 
 
-@pytest.mark.parametrize("rows, run", [(3, 64), (64, 32), (10, 4)])
-def test_strips_of_scaled_lookups(registers, rows, run):
-    """Where a run fills a vector, its scale multiplies the table. That has only 13 entries."""
-    tiles = {M: rows, N: 12}
+def decoder(tiles, step, scales_type, place):
+    """A product with 4-bit codes, each times the scale at `place(row, column, byte)`."""
 
-    @lw.kernel([*(lw.WorkgroupConstraint(*x) for x in tiles.items()), lw.TilingConstraint(K, 384)])
+    @lw.kernel([*(lw.WorkgroupConstraint(*x) for x in tiles.items()), lw.TilingConstraint(K, step)])
     def decoded(
         x: lw.Memory[M, K],
         codes: lw.Memory[N, L],
-        scales: lw.Memory[N, B],
+        scales: scales_type,
         table: lw.Memory[R],
         y: lw.Memory[M, N],
     ):
         @lw.iterate(K, init_args=[lw.Register[M, N](0)])
         def total(acc):
-            k = lw.self_index(K)
+            n, k = lw.self_index(N), lw.self_index(K)
             byte = lw.cast(lw.read(codes, {L: k // 2}), lw.i32)
             level = lw.read(table, {R: byte >> (k & 1) * 4 & 15})
-            weight = level * lw.read(scales, {B: k // run})
+            weight = level * lw.read(scales, {B: place(n, k, byte)})
             return lw.mma(lw.read(x), lw.cast(weight, x.dtype), acc)
 
         lw.write(total, y)
 
+    return decoded
+
+
+@pytest.mark.parametrize("rows, run", [(3, 64), (64, 32), (10, 4)])
+def test_strips_of_scaled_lookups(registers, rows, run):
+    """Where a run fills a vector, its scale multiplies the table. That has only 13 entries."""
+    decoded = decoder({M: rows, N: 12}, 384, lw.Memory[N, B], lambda n, k, code: k // run)
     codes = torch.randint(0, 256, (29, 400), dtype=torch.uint8)
     x, scales = small(rows + 2, 800, dtype=torch.bfloat16), small(29, 800 // run)
     agrees(decoded, x, codes, scales, small(13), poisoned(rows + 2, 29), tolerance=0)
@@ -227,26 +232,7 @@ PLACES = {
 @pytest.mark.parametrize("place", PLACES)
 def test_a_strip_reads_zeros_wherever_it_leaves_a_memory(registers, rows, place):
     """Each memory in turn is too short, and is followed by values that would show."""
-    tiles = {M: rows, N: 16}
-
-    @lw.kernel([*(lw.WorkgroupConstraint(*x) for x in tiles.items()), lw.TilingConstraint(K, 320)])
-    def decoded(
-        x: lw.Memory[M, K],
-        codes: lw.Memory[N, L],
-        scales: lw.Memory[B],
-        table: lw.Memory[R],
-        y: lw.Memory[M, N],
-    ):
-        @lw.iterate(K, init_args=[lw.Register[M, N](0)])
-        def total(acc):
-            n, k = lw.self_index(N), lw.self_index(K)
-            byte = lw.cast(lw.read(codes, {L: k // 2}), lw.i32)
-            level = lw.read(table, {R: byte >> (k & 1) * 4 & 15})
-            weight = level * lw.read(scales, {B: PLACES[place](n, k, byte)})
-            return lw.mma(lw.read(x), lw.cast(weight, x.dtype), acc)
-
-        lw.write(total, y)
-
+    decoded = decoder({M: rows, N: 16}, 320, lw.Memory[B], PLACES[place])
     x = small(rows, 320, dtype=torch.bfloat16)
     codes = torch.randint(0, 256, (16, 160), dtype=torch.uint8)
     scales, table = torch.randint(1, 4, (2, 100)).float()

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from patch_models import base_model, pair, transformers, with_lora
+from patch_models import base_model, feed, pair, transformers, with_lora
 from torch import nn
 
 import lorawave as lw
@@ -18,11 +18,6 @@ from lorawave.integrations import layer_memo, transformers_layers
 def models():
     with lw.emulate("interpreter"), torch.no_grad():
         yield pair(with_lora(base_model("llama", num_hidden_layers=1)).eval(), strict=False)[:2]
-
-
-def feed(model, cache, *tokens):
-    calls = (model(torch.tensor([[x]]), past_key_values=cache) for x in tokens)
-    return [found.logits for found in calls]
 
 
 def assert_alike(scenario, models):

@@ -13,6 +13,7 @@ from patch_models import (
     assert_same_step,
     base_model,
     batch,
+    feed,
     pair,
     peft,
     step,
@@ -240,11 +241,6 @@ def test_a_weight_that_is_not_ready_is_reported():
     assert "repacked" in str(lw.patch(model))
 
 
-def decode(model, cache, *tokens):
-    with torch.no_grad():
-        return [model(torch.tensor([[x]]), past_key_values=cache).logits for x in tokens]
-
-
 def with_other_state(weight):
     weight.quant_state = copy.deepcopy(weight.quant_state)
     weight.quant_state.offset.mul_(3)
@@ -263,9 +259,9 @@ def test_a_four_bit_weight_changes_between_two_tokens(load, interpreted, change)
     """In `eval` mode, bitsandbytes would repack the twin's weights on some CPUs."""
 
     def scenario(model):
-        decode(model, cache := transformers.DynamicCache(), 2, 3)
+        feed(model, cache := transformers.DynamicCache(), 2, 3)
         PACKED_CHANGES[change](model.get_decoder().layers[0].mlp.up_proj.base_layer.weight)
-        return decode(model, cache, 4)
+        return feed(model, cache, 4)
 
     expected, found = map(scenario, pair(load("nf4"))[:2])
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
@@ -273,13 +269,13 @@ def test_a_four_bit_weight_changes_between_two_tokens(load, interpreted, change)
 
 def test_a_four_bit_layer_is_read_again_only_for_another_dtype(load, interpreted, monkeypatch):
     lw.patch(model := load("nf4"), strict=True)
-    decode(model, cache := transformers.DynamicCache(), 2, 3)
+    feed(model, cache := transformers.DynamicCache(), 2, 3)
     dtypes, read = [], transformers_layers._read
     monkeypatch.setattr(transformers_layers, "_read", lambda *x: dtypes.append(x[2]) or read(*x))
-    decode(model, cache, 4)
+    feed(model, cache, 4)
     assert not dtypes
     with torch.autocast("cpu", BF16):
-        decode(model, cache, 5)
+        feed(model, cache, 5)
     assert set(dtypes) == {BF16}
 
 
@@ -302,10 +298,10 @@ def test_float8_layers_of_transformers(interpreted):
     assert_whole(report)
 
     def scenario(model, name):
-        decode(model, cache := transformers.DynamicCache(), 2, 3)
+        feed(model, cache := transformers.DynamicCache(), 2, 3)
         changed = getattr(model.get_decoder().layers[0].mlp.down_proj, name)
         changed.data = 2 * changed.data
-        return decode(model, cache, 4)
+        return feed(model, cache, 4)
 
     found, expected = scenario(patched, "weight_scale_inv"), scenario(plain, "weight")
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)

@@ -134,7 +134,8 @@ def test_strips_leave_work_for_every_thread():
 
 
 @pytest.mark.parametrize(
-    ("tokens", "dtype"), [(5, F32), (20, F32), full(1, BF16), full(150, F32), full(150, BF16)]
+    ("tokens", "dtype"),
+    [(1, F32), (5, F32), (20, F32), full(1, BF16), full(150, F32), full(150, BF16)],
 )
 def test_long_rows(place, tokens, dtype):
     inputs = layer(tokens, 1100, 130, 8, dtype) | {"bias": torch.randn(130)}
