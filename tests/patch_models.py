@@ -114,7 +114,7 @@ def pair(model, strict=True):
 
 @torch.no_grad()
 def feed(model, cache, *tokens):
-    calls = (model(torch.tensor([[x]]), past_key_values=cache) for x in tokens)
+    calls = (model(torch.tensor([[x]]).to(model.device), past_key_values=cache) for x in tokens)
     return [found.logits for found in calls]
 
 

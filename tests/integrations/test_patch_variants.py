@@ -267,6 +267,15 @@ def test_a_four_bit_weight_changes_between_two_tokens(load, interpreted, change)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
+@full
+@pytest.mark.parametrize("variant", ["nf4", "fp4", "nf4-dora"])
+def test_four_bit_weights_give_each_token_the_logits_of_peft(load, place, variant):
+    plain, patched, report = pair(load(variant, device=place.device))
+    expected, found = (feed(x, transformers.DynamicCache(), *range(2, 9)) for x in (plain, patched))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert_whole(report)
+
+
 def test_a_four_bit_layer_is_read_again_only_for_another_dtype(load, interpreted, monkeypatch):
     lw.patch(model := load("nf4"), strict=True)
     feed(model, cache := transformers.DynamicCache(), 2, 3)
