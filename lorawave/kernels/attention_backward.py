@@ -32,6 +32,7 @@ from lorawave.kernels.scores import (
     scalar_index,
     shared_head,
 )
+from lorawave.kernels.starts import Z, in_pieces
 from lorawave.kernels.tuning import SLAB_QUERIES, shipped
 
 S = lw.symbols("S")  # slabs of partial sums
@@ -55,7 +56,7 @@ def _read(rows: Any, group: dict[Any, Value], with_delta: bool = True) -> Rows:
     ordinary = rows.ordinary and lw.read(rows.ordinary, group) != 0
     delta = lw.read(rows.delta, _line()) if with_delta else None
     shift, rest = (lw.read(x, _line()) for x in (rows.shift, rows.rest))
-    return Rows._make([shift, rest, delta, ordinary, *rows[-2:]])
+    return Rows._make([shift, rest, delta, ordinary, rows.zero_lone])
 
 
 def _line() -> dict[Any, Value]:
@@ -72,19 +73,21 @@ class Groups(NamedTuple):
 
 def _find_ordinary(groups: Any, group: Value, stop: Any = W) -> None:
     """If every row has a lone key, the rounding in `delta` would be all of the scores' gradient."""
+    lone, usual, large = range(3)
 
-    @lw.iterate(W, init_args=[lw.Register[B](0)] * 2, stop=stop)
-    def found(largest: Value, spread: Value) -> tuple[Value, Value]:
+    @lw.iterate(W, init_args=[lw.Register[B](lone)], stop=stop)
+    def found(highest: Value) -> Value:
         shift, rest = (lw.read(x, {G: group}) for x in groups[:2])
-        shared = lw.cast(rest != LONE, lw.f32)
-        return lw.maximum(largest, lw.max(abs(shift), W)), lw.maximum(spread, lw.max(shared, W))
+        kind = lw.select(abs(shift) < LARGE_EXPONENT, lw.cast(rest != LONE, lw.f32), large)
+        return lw.maximum(highest, lw.max(kind, W))
 
-    lw.write((found[0] < LARGE_EXPONENT) & (found[1] > 0), groups.ordinary, {G: group})
+    lw.write(found == usual, groups.ordinary, {G: group})
 
 
 _BY_HEAD = lw.WorkgroupConstraint(H, 1), lw.WorkgroupConstraint(B, 1)
 
 
+@shipped
 @lw.kernel([lw.WorkgroupConstraint(G, 1), _BY_HEAD[1], lw.TilingConstraint(W, 4096)])
 def find_ordinary(groups: Groups) -> None:
     _find_ordinary(groups, scalar_index(G))
@@ -99,13 +102,18 @@ def find_delta(
     out: lw.Memory[B, H, M, E],
     dout: lw.Memory[B, H, M, E],
     dlse: lw.Memory[B, H, M] | None,
-    deltas: lw.Memory[B, H, M],
+    rows: Rows,
+    pieces: lw.Memory[B, H, M, Z],
     zeros: lw.Memory[B, H, M, D],
     groups: Groups,
+    scale: float,
 ) -> None:
     """The first workgroups also do what `find_ordinary` does, while the others keep memory busy."""
-    lw.write(_delta(lw.read(out), lw.read(dout), lw.read(dlse) if dlse else 0), deltas)
+    shift = lw.read(rows.shift, _line())
+    delta = _delta(lw.read(out), lw.read(dout), lw.read(dlse) if dlse else 0)
     lw.write(lw.Register[B, H, M, D](0), zeros)
+    lw.write(delta, rows.delta, _line())
+    lw.write(in_pieces(shift, delta, scale), pieces)
     chosen = (lw.min(lw.self_index(M), M) == 0) & (scalar_index(H) < G)
     _find_ordinary(groups, lw.select(chosen, scalar_index(H), -1), lw.select(chosen, W, 0))
 
@@ -166,6 +174,7 @@ def attention_dq(
     dout: lw.Memory[B, H, M, E],
     dlse: lw.Memory[B, H, M] | None,
     rows: Rows,
+    pieces: lw.Memory[B, H, M, Z] | None,
     dq: lw.Memory[B, H, M, D] | None,
     dtable: lw.Memory[S, H, R, lw.f32] | None,
     dquery_table: lw.Memory[B, H, M, R, lw.f32] | None,
@@ -186,6 +195,8 @@ def attention_dq(
     result, query, grad = lw.read(out), lw.read(q), lw.read(dout)
     row = row._replace(delta=_delta(result, grad, for_lse))
     lw.write(row.delta, rows.delta, _line())
+    if pieces:
+        lw.write(in_pieces(row.shift, row.delta, scores.scale), pieces)
     if not (dq or dtable or dquery_table or dslopes or dcaptured):
         return
 
@@ -270,6 +281,7 @@ def attention_dkv(
     v: lw.Memory[B, G, N, E],
     dout: lw.Memory[B, H, M, E],
     rows: Rows,
+    pieces: lw.Memory[B, H, M, Z] | None,
     dk: lw.Memory[B, P, N, D] | None,
     dv: lw.Memory[B, P, N, E] | None,
     dq: lw.Memory[B, H, M, D, lw.f32] | None,
@@ -290,17 +302,16 @@ def attention_dkv(
     start |= {"dv": lw.Register[B, N, E](0)} if dv else {}
 
     def step(sums: Sums) -> Sums:
-        query, grad = lw.read(q), lw.read(dout)
-        _, kept, dscore, *_ = scores.backward(query, key, value, grad, _read(rows, group))
-        if dv:
-            sums["dv"] = lw.mma(lw.cast(kept, dout.dtype), grad, sums["dv"])
-        if dq and real is not None:
-            dscore = lw.select(seen, dscore, 0)
-        rounded = lw.cast(dscore, q.dtype)
-        if dk:
-            sums["dk"] = lw.mma(rounded, query, sums["dk"])
+        starts, query, grad = pieces and lw.read(pieces), lw.read(q), lw.read(dout)
+        _, kept, dscore, *_ = scores.backward(query, key, value, grad, _read(rows, group), starts)
+        kept = lw.cast(kept, dout.dtype)
         if dq:
-            lw.atomic_add(lw.mma(rounded, key, lw.Register[B, H, M, D](0)), dq)
+            dscore = lw.cast(dscore if real is None else lw.select(seen, dscore, 0), q.dtype)
+            lw.atomic_add(lw.mma(dscore, key, lw.Register[B, H, M, D](0)), dq)
+        if dv:
+            sums["dv"] = lw.mma(kept, grad, sums["dv"])
+        if dk:
+            sums["dk"] = lw.mma(lw.cast(dscore, q.dtype), query, sums["dk"])
         return sums
 
     where = scores.window

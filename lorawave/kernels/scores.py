@@ -15,6 +15,7 @@ from lorawave.dsl.derivative import derivative
 from lorawave.dsl.formula import replay
 from lorawave.dsl.tracing import current
 from lorawave.dsl.values import Value
+from lorawave.kernels import starts
 from lorawave.kernels.dropout import MOST_DROPPED, keeps
 
 B, H, G = lw.symbols("B H G")  # batch, query heads, key and value heads
@@ -28,7 +29,7 @@ F, W = lw.symbols("F W")  # the fields of a `Span`, and the rows that have one
 LONE = 2.0**-100  # In 16 bits, the `rest` of a row in which at most one key has any weight.
 SLACK = 2.0**-13  # In 16 bits, such a key's weight may be this far from 1.
 _BITS = math.log2(math.e)
-_HUGE, _TINY = 1e38, 2.0**-80
+_HUGE = 1e38
 _FAR = 1 << 62  # No window or table reaches so far, and no sum of two such distances wraps.
 
 
@@ -89,7 +90,6 @@ class Rows(NamedTuple):
     delta: lw.Memory[X, M, lw.f32]  # The sum of weight * dweight, less the lse's gradient.
     ordinary: lw.Memory[B, G, lw.i32] | None  # Whether a group may do without `rest` and this:
     zero_lone: bool  # Whether a key with all of a row's weight gets 0, not the rounding in `delta`.
-    in_products: bool = False  # Whether products start from `shift` and `delta`, where they can.
 
 
 class Span(NamedTuple):
@@ -119,8 +119,7 @@ def _every(conditions: list[Value]) -> Value | None:
 
 
 def _product(rows: Value, columns: Value, start: Value | None = None) -> Value:
-    acc = lw.Register[B, H, M, N](0) if start is None else lw.broadcast(start, B, H, M, N)
-    return lw.mma(rows, columns, acc)
+    return lw.mma(rows, columns, lw.Register[B, H, M, N](0) if start is None else start)
 
 
 def scalar_index(axis: Any) -> Value:
@@ -285,17 +284,22 @@ class Scores:
         biased = self.biased(product, self.table_bias())
         return self._masked(self.modified(biased), -math.inf, segments)
 
-    def backward(self, query: Value, key: Value, value: Value, grad: Value, rows: Any) -> Tile:
-        """`rows` are `Rows` as read."""
+    def backward(
+        self, query: Value, key: Value, value: Value, grad: Value, rows: Any, pieces: Any = None
+    ) -> Tile:
+        """`rows` are `Rows` as read. With their `pieces`, products start from those if they can."""
         o, segments = self.options, self._segments()
         quick: Any = rows.ordinary is not None and lw.shortcut(rows.ordinary)
         plain = o.slopes is None and o.dense is None and o.score_mod is None
-        shifted, centred = rows.in_products and plain, rows.in_products and o.seed is None
-        least = lw.maximum(self.scale, _TINY)
-        start = lw.select(quick, rows.shift * (-1 / least), 0) if shifted else None
+        shifted, centred = (pieces is not None and x for x in (plain, o.seed is None))
+        least = starts.divisor(self.scale)
+        picks: Any = pieces is not None and starts.picks(N, quick)
+        start = _product(pieces, picks[0]) if shifted else None
         product, table = _product(query, key, start), self.table_bias()
         score = self.modified(biased := self.biased(product, table))
-        weight = lw.exp(score - rows.shift - rows.rest)
+        exponent = score - rows.shift - rows.rest
+        # The minimum keeps the compiler from a fast path here, which would take registers.
+        weight = lw.exp(exponent if pieces is None else lw.minimum(exponent, 0))
         if rows.ordinary is not None:  # One multiply-add, wherever the table gives one number.
             tile, scale = (product, least if shifted else self.scale) if plain else (score, 1.0)
             bits = tile * (scale * _BITS)
@@ -305,7 +309,7 @@ class Scores:
                 bits += lw.cast(table, lw.f32) * _BITS
             weight = lw.select(quick, lw.exp2(bits), weight)
         weight = self._masked(weight, 0, segments)
-        dweight = _product(grad, value, -rows.delta if centred else None)
+        dweight = _product(grad, value, _product(pieces, picks[1]) if centred else None)
         kept, dweight = self.dropped(weight, dweight)
         dscore = weight * (dweight if centred else self.rescaled(dweight) - rows.delta)
         if rows.zero_lone:

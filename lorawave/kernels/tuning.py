@@ -45,10 +45,9 @@ FEW_QUERIES, KEY_TILE = 64, 128  # What one workgroup is assumed to cover.
 FIXED_ROWS = 192  # A tile's start and end, or a small launch, take as long as so many queries.
 SPAN_KEYS = 1024  # Spans are sought in chunks of so many keys, and among many by their ranges.
 
-# Hopper holds narrower heads of keys in registers. With these, products keep shared memory busy.
-SHARED_SIZES = range(65, 129)
-# There attention's backward pass takes five products if a query sees so many keys, by head size.
-ADDED_KEYS = dict.fromkeys(range(24, 33, 8), 1024) | dict.fromkeys(range(104, 129, 8), 4096)
+# On Hopper, attention's backward pass takes five products if a query sees so many keys.
+# They go by the head size, in multiples of 32.
+ADDED_KEYS = {32: 512, 64: 1024, 128: 1024}
 
 LONG_SEQUENCE = 64  # Heads are stored as rectangles if the length is a multiple of this.
 

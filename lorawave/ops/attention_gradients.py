@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lorawave.codegen.targets import GPUS
+from lorawave.codegen.tiling import round_up
 from lorawave.compiled import emulation
 from lorawave.dsl.errors import DerivativeError
 from lorawave.kernels.attention_backward import (
@@ -23,10 +24,10 @@ from lorawave.kernels.attention_backward import (
 )
 from lorawave.kernels.buckets import fold_buckets
 from lorawave.kernels.scores import Rows
+from lorawave.kernels.starts import WIDTH
 from lorawave.kernels.tuning import (
     ADDED_KEYS,
     KEY_TILE,
-    SHARED_SIZES,
     SLAB_QUERIES,
     head_parts,
     keeps_both_sums,
@@ -65,19 +66,22 @@ def backward(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) 
     ordinary = groups and groups.ordinary
     delta = x.q.new_empty(x.q.shape[:3], dtype=torch.float32)
     lines = [row.flatten(0, 1) for row in (saved.shift, saved.rest, delta)]
-    rows = Rows._make([*lines, ordinary, dlse is None, False])
+    rows = Rows._make([*lines, ordinary, dlse is None])
     on_hopper = groups is not None and _is_on_hopper(x)
-    from_shared = on_hopper and all(int(t.shape[3]) in SHARED_SIZES for t in (x.q, x.v))
+    pieces = None
+    if on_hopper and wanted & {"k", "v"}:
+        pieces = delta.new_empty((*delta.shape, WIDTH), dtype=torch.bfloat16)
     sums = _zeroed_sums(x.q, options) if "bias" in wanted else (None, None, None)
     spans = spans_of(x) if saved.spans is None else saved.spans
     captured, dq_sums = _zeroed_captures(x, wanted), None
     if on_hopper and _adds_to_dq((x.q, k, v, dout), options, wanted):
         dq_sums = x.q.new_empty(x.q.shape, dtype=torch.float32)
-        find_delta(saved.out, dout, dlse, delta, dq_sums, groups)
+        written = rows._replace(ordinary=None), pieces, dq_sums, groups
+        find_delta(saved.out, dout, dlse, *written, abs(options.scale))
     else:
         if groups:
             find_ordinary(groups)
-        given = x.q, k, v, x.sinks, saved.out, dout, dlse, rows, found["q"], *sums
+        given = x.q, k, v, x.sinks, saved.out, dout, dlse, rows, pieces, found["q"], *sums
         refine = x.q.dtype == torch.float32 and bool(x.q.shape[3] <= _NARROW_HEAD)
         by_query = skipping(x, options, spans)
         attention_dq(*given, in_four_dimensions(captured.values()), refine, by_query)
@@ -89,8 +93,8 @@ def backward(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) 
     shared = x.q, k, v, dout, rows
     if wanted & {"k", "v"}:
         spans = spans if x.shares_segments and x.key_mask is None else spans_of(x, by_key=True)
-        by_key = (*shared[:-1], rows._replace(in_products=from_shared))
-        _key_gradients(by_key, [found["k"], found["v"]], dq_sums, skipping(x, options, spans))
+        by_key = skipping(x, options, spans)
+        _key_gradients((*shared, pieces), [found["k"], found["v"]], dq_sums, by_key)
     if dq_sums is not None:
         round_dq(dq_sums, found["q"], abs(options.scale))
     if "bias" in wanted and x.bias_shifts_rows:
@@ -126,8 +130,9 @@ def _adds_to_dq(factors: tuple[Tensor, ...], o: Any, wanted: frozenset[str]) -> 
     aligned = not any(n % 8 for n in strides) and all(x.stride(3) == 1 for x in factors)
     plain = o.key_segments is None and o.dense is None and wanted - {"sinks"} == {*"qkv"}
     grouped = bool(factors[0].shape[1] > factors[1].shape[1])  # Their parts must be added too.
-    least, for_values = (ADDED_KEYS.get(int(n), 0) for n in (size, factors[2].shape[3]))
-    return 0 < least == for_values and keys >= least << grouped and aligned and plain
+    sizes = {round_up(int(n), 32) if n > 16 else 0 for n in (size, factors[2].shape[3])}
+    least = ADDED_KEYS.get(sizes.pop(), 0) if len(sizes) == 1 else 0
+    return 0 < least << grouped <= keys and aligned and plain
 
 
 def _key_gradients(

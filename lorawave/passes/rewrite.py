@@ -73,6 +73,15 @@ class Rewriter:
             self.b.location = g.location(node)
             self.new[node] = self.visit(node)
 
+    def at_step(self, node: fx.Node, step: fx.Node, body: fx.Graph) -> fx.Node:
+        """What a node, which depends on no carried value of a loop's body, is in another step."""
+        saved, needed = dict(self.new), g.ancestors(node)
+        self.new[g.parameters(body)[0]] = step
+        self.visit_all(x for x in g.statements(body) if x in needed)
+        found = self.new[node]
+        self.new.update(saved)
+        return found
+
     def copy(self) -> g.Program:
         """As `run`, but dead nodes stay. This also serves graphs that are not lowered yet."""
         old = self.program

@@ -14,7 +14,7 @@ from lorawave.codegen.abi import NO_COUNTER
 from lorawave.codegen.gpu.emit import function
 from lorawave.dispatch.plan import Rehearsal
 
-B, M, N, K = lw.symbols("B M N K")
+B, M, N, K, P = lw.symbols("B M N K P")
 
 CONSTRAINTS = [
     lw.WorkgroupConstraint(M, 64),
@@ -193,6 +193,34 @@ def test_several_products_may_run_a_step_behind(place, length):
     a, b, d = (whole(shape, lw.bf16, place) for shape in ((136, 16), (length, 16), (2, length, 16)))
     chained(a, b, d, c := poisoned((136, 16), lw.f32, place))
     assert_equal(c, (a.float() @ b.float().T).clamp(-2, 2) @ (d[0] - d[1]).float())
+
+
+@lw.kernel(
+    [lw.WorkgroupConstraint(M, 128), lw.WorkgroupConstraint(B, 1), lw.TilingConstraint(K, 64)]
+)
+def across(
+    a: lw.Memory[B, M, N], b: lw.Memory[K, N], c: lw.Memory[P, B, K, N], first: int, adds: bool
+):
+    rows, seen = lw.read(a), lw.self_index(K) >= first + lw.self_index(M)
+
+    @lw.iterate(K, where=seen)
+    def _():
+        scores = lw.mma(rows, lw.read(b), lw.Register[B, M, K, lw.f32](0.0))
+        weights = lw.cast(lw.select(seen, lw.clamp(scores, -2, 2), 0), lw.bf16)
+        store, place = (lw.atomic_add, {P: 0}) if adds else (lw.write, {P: lw.tile_index(M)})
+        store(lw.mma(weights, rows, lw.Register[B, K, N, lw.f32](0.0)), c, place)
+
+
+@pytest.mark.parametrize(("width", "adds"), [(32, True), (64, True), (128, False)])
+def test_a_stored_product_across_warp_groups_may_run_a_step_behind(place, width, adds):
+    a, b = whole((2, 300, width), lw.bf16, place), whole((200, width), lw.bf16, place)
+    kernel = across.tuned(waves=8)
+    for first in (-300, 0, 150, 200):  # Loops have from four steps to none.
+        kernel(a, b, c := torch.zeros(3, 2, 200, width, device=place.device), first, adds)
+        weights = (a.float() @ b.float().T).clamp(-2, 2).triu(first)
+        assert_equal(c.sum(0), weights.mT @ a.float())
+    stages = lw.compile(kernel, a, b, c, 0, adds, target="sm_90a").stages
+    assert "take_over(" in stages["hand_over"] and "barrier(" not in stages["synchronize"]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="only ptxas on a GPU shows this fault")

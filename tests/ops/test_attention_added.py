@@ -10,7 +10,8 @@ from test_layer import Parts
 
 import lorawave as lw
 from lorawave import jit, ops
-from lorawave.kernels import tuning
+from lorawave.kernels import starts, tuning
+from lorawave.kernels.scores import M
 from lorawave.ops import attention_gradients
 
 HOPPER = "cuda" if "cuda" in places() else "sm_90a"
@@ -53,10 +54,39 @@ def test_options(place, added, name):
 
 
 @everywhere
-@pytest.mark.parametrize(("size", "value_size"), [(104, 128), (120, 104), (32, 32), (24, 32)])
+@pytest.mark.parametrize(
+    ("size", "value_size"), [(104, 128), (120, 104), (32, 32), (24, 32), (64, 40)]
+)
 def test_head_sizes(place, added, size, value_size):
     inputs = heads(2, 1, 70, 200, size, F16, value_size=value_size)
     assert_matches(lambda library, **x: library.attention(**x), inputs, place)
+
+
+@everywhere
+@pytest.mark.parametrize("size", [32, 64])
+@pytest.mark.parametrize("name", ["causal", "window", "dropout", "large scores"])
+def test_narrow_heads(place, added, size, name):
+    def call(library, **x):
+        return library.attention(**x, **OPTIONS[name](x))
+
+    assert_matches(call, heads(1, 2, 400, 400, size, BF16, kv_heads=1), place)
+
+
+@pytest.mark.parametrize("scale", [0.125, 1e-30, 0.0])
+def test_pieces_add_up_to_their_numbers_exactly(scale):
+    @lw.kernel([lw.WorkgroupConstraint(M)])
+    def split(
+        shift: lw.Memory[M], delta: lw.Memory[M], pieces: lw.Memory[M, starts.Z], scale: float
+    ):
+        lw.write(starts.in_pieces(lw.read(shift), lw.read(delta), scale), pieces)
+
+    shift, delta = 50 * torch.randn(100), torch.randn(100) * torch.logspace(-20, 20, 100)
+    shift[0] = 3e38
+    with lw.emulate("interpreter"):
+        split(shift, delta, pieces := torch.empty(100, starts.WIDTH, dtype=BF16), scale)
+    sums = pieces.double().unflatten(1, (2, -1)).sum(2)
+    assert sums[0, 0] == 0 and torch.equal(sums[:, 1], -delta.double())
+    assert torch.equal(sums[1:, 0], -shift[1:].double() / max(scale, 2.0**-80))
 
 
 @everywhere
@@ -75,6 +105,16 @@ def test_hidden_keys_and_padding_add_nothing(place, added):
 
 
 @everywhere
+def test_a_value_that_is_not_finite_spoils_the_gradients_that_it_should(place, added):
+    inputs = heads(1, 1, 70, 150, 64, BF16)
+    inputs["v"][0, 0, 3, 0] = math.inf
+    given = leaves(inputs, place.device)
+    out = ops.attention(**given)
+    dq, dk, dv = torch.autograd.grad(out, list(given.values()), torch.ones_like(out))
+    assert dv.isfinite().all() and not dq.isfinite().any() and not dk[0, 0, 3].isfinite().any()
+
+
+@everywhere
 def test_in_a_layer(place, added):
     parts = Parts(tokens=(1, 150)).attention((2, 1), size=128, turned=128).normed()
     assert_matches(parts.attention_call(causal=True), parts.inputs, place, parts.base)
@@ -90,7 +130,8 @@ def launched(size=128, length=8192, target="sm_90a", **options):
 
 def test_it_is_taken_where_it_pays():
     assert launched(causal=True) == ["attention", "find_delta", "attention_dkv", "round_dq"]
-    for other in ({"size": 96}, {"length": 2048}, {"window": (63, 0)}, {"target": "sm_80"}):
+    assert "round_dq" in launched(size=64, length=1024) and "round_dq" in launched(32, 512)
+    for other in ({"size": 96}, {"length": 1000}, {"window": (63, 0)}, {"target": "sm_80"}):
         assert "attention_dq" in launched(**other)
 
 

@@ -200,12 +200,16 @@ class Allocation:
 
         So have the nth largest that are exchanged, whose keys are negative. One that lasts through
         a loop gets a second if there is room, so that the grid's next tile need not wait for it.
+        All that are handed over share a ring of two.
         """
         solution, steps = self.solution, Counter[tuple[fx.Graph, bool]]()
         sizes = {x: round_up(tile.nbytes, self.alignment) for x, tile in solution.slotted.items()}
         keys: dict[fx.Node, fx.Node | int] = {}
         lasting = set[fx.Node]()
         for node in sorted(sizes, key=sizes.__getitem__, reverse=True):
+            if node in solution.handed:
+                keys[node] = next(iter(solution.handed))
+                continue
             span = solution.nodes[self.position[node] : self.position[self.last_use(node)] + 1]
             lasting |= {node for x in span if x.target is ops.loop}
             alone = node in lasting or node.graph not in self.loops
@@ -215,7 +219,8 @@ class Allocation:
         slot = {key: max(sizes[x] for x in keys if keys[x] == key) for key in keys.values()}
 
         def slots(key: fx.Node | int, stages: int, second: bool) -> int:
-            return stages if isinstance(key, int) and key >= 0 else 1 + (second and key in lasting)
+            twice = key in solution.handed or (second and key in lasting)
+            return stages if isinstance(key, int) and key >= 0 else 1 + twice
 
         warps = solution.threads // solution.target.wave
         whole = -(-max(map(self._of_warp, solution.tma_stores), default=0) // WARP_BYTES)
@@ -245,9 +250,11 @@ class Allocation:
         # A plain product gains more from a fourth stage than from staging a third block.
         plain = any(is_plain(x) and y.is_asynchronous for x, y in solution.products.items())
         deep = [x for x in fitting if plain and x[0] > _ENOUGH_STAGES and x[1] >= 2 and not hinted]
+        # A product that every step stores gains more from being staged whole than from a third.
+        enough = hinted or _ENOUGH_STAGES - bool(solution.handed)
         self.stages, self.staging_blocks, second = max(
             deep or fitting,
-            key=lambda x: (min(x[0], hinted or _ENOUGH_STAGES), x[1], min(x[0], 4), x[2], x[0]),
+            key=lambda x: (min(x[0], enough), x[1], min(x[0], 4), x[2], x[0]),
             default=(1, whole, False),
         )
         offset = self.nbytes + self.staging_blocks * warps * WARP_BYTES
@@ -260,7 +267,8 @@ class Allocation:
         barriers, rings = self.tile_queue.barriers + 16 * _QUEUE_SLOTS, {}
         for key, nbytes in slot.items():
             shared = any(keys[x] == key for x in solution.sharing.loads)
-            count, exchanged = slots(key, self.stages, second), isinstance(key, int) and key < 0
+            count = slots(key, self.stages, second)
+            exchanged = key < 0 if isinstance(key, int) else key in solution.handed
             rings[key] = ring = Ring(offset, nbytes, count, barriers, shared, exchanged)
             offset, barriers = offset + nbytes * ring.slots, barriers + 16 * ring.slots
         self.rings, self.nbytes = {node: rings[key] for node, key in keys.items()}, barriers

@@ -415,7 +415,8 @@ def _accumulators(
         # A result that waits for others, and is not carried, takes the registers that they leave.
         fleeting = [x for x in separate if g.ancestors(g.args(x)[2]).isdisjoint(g.parameters(body))]
         fleeting = fleeting if unit.b is None else []
-        late = [x for x in fleeting if any(y in fleeting for y in sources(here[x]))]
+        brief = {x for x in here if x in fleeting or g.args(x)[2] in fleeting}
+        late = [x for x in fleeting if not brief.isdisjoint(sources(here[x]))]
         early = [x for x in fleeting if x not in late]
         total, *reused = (
             sum(share(x, holders.get(x, threads)) for x in xs) for xs in (separate, early, late)

@@ -8,6 +8,7 @@ operands. The ops here say when they happen.
     release(load)               hands that slot back to the producer
     exchange(value, layout, tile)   stores this warp's part of an operand in a slot that the warps
                                 fill themselves, and then acquire and release like a load's
+    pin(values)                 keeps the assembler from making these any later
     issue(product)              starts a product, which reads its operands until it is waited for
     wait(products, pending)     waits for the oldest products, and leaves `pending` in flight
     wait_behind(products, loads)    ends a step: waits for the last step's, and releases its slots
@@ -29,6 +30,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from lorawave.dsl import ops
+from lorawave.dsl.types import Axes
 
 
 @ops.define(lambda read, *_: read.meta["type"], effect=True)
@@ -49,6 +51,18 @@ def is_for_later_step(copy: fx.Node) -> bool:
     return any(user.op == "output" for user in copy.users)
 
 
+@ops.define(lambda value, _: value.meta["type"], effect=True)
+def hand_over(frame: Any, value: Tensor, order: Axes) -> Tensor:
+    """Stores each warp's part in a slot, with its axes in this order, for the next `take_over`."""
+    return value
+
+
+@ops.define(lambda value: value.meta["type"], effect=True)
+def take_over(frame: Any, value: Tensor) -> Tensor:
+    """Names the slot of the last `hand_over`, which is then acquired and released like a load's."""
+    return value
+
+
 # A `select` whose condition seldom holds. A wave in which it holds nowhere skips its first value.
 seldom = dataclasses.replace(ops.select, name="seldom")
 # 1 / x for x >= 1. As in NVIDIA's `exp`, a result below the normal range is 0.
@@ -60,7 +74,7 @@ def _effects(*names: str) -> list[ops.Op]:
 
 
 acquire, release, issue, wait = _effects("acquire", "release", "issue", "wait")
-(wait_behind,) = _effects("wait_behind")
+wait_behind, pin = _effects("wait_behind", "pin")
 ping_pong_wait, ping_pong_arrive = _effects("ping_pong_wait", "ping_pong_arrive")
 mma_cluster, wait_copies, barrier = _effects("mma_cluster", "wait_copies", "barrier")
 alloc_shared, store_shared, load_shared = _effects("alloc_shared", "store_shared", "load_shared")

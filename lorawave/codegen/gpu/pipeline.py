@@ -41,6 +41,7 @@ from lorawave.codegen.gpu.analysis.boxes import Boxes
 from lorawave.codegen.gpu.analysis.products import follows_product, products
 from lorawave.codegen.gpu.analysis.room import LIGHT, half_of_shared
 from lorawave.codegen.gpu.configure import MARGIN, Configuration
+from lorawave.codegen.gpu.hand_over import HandOver
 from lorawave.codegen.targets import GpuTarget
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
@@ -61,6 +62,9 @@ def passes(
     def planner(program: g.Program) -> _Planner:
         return _Planner(program, spec, target, configuration)
 
+    def hand_over(program: g.Program) -> g.Program:
+        return HandOver(program, spec, target, configuration.threads).run()
+
     def pipeline(program: g.Program) -> g.Program:
         return _Expander(program, planner(program).across_steps).run()
 
@@ -69,7 +73,9 @@ def passes(
 
     if not configuration.pipelined:
         return [], []
-    return [pipeline], [cluster_products] if target.matrix.b is None else []
+    if target.matrix.b is None:
+        return [hand_over, pipeline], [cluster_products]
+    return [pipeline], []
 
 
 class _Schedule(NamedTuple):
@@ -101,10 +107,18 @@ def _dependents(body: fx.Graph, roots: Iterable[fx.Node]) -> set[fx.Node]:
 
 
 def _products(body: fx.Graph) -> tuple[list[fx.Node], list[fx.Node]]:
-    """Those that wait for no other product of the step, and those that do."""
+    """Those that wait for no other product of the step, and those that do.
+
+    One that only goes on with another's sum need not wait. One of an operand that was handed over
+    does, for the others' registers.
+    """
     mmas = [x for x in body.nodes if x.target is ops.mma]
-    waiting = _dependents(body, mmas)
-    first = [x for x in mmas if waiting.isdisjoint(x.all_input_nodes)]
+    taken = [x for x in body.nodes if x.target is gpu.take_over]
+    waiting, first = _dependents(body, mmas + taken), list[fx.Node]()
+    for x in mmas:
+        *factors, acc = g.args(x)
+        if waiting.isdisjoint(factors) and (acc in first or acc not in waiting):
+            first.append(x)
     return first, [x for x in mmas if x not in first]
 
 
@@ -225,13 +239,11 @@ class _Planner:
             if not _is_innermost(body):
                 return len(axes := ops.axes(read)) == 1 and axes[0] in division.workgroup
             if self.target.tma:
-                hidden = bool(_products(body)[1]) and self.is_roomy(body)
-                return _is_row(read) and (hidden or read in starts)
+                return _is_row(read) and bool(_products(body)[1]) and self.is_roomy(body)
             return read in self.boxes.feeding and bool(self.boxes.box(read))
 
         (counter, *carried), division = g.parameters(body), self.program.division
         slow = [x for x in body.nodes if x.target is ops.mma or self.is_opaque(x)]
-        starts = g.ancestors(*(g.args(x)[2] for x in _products(body)[0]))
         known = _dependents(body, [counter]) - _dependents(body, [*carried, *slow])
         reads = [x for x in body.nodes if x in known and x.target is ops.read and pays(x)]
         return [] if division.stages == 1 else reads
@@ -306,7 +318,7 @@ class _Expander(Rewriter):
         updates = [g.args(x)[2] if x in behind else x for x in g.yields(body)]
 
         def prefetch(read: fx.Node, step: fx.Node) -> fx.Node:
-            value = self.at_step(read, step)
+            value = self.at_step(read, step, body)
             if read not in copied:
                 return value
             buffer = self.buffers.setdefault(read, len(self.buffers))
@@ -315,8 +327,9 @@ class _Expander(Rewriter):
         def catch_up(step: fx.Node) -> None:
             """Runs what the step before `step` left behind."""
             for product, total in zip(behind, _totals(body, behind)):
+                previous = b.apply(ops.sub, step, 1)
                 factors = [
-                    self.new[x] if x in passed else self.at_step(x, b.apply(ops.sub, step, 1))
+                    self.new[x] if x in passed else self.at_step(x, previous, body)
                     for x in g.args(product)[:2]
                 ]
                 b.location = g.location(product)
@@ -361,12 +374,3 @@ class _Expander(Rewriter):
         state = b.loop(second, last, state, step)
         final = b.emit(ops.maximum, b.apply(ops.sub, last, 1), first)
         return b.loop(final, last, state, epilogue)
-
-    def at_step(self, node: fx.Node, step: fx.Node) -> fx.Node:
-        """What a node of a body, which depends on no carried value, is in another step."""
-        saved, needed = dict(self.new), g.ancestors(node)
-        self.new[g.parameters(node.graph)[0]] = step
-        self.visit_all(x for x in g.statements(node.graph) if x in needed)
-        found = self.new[node]
-        self.new.update(saved)
-        return found

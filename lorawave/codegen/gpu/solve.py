@@ -23,13 +23,14 @@ from lorawave.codegen.gpu.analysis.products import (
     Roles,
     follows_product,
     is_float8,
+    is_pattern,
     products,
     sources,
 )
 from lorawave.codegen.gpu.analysis.sharing import sharing
 from lorawave.codegen.gpu.analysis.tma_copies import TmaUse, tma_loads, tma_stores, trimmed
 from lorawave.codegen.gpu.configure import MARGIN, Configuration
-from lorawave.codegen.gpu.ops import copy_async
+from lorawave.codegen.gpu.ops import copy_async, hand_over, take_over
 from lorawave.codegen.targets import GpuTarget
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
@@ -99,7 +100,9 @@ class Solution:
         staying = {x for x, form in self.anchor.items() if self.wanted.get(x) == [form]}
         self.lane_sums = lane_sums(loops, self.at, staying, target.wave)
         self.exchanged = self._exchanged() if self.tma_loads else {}
+        self.handed = {x: self.tile(x) for x in self.nodes if x.target in (hand_over, take_over)}
         self.slotted = {x: box.tile for x, box in self.tma_loads.items()} | self.exchanged
+        self.slotted |= self.handed
         by_tma = self.tma_loads and use is TmaUse.ALL
         self.tma_stores = tma_stores(self.boxes, self.at, ordered) if by_tma else {}
 
@@ -179,6 +182,10 @@ class Solution:
             return self.tma_loads[node].tile
         if node.target is copy_async:
             return (box := self.boxes.box(operands[0])) and box.tile
+        if node.target is hand_over:
+            return Tile.of(operands[1], self.extents, ops.dtype(node).itemsize)
+        if node.target is take_over:
+            return self.anchor.get(operands[0])
         if node.target is ops.mma:
             return self.products[node].c
         if node.target is ops.result:
@@ -304,14 +311,27 @@ class Solution:
                     self._want(bound, self.scalar)
             elif node.target in ops.STORES:
                 axes = spanned(node)
-                self.at[node] = self._inherited(node, axes) or self._coalesced(
-                    self._order(node, axes)
-                )
+                order = self._order(node, axes)
+                found = self._inherited(node, axes) or self._beside_rows(g.args(node)[2], order)
+                self.at[node] = found or self._coalesced(order)
                 self._want_inputs(node, self.at[node])
             elif g.is_tile(node):
                 self.made[node] = self._made(node)
                 if node not in self.posted:
                     self._request_operands(node)
+
+    def _beside_rows(self, value: fx.Node, order: list[str]) -> Layout | None:
+        """A tile that is made from rows alone is stored by the threads that hold those."""
+        if len(order) != 2 or len(ops.axes(value)) != 2 or sources(value):
+            return None
+        inputs = g.postorder(value, lambda x: x.all_input_nodes if ops.axes(x)[1:] else [])
+        held = (self._held_in(x) for x in inputs if ops.axes(x) == (order[0],))
+        if (rows := next(filter(None, held), None)) is None:
+            return None
+        extent = self.extents[order[1]]
+        share = max((extent & -extent) >> rows.bits.count(None), 1)
+        runs = iter(deal(order[1], extent, min(share, self.run)))
+        return Layout(tuple(bit or next(runs, None) for bit in rows.bits))
 
     def _want_inputs(self, node: fx.Node, layout: Layout) -> None:
         self._check(node, spanned(node), layout)
@@ -359,6 +379,9 @@ class Solution:
             self._want(operands[0], self.at[node])
         elif node.target is ops.diagonal_sums:
             self._want(operands[0], self.diagonal_tile(node))
+        elif node.target is hand_over:
+            self.at[node] = self._held_in(operands[0]) or self._coalesced(operands[1])
+            self._want(operands[0], self.at[node])
         elif node.target is copy_async:
             tile = self.tile(node)
             across = deal(tile.order[1], tile.shape[1], ALIGNMENT // tile.itemsize)
@@ -410,7 +433,7 @@ class Solution:
                 for x in sources(operand)
                 if x.target is not ops.broadcast
             ]
-            stays = first and operand in self.resident
+            stays = first and (operand in self.resident or is_pattern(operand))
             if self.anchor.get(operand) == layout or (fresh and any(shared)) or stays:
                 return layout
             if self.transposes and not isinstance(self.anchor.get(operand), Tile):

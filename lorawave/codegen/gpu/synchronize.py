@@ -20,6 +20,7 @@ from torch import fx
 from lorawave.codegen.gpu import ops as gpu
 from lorawave.codegen.gpu.allocate import Allocation, partial_tile
 from lorawave.codegen.gpu.analysis.layout import Layout, Tile
+from lorawave.codegen.gpu.analysis.products import follows_product
 from lorawave.codegen.gpu.solve import Form
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
@@ -48,7 +49,8 @@ class _Synchronizer:
     def __init__(self, allocation: Allocation) -> None:
         self.allocation, self.solution, self.b = allocation, allocation.solution, g.Builder()
         solution = allocation.solution
-        self.last_use = {load: allocation.last_use(load) for load in solution.slotted}
+        loads = (x for x in solution.slotted if x.target is not gpu.hand_over)
+        self.last_use = {load: allocation.last_use(load) for load in loads}
         self.awaited: list[fx.Node] = []  # Loads that are named, and not yet acquired.
         self.in_flight: dict[fx.Node, list[fx.Node]] = {}  # With the loads to release after each.
         self.continued = {x: y for x in solution.products if (y := self.continuation(x))}
@@ -119,7 +121,8 @@ class _Synchronizer:
         if node.target is gpu.mma_cluster:
             self.end_turn()
             self.cluster_begins = self.ping_pong and g.args(node)[0]
-            if self.ping_pong and solution.crowded and node.graph in self.chained:
+            busy = solution.crowded or solution.handed
+            if self.ping_pong and busy and node.graph in self.chained:
                 if not self.cluster_begins:  # The turn is for the elementwise work instead.
                     self.emit(gpu.ping_pong_wait)
                     self.has_turn = self.turn_ends = True
@@ -127,6 +130,9 @@ class _Synchronizer:
             node.graph.erase_node(node)
         elif node in solution.tma_loads:
             self.awaited.append(node)
+        elif node.target is gpu.take_over:
+            self.awaited.append(node)
+            self.pin_operands(node)
         elif node in solution.products and solution.products[node].is_asynchronous:
             self.issue(node)
         elif partial := partial_tile(solution, node):
@@ -200,6 +206,15 @@ class _Synchronizer:
     def prepare_operands(self, product: fx.Node) -> None:
         self.use(x for x in product.all_input_nodes if x not in self.continued)
         self.load([(x, form) for x, form in self.operands(product) if isinstance(form, Tile)])
+
+    def pin_operands(self, taken: fx.Node) -> None:
+        """Those of the later products are made first, which frees the registers for the next."""
+        position, made = self.allocation.position, self.solution.made
+        later = (x for x in self.solution.products if x.graph is taken.graph)
+        pairs = (self.operands(x)[0] for x in later if position[x] > position[taken])
+        ready = [x for x, form in pairs if position[x] < position[taken] and made[x] == [form]]
+        if fresh := [x for x in ready if x.graph is taken.graph and follows_product(x)]:
+            self.emit(gpu.pin, tuple(fresh))
 
     def issue(self, product: fx.Node) -> None:
         if self.turn_ends:

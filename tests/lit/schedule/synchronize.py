@@ -119,7 +119,7 @@ def buffered(a: Left, b: Right, c: Right, out: Out):
 # CHECK-NEXT: issue([[SUM:%[0-9]+]])
 # CHECK-NEXT: wait({{.*}}[[SUM]]], 0)
 # CHECK-NEXT: release([[TILE]])
-# CHECK-NEXT: atomic_add(out,
+# CHECK-NEXT: neg([[SUM]])
 @scheduled("sm_90a", ROWS, lw.TilingConstraint(N, 128))
 def exchanged(a: Memory[M, D, bf16], b: Memory[N, D, bf16], out: Memory[N, D]):
     rows = lw.read(a)
@@ -127,7 +127,35 @@ def exchanged(a: Memory[M, D, bf16], b: Memory[N, D, bf16], out: Memory[N, D]):
     @lw.iterate(N)
     def _():
         tile = lw.cast(lw.mma(rows, lw.read(b), Register[M, N](0.0)), bf16)
+        lw.atomic_add(-lw.mma(tile, rows, Register[N, D](0.0)), out)
+
+
+# If that one is only stored, it takes the last step's operand, and a later product hides the store.
+# CHECK-LABEL: kernel handed
+# CHECK: hand_over(
+# CHECK: loop(
+# CHECK: [[LAST:%[0-9]+]]: bf16[M, N] = take_over(
+# CHECK-NEXT: pin({{.}}[[TILE:%[0-9]+]]])
+# CHECK-NEXT: [[SUM:%[0-9]+]]: f32[D, N] = mma([[LAST]],
+# CHECK-NEXT: acquire([[LAST]])
+# CHECK: hand_over([[TILE]],
+# CHECK: wait({{.}}[[SUM]]], 1)
+# CHECK-NEXT: release([[LAST]])
+# CHECK-NEXT: atomic_add(out,
+# CHECK-NOT: barrier()
+# CHECK: take_over(
+# CHECK: atomic_add(out,
+@scheduled("sm_90a", ROWS, lw.TilingConstraint(N, 128))
+def handed(a: Memory[M, D, bf16], b: Memory[N, D, bf16], out: Memory[N, D], own: Out):
+    rows = lw.read(a)
+
+    @lw.iterate(N, [Register[M, D](0.0)])
+    def total(acc):
+        tile = lw.cast(lw.mma(rows, columns := lw.read(b), Register[M, N](0.0)), bf16)
         lw.atomic_add(lw.mma(tile, rows, Register[N, D](0.0)), out)
+        return lw.mma(tile, columns, acc)
+
+    lw.write(total, own)
 
 
 # A reduction across waves meets in shared memory. A store waits for the reads of its memory.

@@ -67,6 +67,12 @@ def follows_product(node: fx.Node) -> bool:
     return any(x.target in (ops.mma, ops.result) for x in sources(node))
 
 
+def is_pattern(node: fx.Node) -> bool:
+    """Whether it follows from places and scalars alone, so that any thread can make any element."""
+    tiles = (x for x in g.ancestors(node) if g.is_tile(x) and ops.axes(x))
+    return all(g.is_elementwise(x) or x.target in (ops.iota, ops.broadcast) for x in tiles)
+
+
 def is_plain(product: fx.Node) -> bool:
     """Whether it adds the product of two 16-bit reads to a value that its loop only carries."""
     *factors, acc = g.args(product)
@@ -169,7 +175,9 @@ def _product(
     down = deal(row, extents[row], instruction.rows)
     across = deal(column, extents[column], max(instruction.columns, 16))
     if instruction.b is None:
-        across = [(column, whole)] if whole.bit_count() == 1 and whole >= 64 else []
+        # Narrow shares would part a result that is the next operand, but suit one that is stored.
+        least = 16 if chained and all(x.target in ops.STORES for x in node.users) else 64
+        across = [(column, whole)] if whole.bit_count() == 1 and whole >= least else []
     waves = down + across
     if not chained and instruction.b is not None:  # A square share reads the least shared memory.
         waves.sort(key=lambda bit: -extents[bit[0]] // bit[1] if bit else 0)

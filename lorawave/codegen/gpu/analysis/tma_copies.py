@@ -79,5 +79,6 @@ def _is_by_warp(box: Box, layout: Layout) -> bool:
     turned = layout.bits[0] == (tile.order[0], 2) and tile.rows % 16 == 0
     row, column = tile.order[::-1] if turned else tile.order
     lanes = ((column, 2), (column, 4), (row, 1), (row, 2), (row, 4))
-    whole = all(bit and bit[1] >= (16 if bit[0] == row else 64) for bit in layout.bits[5:])
+    least = {row: 16, column: 16 if tile.itemsize == 4 else 64}
+    whole = all(bit and bit[1] >= least.get(bit[0], 64) for bit in layout.bits[5:])
     return layout.bits[:5] == lanes and whole and tile.itemsize in (2, 4) and tile.width >= 32

@@ -49,6 +49,13 @@ def _indices_of_place(graph: fx.Graph, posted: list[fx.Node]) -> list[fx.Node]:
     return [x for x in found if x.op != "placeholder"]
 
 
+def _start(product: fx.Node) -> fx.Node:
+    """What a chain of products, each the only user of the one before, begins by adding to."""
+    acc = g.args(product)[2]
+    alone = all(x is product or x.target is gpu.issue for x in acc.users)
+    return _start(acc) if acc.target is ops.mma and alone else acc
+
+
 def _goes_on(node: fx.Node) -> bool:
     """Whether all of `node`, perhaps scaled, becomes an accumulator or goes to the next step."""
     return any(
@@ -230,8 +237,8 @@ class Consumer(Emitter):
                 return reductions.across_lanes(self.group, output, at, *g.args(begun)[1:])
             return output
         if isinstance(form, Tile):
-            copy = self.copy_async if node.target is gpu.copy_async else self.tma_load
-            return copy(node, form)
+            name = "tma_load" if node.target is ops.read else g.op(node).name
+            return getattr(self, name)(node, form)
         match node.target:
             case ops.mma:
                 return self.product(node)
@@ -268,10 +275,6 @@ class Consumer(Emitter):
                 return read_by_diagonal(
                     self.group, node, form, lambda x: self.fragment(x, form).at({})
                 )
-            case ops.broadcast if any(x.target is ops.mma for x in node.users):
-                found = self.compute(node, form)  # Shuffles must not wait between the products.
-                settled = map(self.group.elements.settled, found.elements.values())
-                return dataclasses.replace(found, elements=dict(zip(found.elements, settled)))
             case ops.select if ops.axes(operands[1]) == ops.axes(node):
                 large = form.count(ops.axes(node), self.group.extents) >= _WORTH_A_BRANCH
                 if large and not solution.crowded and solution.boxes.ranges.throughout(operands[0]):
@@ -280,6 +283,17 @@ class Consumer(Emitter):
 
     def tma_load(self, node: fx.Node, tile: Tile) -> SharedTile:
         self.slots[node] = self.next_slot(node)
+        return SharedTile(self.group, tile, ops.dtype(node), self.slots[node].address)
+
+    def hand_over(self, node: fx.Node, tile: Tile) -> SharedTile:
+        found = self.tma_load(node, tile)
+        with self.slots.pop(node).filling():
+            found.store(self.fragment(g.args(node)[0], self.solution.at[node]))
+        return found
+
+    def take_over(self, node: fx.Node, tile: Tile) -> SharedTile:
+        count = self.counts[self.counters[node]]
+        self.slots[node] = Slot(self.group, self.allocation.rings[node], count).previous()
         return SharedTile(self.group, tile, ops.dtype(node), self.slots[node].address)
 
     def copy_async(self, node: fx.Node, tile: Tile) -> SharedTile:
@@ -321,6 +335,7 @@ class Consumer(Emitter):
         first, last, inits, body = g.args(node)
         (counter, *names), ranges = g.parameters(body), self.solution.boxes.ranges
         anchors = [self.solution.anchor[x] for x in names]
+        exchanges = any(x.target in (gpu.exchange, gpu.hand_over) for x in body.nodes)
         like, lag = [self.held[pair] for pair in zip(inits, anchors)], None
         if lagging := _lagging(self.solution, body):
             found, place = self.solution.products[lagging], g.yields(body).index(lagging)
@@ -356,7 +371,7 @@ class Consumer(Emitter):
         def step(number: Value, values: list[Value]) -> list[Value]:
             self.define(counter, self.hidden(number, body) if number.type == "i32" else number)
             self.held |= zip(zip(names, anchors), restored(values))
-            thread, exchanges = self.group.thread, any(x.target is gpu.exchange for x in body.nodes)
+            thread = self.group.thread
             if exchanges and number.type == "i32" and ranges.interval(counter)[0] >= 0:
                 self.group.forget_thread(number)
             self.follows_step = self.ir.compare("ne", number, start)
@@ -416,7 +431,7 @@ class Consumer(Emitter):
         results = [self.fragment(node, self.solution.products[node].c) for node in nodes]
         self.warp_group.wait(results, pending)
         for node, result in zip(nodes, results):
-            if not (g.literal(g.args(node)[2]) == 0 or _goes_on(node)):
+            if not (g.literal(_start(node)) == 0 or _goes_on(node)):
                 self.warp_group.keep_whole(result)
 
     def wait_behind(self, nodes: Sequence[fx.Node], loads: Sequence[fx.Node]) -> None:
@@ -424,6 +439,10 @@ class Consumer(Emitter):
         self.warp_group.wait([], len(nodes))
         for load in loads:
             self.slots.pop(load).previous().release(self.follows_step)
+
+    def pin(self, nodes: Sequence[fx.Node]) -> None:
+        held = (self.held[x, self.solution.made[x][0]] for x in nodes)
+        self.warp_group.pin([word for x in held for word in self.group.registers(x)])
 
     def ping_pong_wait(self) -> None:
         self.warp_group.ping_pong_wait()

@@ -84,12 +84,8 @@ class Emitter(abc.ABC):
     def next_slot(self, node: fx.Node) -> Slot:
         ring, counter = self.allocation.rings[node], self.counters[node]
         slot = Slot(self.group, ring, self.counts[counter])
-        if (
-            node
-            is [x for x in self.counters if self.counters[x] == counter and x.graph is node.graph][
-                -1
-            ]
-        ):
+        alike = [x for x in self.counters if self.counters[x] == counter and x.graph is node.graph]
+        if node is alike[-1] or node.target is gpu.hand_over:
             self.counts[counter] = slot.following
         return slot
 

@@ -111,8 +111,8 @@ def _specialize(producer: Producer, consumer: Consumer, scheduler: TileScheduler
     assert isinstance(group.vendor, Nvidia)
     group.vendor.consumers = threads
 
-    lends = solution.spare >= MARGIN * (1 if solution.program.uneven else 4)
-    lends &= not solution.exchanged
+    lends = solution.spare >= (MARGIN // 2 if solution.program.uneven else 4 * MARGIN)
+    lends &= not (solution.exchanged or solution.handed)
     busy = solution.irregular or solution.trimmed
     shares = _FORESEEING if lends or (busy and not solution.crowded) else _REGISTERS
     short = warps.count * allocation.resident > 1

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from lorawave.codegen.gpu.analysis.layout import Layout, Offsets
 from lorawave.codegen.gpu.analysis.products import Product
@@ -82,16 +82,18 @@ class WarpGroup:
             result.elements = dict(zip(result.elements, settled))
 
     def keep_whole(self, total: Fragment) -> None:
-        """Uses every element of an accumulator, in a branch that never runs.
+        """Uses every element of an accumulator.
 
         ptxas 13.0 takes a register whose result is unused to keep its old value across a `wgmma`,
         and goes on to read that value from it.
         """
-        group, ir = self.group, self.ir
-        with ir.when(self._never()):
-            values = map(group.elements.value, total.elements.values())
-            whole = functools.reduce(functools.partial(ir.op, "arith.addf"), values)
-            group.vendor.write([whole], group.shared, SHARED, 0)
+        self.pin(map(self.group.elements.value, total.elements.values()), "arith.addf")
+
+    def pin(self, values: Iterable[Value], combine: str = "arith.xori") -> None:
+        """Uses them in a branch that never runs, so that ptxas must have them by then."""
+        with self.ir.when(self._never()):
+            whole = functools.reduce(functools.partial(self.ir.op, combine), values)
+            self.group.vendor.write([whole], self.group.shared, SHARED, 0)
 
     def finish_loads(self, tile: SharedTile) -> None:
         """Waits for loads from a tile that TMA may then overwrite, by a store that never runs.
