@@ -181,6 +181,7 @@ def attention_dq(
     dslopes: lw.Memory[S, H, lw.f32] | None,
     dcaptured: Captured | None,
     refine: bool,
+    below: bool,
     options: Options,
 ) -> None:
     """The biases' sums start as zeros. With enough slabs, no two workgroups add to the same one.
@@ -188,7 +189,8 @@ def attention_dq(
     Inside a table, an entry's gradient is a diagonal of the tile. The two ends of a clamped table
     take whole tiles far from the diagonal, so they are carried as row sums and added once.
 
-    `refine` spends one more product to take the error of `delta` out of `dq`.
+    `refine` spends one more product to take the error of `delta` out of `dq`. Unless distances
+    `below` the table are visible, its first entry is a diagonal like the others.
     """
     scores, head, for_lse = Scores(options), shared_head(), lw.read(dlse) if dlse else 0
     row: Any = _read(rows, head, with_delta=False)  # First, as these take longest to arrive.
@@ -211,7 +213,7 @@ def attention_dq(
     refine = refine and whole_rows and bool(dq)
     measures = balance or refine or (whole_rows and bool(dslopes))
     start = {name: lw.Register[B, H, M, D](0) for name in ["dq"] * bool(dq) + ["mean_key"] * refine}
-    names = ["low", "high"] if ends else ["slope", "mean_distance"] if dslopes else []
+    names = ["low"] * below + ["high"] if ends else ["slope", "mean_distance"] if dslopes else []
     for name in names + ["all"] * measures + ["low_weight", "not_high_weight"] * balance:
         start[name] = lw.Register[B, H, M](0)
     if sinks and measures:
@@ -235,13 +237,15 @@ def attention_dq(
         if dq:
             sums["dq"] = lw.mma(lw.cast(dscore, k.dtype), key, sums["dq"])
         if entries:
-            inside = (entry > 0) & (entry < R - 1) if ends else (entry >= 0) & (entry < R)
+            stop = lw.maximum(R - 1, 1) if ends else R
+            inside = (entry >= int(ends and below)) & (entry < stop)
             if dtable:
                 lw.atomic_add(lw.select(inside, dscore, 0), dtable, slab | {R: entry})
             elif dquery_table:  # Here every entry has one score of its own.
                 lw.write(dscore, dquery_table, {R: lw.select(inside, entry, -1)})
         if ends:  # With 0.0, these share the edge mask of `dscore`. For the weights that spills.
-            sums["low"] += lw.sum(lw.select(entry <= 0, dscore, 0.0), N)
+            if below:
+                sums["low"] += lw.sum(lw.select(entry <= 0, dscore, 0.0), N)
             sums["high"] += lw.sum(lw.select(_is_high(entry), dscore, 0.0), N)
         if dslopes:
             sums["slope"] -= lw.sum(dscore * abs(scores.distance), N)
@@ -259,7 +263,8 @@ def attention_dq(
     if entries and ends:
         if balance:
             sums = _balanced(sums, excess)
-        lw.atomic_add(sums["low"], entries, slab | {R: 0})
+        if below:
+            lw.atomic_add(sums["low"], entries, slab | {R: 0})
         lw.atomic_add(sums["high"], entries, slab | {R: R - 1})
     if dslopes:
         lw.atomic_add(sums["slope"] + excess * sums["mean_distance"], dslopes, slab)

@@ -303,10 +303,11 @@ class Scores:
         if rows.ordinary is not None:  # One multiply-add, wherever the table gives one number.
             tile, scale = (product, least if shifted else self.scale) if plain else (score, 1.0)
             bits = tile * (scale * _BITS)
+            term = lw.cast(table, lw.f32) * _BITS if plain and table is not None else 0
             if not shifted:
-                bits += (-rows.shift if table is None or not plain else table - rows.shift) * _BITS
+                bits += term - rows.shift * _BITS
             elif table is not None:
-                bits += lw.cast(table, lw.f32) * _BITS
+                bits += term
             weight = lw.select(quick, lw.exp2(bits), weight)
         weight = self._masked(weight, 0, segments)
         dweight = _product(grad, value, _product(pieces, picks[1]) if centred else None)

@@ -193,6 +193,11 @@ def test_hoppers_own_backward_passes_of_attention(forward):
     assert_clean("sm_90a", forward, 128)
 
 
+@pytest.mark.full
+def test_five_products_in_narrow_heads():
+    assert_clean("sm_90a", long_causal, 32)
+
+
 def narrow_lora(width):
     return lora(16, 8192, width)
 

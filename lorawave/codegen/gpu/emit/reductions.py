@@ -89,20 +89,24 @@ def diagonal_sums(
     walked, other = value.tile.order[-2:]
     unroll, pitch = math.gcd(_UNROLL, extents[walked]), value.tile.width + value.tile.itemsize
 
-    def diagonal(start: dict[str, Value], step: Value) -> list[Value]:
+    def walk_one(total: Value, start: dict[str, Value], step: Value) -> Value:
         difference = ir.add(start[axis], 1 - extents[columns])
         at = ir.add(step, difference) if walked == columns else ir.sub(step, difference)
-        address = ir.add(value.address, value.swizzled(start | {walked: step, other: at}))
-        inside = [ir.compare("ult", ir.add(at, n), extents[other]) for n in range(unroll)]
-        return [
-            group.vendor.load(address, n * pitch, kind, 1, x, SHARED)[0]
-            for n, x in enumerate(inside)
-        ]
+
+        def added() -> list[Value]:
+            address = ir.add(value.address, value.swizzled(start | {walked: step, other: at}))
+            inside = [ir.compare("ult", ir.add(at, n), extents[other]) for n in range(unroll)]
+            found = [
+                group.vendor.load(address, n * pitch, kind, 1, x, SHARED)[0]
+                for n, x in enumerate(inside)
+            ]
+            return [_tree(group, ops.add, [total, *found])]
+
+        crosses = ir.compare("ult", ir.add(at, unroll - 1), extents[other] + unroll - 1)
+        return ir.branch(crosses, added, lambda: [total])[0]
 
     def walk(step: Value, totals: list[Value]) -> list[Value]:
-        return [
-            _tree(group, ops.add, [x, *diagonal(start, step)]) for x, start in zip(totals, starts)
-        ]
+        return [walk_one(x, start, step) for x, start in zip(totals, starts)]
 
     totals: Sequence[Element] = ir.loop(
         0, extents[walked], unroll, [ir.constant(0, kind)] * len(keys), walk
