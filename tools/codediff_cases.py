@@ -142,6 +142,8 @@ ONLY: dict[str, dict[str, Case]] = {
         "bench-attention-forward": partial(attention, LONG, False),
         "bench-attention": partial(attention, LONG),
         "bench-attention-16k": partial(attention, (1, 16, 16384, 128)),
+        "bench-attention-no-bias": partial(attention, LONG, bias=None),
+        "bench-attention-no-bias-64": partial(attention, (4, 32, 2048, 64), bias=None),
         "bench-attention-short": partial(attention, SHORT),
         "bench-attention-dropout": partial(attention, SHORT, dropout_p=0.1),
         "bench-attention-dense": lambda: attention(LONG, bias=leaf(1, 16, 4096, 4096)),

@@ -84,7 +84,7 @@ def backward(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) 
         given = x.q, k, v, x.sinks, saved.out, dout, dlse, rows, pieces, found["q"], *sums
         refine = x.q.dtype == torch.float32 and bool(x.q.shape[3] <= _NARROW_HEAD)
         by_query = skipping(x, options, spans)
-        edges = options.right, options.min_distance if options.clamp else None
+        edges: Any = options.right, options.min_distance if options.clamp else None
         below = not (all(type(n) is int for n in edges) and sum(edges) <= 0)
         attention_dq(*given, in_four_dimensions(captured.values()), refine, below, by_query)
     for (name, total), like in zip(captured.items(), x.captured or ()):
