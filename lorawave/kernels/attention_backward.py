@@ -29,6 +29,7 @@ from lorawave.kernels.scores import (
     Scores,
     W,
     X,
+    Y,
     scalar_index,
     shared_head,
 )
@@ -52,8 +53,8 @@ def _accumulate(axis: Any, start: Sums, step: Callable[[Sums], Sums], /, **limit
     return dict(zip(start, [results] if len(start) == 1 else results or ()))
 
 
-def _read(rows: Any, group: dict[Any, Value], with_delta: bool = True) -> Rows:
-    ordinary = rows.ordinary and lw.read(rows.ordinary, group) != 0
+def _read(rows: Any, group: Value, with_delta: bool = True) -> Rows:
+    ordinary = rows.ordinary and lw.read(rows.ordinary, {Y: group}) != 0
     delta = lw.read(rows.delta, _line()) if with_delta else None
     shift, rest = (lw.read(x, _line()) for x in (rows.shift, rows.rest))
     return Rows._make([shift, rest, delta, ordinary, rows.zero_lone])
@@ -64,7 +65,7 @@ def _line() -> dict[Any, Value]:
 
 
 class Groups(NamedTuple):
-    """`Rows`, with all the heads that share keys in one line."""
+    """`Rows`, with all the heads that one workgroup of `attention_dkv` may visit in one line."""
 
     shifts: lw.Memory[B, G, W]
     rests: lw.Memory[B, G, W]
@@ -108,13 +109,13 @@ def find_delta(
     groups: Groups,
     scale: float,
 ) -> None:
-    """The first workgroups also do what `find_ordinary` does, while the others keep memory busy."""
+    """A head's first workgroup also does `find_ordinary`, while the others keep memory busy."""
     shift = lw.read(rows.shift, _line())
     delta = _delta(lw.read(out), lw.read(dout), lw.read(dlse) if dlse else 0)
     lw.write(lw.Register[B, H, M, D](0), zeros)
     lw.write(delta, rows.delta, _line())
     lw.write(in_pieces(shift, delta, scale), pieces)
-    chosen = (lw.min(lw.self_index(M), M) == 0) & (scalar_index(H) < G)
+    chosen = lw.min(lw.self_index(M), M) == 0
     _find_ordinary(groups, lw.select(chosen, scalar_index(H), -1), lw.select(chosen, W, 0))
 
 
@@ -193,7 +194,7 @@ def attention_dq(
     `below` the table are visible, its first entry is a diagonal like the others.
     """
     scores, head, for_lse = Scores(options), shared_head(), lw.read(dlse) if dlse else 0
-    row: Any = _read(rows, head, with_delta=False)  # First, as these take longest to arrive.
+    row: Any = _read(rows, head[G], with_delta=False)  # First, as these take longest to arrive.
     result, query, grad = lw.read(out), lw.read(q), lw.read(dout)
     row = row._replace(delta=_delta(result, grad, for_lse))
     lw.write(row.delta, rows.delta, _line())
@@ -297,7 +298,7 @@ def attention_dkv(
 
     With `part_heads`, only so many do, and `add_parts` follows. Otherwise a part is a key head.
     No key's gradient touches another's, so for `dk` and `dv` padding is hidden once, at the end.
-    What it adds to `dq` lacks the scale.
+    What it adds to `dq` lacks the scale. With that, each head is a part and a group of its own.
     """
     real, scores = options.key_mask, Scores(options._replace(key_mask=None), by_key=True)
     part, parts = scalar_index(P), 1 if part_heads is None else P // G
@@ -308,7 +309,8 @@ def attention_dkv(
 
     def step(sums: Sums) -> Sums:
         starts, query, grad = pieces and lw.read(pieces), lw.read(q), lw.read(dout)
-        _, kept, dscore, *_ = scores.backward(query, key, value, grad, _read(rows, group), starts)
+        row = _read(rows, part if dq else group[G])
+        _, kept, dscore, *_ = scores.backward(query, key, value, grad, row, starts)
         kept = lw.cast(kept, dout.dtype)
         if dq:
             dscore = lw.cast(dscore if real is None else lw.select(seen, dscore, 0), q.dtype)
@@ -409,7 +411,7 @@ def attention_dbias(by_query: bool, by_key: bool) -> lw.Kernel:
                 axis, limits = loops[depth]
                 return _accumulate(axis, sums, functools.partial(step, depth=depth + 1), **limits)
             key, value = lw.read(k, shared_head()), lw.read(v, shared_head())
-            row = _read(rows, shared_head())
+            row = _read(rows, shared_head()[G])
             dscore = scores.backward(lw.read(q), key, value, lw.read(dout), row).dscore
             return {"dbias": sums["dbias"] + lw.sum(dscore, B, H, *summed)}
 

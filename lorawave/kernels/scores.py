@@ -23,7 +23,7 @@ M, N = lw.symbols("M N")  # queries, keys
 D, E = lw.symbols("D E")  # features of a key, and of a value
 R = lw.symbols("R")  # entries of a bias table
 P = lw.symbols("P")  # parts of a long loop, which each have their own workgroups
-X = lw.symbols("X")  # the heads of all batches
+X, Y = lw.symbols("X Y")  # the heads of all batches, and groups of one batch's heads
 F, W = lw.symbols("F W")  # the fields of a `Span`, and the rows that have one
 
 LONE = 2.0**-100  # In 16 bits, the `rest` of a row in which at most one key has any weight.
@@ -88,7 +88,7 @@ class Rows(NamedTuple):
     shift: lw.Memory[X, M, lw.f32]  # The lse, or 0 if no key is visible.
     rest: lw.Memory[X, M, lw.f32]  # What rounding it lost: beside a large score, all of log n.
     delta: lw.Memory[X, M, lw.f32]  # The sum of weight * dweight, less the lse's gradient.
-    ordinary: lw.Memory[B, G, lw.i32] | None  # Whether a group may do without `rest` and this:
+    ordinary: lw.Memory[B, Y, lw.i32] | None  # Whether a group may do without `rest` and this:
     zero_lone: bool  # Whether a key with all of a row's weight gets 0, not the rounding in `delta`.
 
 

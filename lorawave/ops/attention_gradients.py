@@ -62,19 +62,20 @@ def backward(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) 
         name: empty_heads(t, t.shape[3]) if name in wanted else None
         for name, t in zip("qkv", x[:3])
     }
-    groups = None if x.q.dtype == torch.float32 else _groups(saved, x.k.shape[1])
+    on_hopper = x.q.dtype != torch.float32 and _is_on_hopper(x)
+    adds = on_hopper and _adds_to_dq((x.q, k, v, dout), options, wanted)
+    groups = None if x.q.dtype == torch.float32 else _groups(saved, (x.q if adds else x.k).shape[1])
     ordinary = groups and groups.ordinary
     delta = x.q.new_empty(x.q.shape[:3], dtype=torch.float32)
     lines = [row.flatten(0, 1) for row in (saved.shift, saved.rest, delta)]
     rows = Rows._make([*lines, ordinary, dlse is None])
-    on_hopper = groups is not None and _is_on_hopper(x)
     pieces = None
     if on_hopper and wanted & {"k", "v"}:
         pieces = delta.new_empty((*delta.shape, WIDTH), dtype=torch.bfloat16)
     sums = _zeroed_sums(x.q, options) if "bias" in wanted else (None, None, None)
     spans = spans_of(x) if saved.spans is None else saved.spans
     captured, dq_sums = _zeroed_captures(x, wanted), None
-    if on_hopper and _adds_to_dq((x.q, k, v, dout), options, wanted):
+    if adds:
         dq_sums = x.q.new_empty(x.q.shape, dtype=torch.float32)
         written = rows._replace(ordinary=None), pieces, dq_sums, groups
         find_delta(saved.out, dout, dlse, *written, abs(options.scale))
@@ -131,6 +132,7 @@ def _adds_to_dq(factors: tuple[Tensor, ...], o: Any, wanted: frozenset[str]) -> 
         keys -= min(queries, keys) // 2
     aligned = not any(n % 8 for n in strides) and all(x.stride(3) == 1 for x in factors)
     plain = o.key_segments is None and o.dense is None and wanted - {"sinks"} == {*"qkv"}
+    plain &= o.score_mod is None or bool(size > 64)  # Narrow heads' tiles leave it no registers.
     grouped = bool(factors[0].shape[1] > factors[1].shape[1])  # Their parts must be added too.
     sizes = {round_up(int(n), 32) if n > 16 else 0 for n in (size, factors[2].shape[3])}
     least = ADDED_KEYS.get(sizes.pop(), 0) if len(sizes) == 1 else 0

@@ -194,8 +194,9 @@ def test_hoppers_own_backward_passes_of_attention(forward):
 
 
 @pytest.mark.full
-def test_five_products_in_narrow_heads():
-    assert_clean("sm_90a", long_causal, 32)
+@pytest.mark.parametrize("size", [32, 64])
+def test_five_products_in_narrow_heads(size):
+    assert_clean("sm_90a", long_causal, size)
 
 
 def narrow_lora(width):

@@ -115,6 +115,13 @@ def test_a_value_that_is_not_finite_spoils_the_gradients_that_it_should(place, a
 
 
 @everywhere
+def test_each_head_of_a_group_takes_the_loop_that_its_own_scores_need(place, added):
+    inputs = heads(1, 4, 150, 150, 64, BF16, kv_heads=2)
+    inputs["q"][:, [1, 2]] *= 1000
+    assert_matches(lambda library, **x: library.attention(**x), inputs, place)
+
+
+@everywhere
 def test_in_a_layer(place, added):
     parts = Parts(tokens=(1, 150)).attention((2, 1), size=128, turned=128).normed()
     assert_matches(parts.attention_call(causal=True), parts.inputs, place, parts.base)
@@ -133,6 +140,7 @@ def test_it_is_taken_where_it_pays():
     assert "round_dq" in launched(size=64, length=1024) and "round_dq" in launched(32, 512)
     for other in ({"size": 96}, {"length": 1000}, {"window": (63, 0)}, {"target": "sm_80"}):
         assert "attention_dq" in launched(**other)
+    assert "attention_dq" in launched(size=64, score_mod=soft_cap)
 
 
 def test_deterministic_mode_keeps_to_two_kernels():
