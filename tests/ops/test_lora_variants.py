@@ -90,7 +90,8 @@ def test_float8_weights(place, options, tokens):
 
 @pytest.mark.parametrize("tokens", [4, full(20)])
 def test_float8_weights_with_long_rows(place, tokens):
-    assert_packed_matches(place, float8, layer(tokens, 384, 50, 4, BF16))
+    options = {"dtype": torch.float8_e5m2} if place.name == "trn2" else {}  # It has no e4m3.
+    assert_packed_matches(place, lambda x: float8(x, **options), layer(tokens, 384, 50, 4, BF16))
 
 
 @on_gpus

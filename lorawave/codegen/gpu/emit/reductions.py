@@ -102,6 +102,8 @@ def diagonal_sums(
             ]
             return [_tree(group, ops.add, [total, *found])]
 
+        if not group.target.tma:  # Beside operands in registers, a branch would spill.
+            return added()[0]
         crosses = ir.compare("ult", ir.add(at, unroll - 1), extents[other] + unroll - 1)
         return ir.branch(crosses, added, lambda: [total])[0]
 
