@@ -211,8 +211,7 @@ class Solution:
         once = node.graph not in self.boxes.loops and len(over) == 1
         if not once or ops.axes(node) not in multiplied or None in rows.bits[lanes:]:
             return self.plain(value)
-        runs = iter(deal(over[0], self.extents[over[0]], self.run))
-        return Layout(tuple(bit or next(runs, None) for bit in rows.bits))
+        return rows.along(over[0], self.extents[over[0]], self.run)
 
     def _of_totals(self, node: fx.Node) -> Layout:
         """Waves meet in shared memory. From there, what is only stored is read one to a lane."""
@@ -330,8 +329,7 @@ class Solution:
             return None
         extent = self.extents[order[1]]
         share = max((extent & -extent) >> rows.bits.count(None), 1)
-        runs = iter(deal(order[1], extent, min(share, self.run)))
-        return Layout(tuple(bit or next(runs, None) for bit in rows.bits))
+        return rows.along(order[1], extent, min(share, self.run))
 
     def _want_inputs(self, node: fx.Node, layout: Layout) -> None:
         self._check(node, spanned(node), layout)

@@ -64,6 +64,11 @@ class Layout:
         free = (bit for bit in deal(axis, extent, 1) if bit not in self.bits)
         return Layout((*(bit or next(free, None) for bit in self.bits[:count]), *self.bits[count:]))
 
+    def along(self, axis: str, extent: int, run: int) -> Layout:
+        """Threads that held copies share one more axis instead, in runs of `run`."""
+        runs = iter(deal(axis, extent, run))
+        return Layout(tuple(bit or next(runs, None) for bit in self.bits))
+
     def packed_axis(self, axes: Axes, extents: Mapping[str, int]) -> str | None:
         """The axis along which two 16-bit neighbours would share a register."""
         ordered = [bit[0] for bit in self.bits if bit] + list(axes)
