@@ -163,6 +163,11 @@ def _compare(statement: Statement, relation: str, kind: str) -> Form:
     return Form(getattr(operator, relation), [Slot(TYPES[kind])] * 2, Slot(I1), pure=True)
 
 
+@instruction(r"add\.s32")
+def _add(statement: Statement) -> Form:
+    return Form(np.add, [WORD, WORD], WORD, pure=True)
+
+
 @instruction(r"shr\.u32")
 def _shift_right(statement: Statement) -> Form:
     def run(value: Lanes, count: Lanes) -> Lanes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 
-from lorawave.codegen.gpu.analysis.layout import Layout, Offsets
+from lorawave.codegen.gpu.analysis.layout import Layout, Offsets, Tile
 from lorawave.codegen.gpu.analysis.products import Product
 from lorawave.codegen.gpu.emit.hopper.cluster import OWN_ADDRESS
 from lorawave.codegen.gpu.emit.multiply import Operand, corners, moved, summed
@@ -23,6 +23,17 @@ WARP_GROUP = 128
 _WIDEST = {1: 256, 2: 256, 4: 128}
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 _PING_PONG_BARRIER = 2
+
+
+def _descriptor(name: str, start: str, tile: Tile, k: str | None, corner: Mapping[str, int]) -> str:
+    """PTX that describes a block in shared memory, to stand right before the instruction.
+
+    If a deep product's were all made ahead, ptxas would keep none of them in uniform registers.
+    """
+    next_chunk = 16 if tile.order[-1] == k else tile.rows * tile.width
+    low = (next_chunk >> 4 << 16) + (tile.linear(corner) >> 4)
+    high = 8 * tile.width >> 4 | _SWIZZLE_MODES[tile.width] << 30
+    return f" add.s32 low, {start}, {low}; mov.b64 {name}, {{low, {high}}};"
 
 
 class WarpGroup:
@@ -56,20 +67,32 @@ class WarpGroup:
         for block in corners(
             product.c, acc.axes, group.extents, {roles.row: unit.rows, roles.column: width}
         ):
-            text, operands = "wgmma.fence.sync.aligned;", list[PtxOperand]()
+            text = "{ .reg .b32 low; .reg .b64 a, b; wgmma.fence.sync.aligned;"
+            operands = list[PtxOperand]()
             for n, depth in enumerate(depths):
+                names = []
+                for name, x in zip("ab", (a, b)):
+                    given = f"%{len(operands)}"
+                    if isinstance(x, SharedTile):
+                        text += _descriptor(name, given, x.tile, roles.k, block | depth)
+                        operands.append(self._start(product, x))
+                    else:
+                        elements = [
+                            x.at(moved(block | depth, by)) for by in product.offsets(unit.a)
+                        ]
+                        operands.append(group.elements.words(elements))
+                    names.append(name if isinstance(x, SharedTile) else given)
                 text += (
                     f" wgmma.mma_async.sync.aligned.{form}"
-                    f" %out, %{2 * n}, %{2 * n + 1}, {int(n > 0 or not from_zero)}, 1, 1{flags};"
+                    f" %out, {', '.join(names)}, {int(n > 0 or not from_zero)}, 1, 1{flags};"
                 )
-                operands += (self._operand(product, x, block | depth) for x in (a, b))
             positions = [moved(block, by) for by in in_c]
             totals: list[str | Value] = [
                 "f32" if from_zero else group.elements.value(acc.at(x)) for x in positions
             ]
             found |= zip(
                 (tuple(x.values()) for x in positions),
-                ptx(self.ir, text, *operands, results=totals),
+                ptx(self.ir, text + " }", *operands, results=totals),
             )
         ptx(self.ir, "wgmma.commit_group.sync.aligned;")
         return Fragment(acc.axes, f32, product.c, {key: found[key] for key in acc.elements})
@@ -111,27 +134,16 @@ class WarpGroup:
         """False, though no optimiser can tell."""
         return self.ir.compare("sgt", self.number, self.count)
 
-    def _operand(self, product: Product, operand: Operand, corner: Mapping[str, int]) -> PtxOperand:
-        """Packed registers, or the descriptor of the operand's block in shared memory."""
-        ir, unit = self.ir, product.instruction
-        assert unit is not None
-        if isinstance(operand, Fragment):
-            return self.group.elements.words(
-                [operand.at(moved(corner, by)) for by in product.offsets(unit.a)]
-            )
-        tile, address = operand.tile, operand.address
+    def _start(self, product: Product, operand: SharedTile) -> Value:
+        """The address of the warp group's part of an operand, in units of 16 bytes."""
+        ir, tile, address = self.ir, operand.tile, operand.address
         address = ir.op("arith.andi", address, OWN_ADDRESS) if self.group.cluster else address
         for n, bit in enumerate(product.c.bits[WARP_GROUP.bit_length() - 1 :]):
             if bit and bit[0] in tile.order:
                 step = tile.linear(dict.fromkeys(tile.order, 0) | {bit[0]: bit[1]})
                 own = ir.op("arith.andi", self.number, 1 << n) if self.count > 2 else self.number
                 address = ir.add(address, ir.mul(own, step >> n))
-        next_chunk = 16 if tile.order[-1] == product.roles.k else tile.rows * tile.width
-        low = ir.add(
-            ir.op("arith.shrui", address, 4), (next_chunk >> 4 << 16) + (tile.linear(corner) >> 4)
-        )
-        high = ir.constant(8 * tile.width >> 4 | _SWIZZLE_MODES[tile.width] << 30, "i32")
-        return self.group.vendor.join(low, high)
+        return ir.op("arith.shrui", address, 4)
 
     # Two warp groups alternate at the tensor cores, so that one's elementwise work hides behind
     # the other's products. Each waits at its own named barrier, at which the other arrives.
