@@ -55,6 +55,11 @@ def test_a_step_may_pass_two_operands_between_warps():
         assert generate(111).check() is None
 
 
+def test_a_tile_that_a_loop_masks_outlives_the_loop():
+    with lw.emulate("sm_90a"):
+        assert generate(34).check() is None
+
+
 @seeds(30, 400)
 def test_derived_kernels_give_the_interpreters_gradients(seed):
     with lw.emulate("interpreter"):

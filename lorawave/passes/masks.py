@@ -4,8 +4,9 @@
 
 A plain read already gives 0 past the end, and a plain store drops what lies there, so those need
 no mask. Nor does work that keeps those zeros, such as `x * exp(x)`, or a softmax's weights once its
-maximum has masked the scores. This pass also confines a store that ignores a workgroup axis to one
-workgroup, and keeps padding from changing a tile that is carried along its loop's own axis.
+maximum has masked the scores. Nor does an `atomic_add` of a product's factor, which has its zeros.
+This pass also confines a store that ignores a workgroup axis to one workgroup, and keeps padding
+from changing a tile that is carried along its loop's own axis.
 """
 
 from __future__ import annotations
@@ -57,6 +58,17 @@ def _summed_along(factor: fx.Node, region: fx.Graph) -> Axes:
     """By any of the region's products. They then share one masked copy of it."""
     products = (x for x in factor.users if x.target is ops.mma and x.graph is region)
     return union(*(ops.contracted(*g.args(x)) for x in products if factor in g.args(x)[:2]))
+
+
+def _zeroes_some(node: fx.Node) -> bool:
+    return node.target is ops.select and g.literal(g.args(node)[2]) == 0
+
+
+def _zeroed_as_factor(node: fx.Node, region: fx.Graph) -> Axes:
+    """If it is made of a product's factor, the axes along which that has zeros for padding."""
+    while not _summed_along(node, region) and (node.target is ops.cast or _zeroes_some(node)):
+        node = g.args(node)[node.target is ops.select]
+    return _summed_along(node, region)
 
 
 def _avoids_lowest(node: fx.Node) -> bool:
@@ -113,7 +125,10 @@ class Masks(Rewriter):
             factors = (self.filled(x, _summed_along(x, node.graph), 0) for x in (left, right))
             return b.emit(ops.mma, *factors, self.new[acc])
         elif node.target in ops.STORES:
-            return b.emit(g.op(node), *self.operands(node)[:3], self.store_mask(node))
+            adds, value = node.target is ops.atomic_add, g.args(node)[2]
+            zeroed = _zeroed_as_factor(value, node.graph) if adds else ()
+            value, mask = self.filled(value, zeroed, 0), self.store_mask(node, zeroed)
+            return b.emit(g.op(node), *self.operands(node)[:2], value, mask)
         return self.clone(node)
 
     def inline(self, region: fx.Graph, arguments: Any) -> list[fx.Node]:
@@ -206,23 +221,25 @@ class Masks(Rewriter):
         axes = [axis for axis in axes if fill != 0 or not self.is_zero_padded(node, axis)]
         if not axes:
             return self.new[node]
-        if node.target is ops.select and g.literal(g.args(node)[2]) == fill == 0:
+        if _zeroes_some(node) and fill == 0:
             condition, kept, zero = g.args(node)
             if ops.axes(kept) == ops.axes(node) and depth < _SHARED_DEPTH:
                 kept = self.filled(kept, axes, 0, depth + 1)
                 return self.b.emit(ops.select, self.new[condition], kept, self.new[zero])
         source = g.args(node)[0] if node.target is ops.cast else node
-        if ops.dtype(source).itemsize > ops.dtype(node).itemsize and fill == 0:
-            # Masking before a narrowing cast lets a sum and a product share the mask.
+        narrows = ops.dtype(source).itemsize > ops.dtype(node).itemsize
+        if fill == 0 and (narrows or (source is not node and _summed_along(source, node.graph))):
+            # Masking before a narrowing cast lets a sum and a product share the mask, and a factor
+            # has one already.
             return self.b.emit(ops.cast, self.filled(source, axes, fill, depth), ops.dtype(node))
         return self.b.emit(
             ops.select, self.valid(axes), self.new[node], self.b.constant(fill, ops.dtype(node))
         )
 
-    def store_mask(self, node: fx.Node) -> fx.Node:
+    def store_mask(self, node: fx.Node, zeroed: Axes) -> fx.Node:
         b, (_, indices, value, mask) = self.b, g.args(node)
         own = union(ops.axes(value), *(ops.axes(index.at) for index in indices))
-        tests = [self.valid(axis for axis in own if not self.is_clipped(node, axis))]
+        tests = [self.valid(x for x in own if x not in zeroed and not self.is_clipped(node, x))]
         for axis in self.program.division.workgroup:
             if axis not in self.depends[node]:
                 tests.append(b.apply(ops.eq, b.emit(ops.workgroup, axis), 0))

@@ -276,3 +276,49 @@ def test_a_lone_warp_group_stages_its_results_in_less_room_to_let_a_second_in():
         ops.attention(q, q, q, window=(20, 0))
     (kernel,) = (x for x in rehearsal.kernels if x.name == "attention_dkv")
     assert kernel.resources["threads"] == 256 and kernel.resources["shared_bytes"] < 113 << 10
+
+
+@lw.kernel([lw.WorkgroupConstraint(M, 128), lw.TilingConstraint(N, 64)])
+def some_rows(
+    a: lw.Memory[M, K], b: lw.Memory[N, K], wanted: lw.Memory[M, lw.i1], c: lw.Memory[P, N, K]
+):
+    rows, kept = lw.read(a), lw.read(wanted)
+
+    @lw.iterate(N)
+    def _():
+        tile = lw.mma(rows, lw.read(b), lw.Register[M, N](0.0)) + 1
+        tile = lw.cast(lw.select(kept, tile, 0), a.dtype)
+        lw.atomic_add(lw.mma(tile, rows, lw.Register[N, K](0.0)), c, {P: 0})
+
+
+@pytest.mark.parametrize("hidden", [[], [3, 130, 199]], ids=str)
+def test_rows_are_zeroed_after_rounding_and_only_where_some_are_hidden(place, hidden):
+    a, b = (whole((n, 16), lw.bf16, place).clamp(-1, 1) for n in (200, 100))
+    wanted = torch.ones(200, dtype=torch.bool, device=place.device)
+    wanted[hidden] = False
+    some_rows(a, b, wanted, c := torch.zeros(1, 100, 16, device=place.device))
+    real = a[wanted].float()
+    assert_equal(c[0], (real @ b.float().T + 1).T @ real)
+    steps = lw.compile(some_rows, a, b, wanted, c, target="sm_90a").stages["fast_paths"]
+    assert re.search(r"bf16\[M, N\] = usually", steps) and "f32[M, N] = select" not in steps
+
+
+def test_a_factor_that_is_also_added_brings_no_padding_along(place):
+    @lw.kernel([lw.WorkgroupConstraint(M, 64), lw.TilingConstraint(N, 64)])
+    def both(a: lw.Memory[M, K], b: lw.Memory[N, K], c: lw.Memory[M, K], folded: lw.Memory[M, P]):
+        rows = lw.read(a)
+
+        @lw.iterate(N, [lw.Register[M, K](0.0)])
+        def total(acc):
+            tile = lw.cast(lw.mma(rows, lw.read(b), lw.Register[M, N](0.0)) + 1, a.dtype)
+            lw.atomic_add(tile, folded, {P: lw.self_index(N) % 64})
+            return lw.mma(tile, lw.read(b), acc)
+
+        lw.write(total, c)
+
+    a, b = (whole((n, 16), lw.bf16, place).clamp(-1, 1) for n in (70, 100))
+    c, folded = (torch.zeros(70, n, device=place.device) for n in (16, 64))
+    both(a, b, c, folded)
+    tile = a.float() @ b.float().T + 1
+    assert_equal(c, tile @ b.float())
+    assert_equal(folded, torch.nn.functional.pad(tile, (0, 28)).view(70, 2, 64).sum(1))

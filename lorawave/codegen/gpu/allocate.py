@@ -187,7 +187,8 @@ class Allocation:
         return round_up(self.solution.tma_stores[store].tile.nbytes // warps, self.alignment)
 
     def _place_stores(self) -> None:
-        stores = self.solution.tma_stores
+        """Beside the slots that are handed over, there is no room for that."""
+        stores = {} if self.solution.handed else self.solution.tma_stores
         for body in {x.graph for x in stores} & self.loops.keys():
             here, taken = [x for x in stores if x.graph is body], 0
             if len(here) > 1 and not any(x.target is ops.loop for x in body.nodes):

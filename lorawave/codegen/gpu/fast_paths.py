@@ -4,6 +4,7 @@
     max(s * k + c, N)       ->    max(s, N) * k + c                  if k >= 0
     select(t, s * k, -inf)  ->    select(t, s, -inf) * k             so masked steps get those too
     1 / (1 + exp(x))        ->    reciprocal(1 + exp(x))             a tenth of a division's work
+    cast(select(t, s, 0))   ->    usually(t, cast(s), 0)             if t hides whole rows
 
 Here `k`, `c` and `m` have fewer axes than `s`. The first leaves a softmax one multiply-add for each
 element. That rounds `m` on its own, which is far less than the operands were rounded unless `m` is
@@ -19,6 +20,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import fx
 
 from lorawave.codegen.gpu import ops as gpu
@@ -39,7 +41,7 @@ def fast_paths(program: g.Program) -> g.Program:
     shortened = _FastPaths(_MasksFirst(program).run()).run()
     return (
         hoist(shortened)
-        if any(x.target is gpu.seldom for x in g.walk(shortened.graph))
+        if any(x.target is gpu.usually for x in g.walk(shortened.graph))
         else shortened
     )
 
@@ -91,6 +93,22 @@ def _follows_narrow_product(node: fx.Node) -> bool:
     return any(map(_is_narrow_product, sources(node)))
 
 
+def _line_masks(cast: fx.Node) -> tuple[fx.Node, list[fx.Node]] | None:
+    """The tile and the tests, if all that precedes a rounding is to zero whole rows or columns.
+
+    A mask of single elements takes those tests along for little. And if a loop carried a branch's
+    result to the next step's product, ptxas would serialise the products.
+    """
+    tile, tests = g.args(cast)[0], []
+    while tile.target is ops.select and len(tile.users) == 1:
+        test, tile, other = g.args(tile)
+        tests += g.leaves(test, ops.and_)
+        if g.literal(other) != 0 or any(len(ops.axes(x)) != 1 for x in tests):
+            return None
+    stays = len(ops.axes(tile)) > 1 and all(x.op != "output" for x in cast.users)
+    return (tile, tests) if tests and stays and _follows_narrow_product(tile) else None
+
+
 def _is_nonnegative(node: fx.Node) -> bool:
     return all(
         x.target in (ops.abs_, ops.exp, ops.exp2)
@@ -127,7 +145,10 @@ class _FastPaths(Rewriter):
         operands = g.args(node)
         if _is_logistic(node):
             return lambda: self.b.emit(gpu.reciprocal, self.new[operands[1]])
-        if node.target in (ops.exp, ops.exp2) and (form := _affine(operands[0])):
+        if node.target is ops.cast and ops.dtype(node).itemsize == 2:
+            if masked := _line_masks(node):
+                return functools.partial(self.narrowed_first, *masked, operands[1])
+        elif node.target in (ops.exp, ops.exp2) and (form := _affine(operands[0])):
             if form.scale and form.shifts and len(form.steps) + (node.target is ops.exp) > 1:
                 return functools.partial(self.exponential, node, form, form.scale)
         elif node.target is ops.reduce and operands[1] is not ops.add:
@@ -147,11 +168,20 @@ class _FastPaths(Rewriter):
         for op, term in form.shifts:
             shift = b.emit(op, shift, self.new[term])
         sizes = [b.emit(ops.abs_, self.new[term]) for _, term in form.shifts]
-        large = b.emit(ops.le, limit, functools.reduce(functools.partial(b.emit, ops.add), sizes))
+        small = b.emit(ops.lt, functools.reduce(functools.partial(b.emit, ops.add), sizes), limit)
         exact = b.emit(ops.mul, self.operands(node)[0], b.apply(ops.div, 1.0, scale))
-        tile = b.emit(gpu.seldom, large, exact, self.new[form.tile])
-        shift = b.apply(ops.select, large, 0.0, b.apply(ops.mul, shift, base))
+        tile = b.emit(gpu.usually, small, self.new[form.tile], exact)
+        shift = b.apply(ops.select, small, b.apply(ops.mul, shift, base), 0.0)
         return b.emit(ops.exp2, b.emit(ops.fma, tile, b.apply(ops.mul, scale, base), shift))
+
+    def narrowed_first(self, tile: fx.Node, tests: list[fx.Node], dtype: torch.dtype) -> fx.Node:
+        b = self.b
+        narrow, zero = b.emit(ops.cast, self.new[tile], dtype), b.constant(0, dtype)
+        for axes in dict.fromkeys(map(ops.axes, tests)):
+            along = (self.new[x] for x in tests if ops.axes(x) == axes)
+            kept = functools.reduce(functools.partial(b.emit, ops.and_), along)
+            narrow = b.emit(gpu.usually, kept, narrow, zero)
+        return narrow
 
     def reduced_first(self, form: _Affine, combine: ops.Op, over: Any) -> fx.Node:
         """The same steps round the best element as they would have in the tile."""

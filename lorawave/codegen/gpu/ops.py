@@ -63,8 +63,8 @@ def take_over(frame: Any, value: Tensor) -> Tensor:
     return value
 
 
-# A `select` whose condition seldom holds. A wave in which it holds nowhere skips its first value.
-seldom = dataclasses.replace(ops.select, name="seldom")
+# A `select` whose condition mostly holds. A wave in which all of it does skips the other value.
+usually = dataclasses.replace(ops.select, name="usually")
 # 1 / x for x >= 1. As in NVIDIA's `exp`, a result below the normal range is 0.
 reciprocal = dataclasses.replace(ops.rsqrt, name="reciprocal", eager=lambda _, x: 1 / x)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
@@ -67,10 +66,10 @@ def _goes_on(node: fx.Node) -> bool:
 
 
 def _skippable(node: fx.Node, made: Mapping[fx.Node, Any]) -> list[fx.Node]:
-    """The elementwise work in a `seldom`'s forms that only its first value needs, in order."""
+    """The elementwise work in a `usually`'s forms that only its second value needs, in order."""
     found = [node]
     for x in reversed(list(node.graph.nodes)):
-        if g.is_elementwise(x) and x.target is not gpu.seldom and x is not node.args[2]:
+        if g.is_elementwise(x) and x.target is not gpu.usually and x not in node.args[:2]:
             alike = ops.axes(x) == ops.axes(node) and made[x] == made[node]
             found += [x] if alike and x.users and set(x.users) <= set(found) else []
     return found[:0:-1]
@@ -107,7 +106,7 @@ class Consumer(Emitter):
             for loop in allocation.loops.values()
             for x in g.args(loop)[-1].nodes
         )
-        rare = [x for x in self.solution.nodes if x.target is gpu.seldom]
+        rare = [x for x in self.solution.nodes if x.target is gpu.usually]
         self.skippable = {x: _skippable(x, self.solution.made) for x in rare}
         self.in_branches = {x for nodes in self.skippable.values() for x in nodes}
 
@@ -202,30 +201,29 @@ class Consumer(Emitter):
         )
         return self.ir.compare("slt", signs, 0)
 
-    def mask(self, node: fx.Node, layout: Layout) -> Fragment:
-        """A `select` that most tiles pass through unchanged."""
-        _, kept, _ = (self.fragment(operand, layout) for operand in g.args(node))
-        whole = self.group.registers(kept)
-        found = self.ir.branch(
-            self.cuts(g.args(node)[0]),
-            lambda: self.group.registers(self.compute(node, layout)),
-            lambda: whole,
-        )
-        return self.group.from_registers(kept, found)
-
-    def seldom(self, node: fx.Node, layout: Layout) -> Fragment:
-        ir, (condition, _, usual) = self.ir, g.args(node)
+    def fails(self, condition: fx.Node, layout: Layout) -> Value:
+        """A scalar that is false only if `condition` is true throughout the wave's elements."""
+        if self.solution.boxes.ranges.throughout(condition):
+            return self.cuts(condition)
         tests = map(self.group.elements.value, self.fragment(condition, layout).elements.values())
-        ours = functools.reduce(functools.partial(ir.op, "arith.ori"), tests)
-        (votes,) = ptx(ir, "vote.sync.ballot.b32 %out, %0, -1;", ours, results=["i32"])
-        whole = self.group.registers(kept := self.fragment(usual, layout))
+        ours = functools.reduce(functools.partial(self.ir.op, "arith.andi"), tests)
+        (votes,) = ptx(self.ir, "vote.sync.ballot.b32 %out, %0, -1;", ours, results=["i32"])
+        return self.ir.compare("ne", votes, -1)
+
+    def usually(self, node: fx.Node, layout: Layout) -> Fragment:
+        """A `select` that most tiles pass through unchanged."""
+        condition, usual, _ = g.args(node)
+        fails, kept = self.fails(condition, layout), self.fragment(usual, layout)
+        whole = self.group.registers(kept)
 
         def selected() -> list[Value]:
-            for x in self.skippable[node]:
+            self.held[usual, layout] = self.group.from_registers(kept, whole)  # Halves stay packed.
+            for x in self.skippable.get(node, ()):
                 self.held[x, layout] = self.make(x, layout)
             return self.group.registers(self.compute(node, layout))
 
-        found = ir.branch(ir.compare("ne", votes, 0), selected, lambda: whole)
+        found = self.ir.branch(fails, selected, lambda: whole)
+        self.held[usual, layout] = kept  # It may outlive this loop.
         return self.group.from_registers(kept, found)
 
     def make(self, node: fx.Node, form: Form) -> Held:
@@ -259,8 +257,8 @@ class Consumer(Emitter):
                 scan = self.scans[node] = Scan(self.group, node, self.fragment(operands[0], form))
                 self.held[node, partial[0]] = scan.totals(partial[0])
                 return scan.value  # Until `load_shared` has the other waves' totals.
-            case gpu.seldom:
-                return self.seldom(node, form)
+            case gpu.usually:
+                return self.usually(node, form)
             case ops.diagonal_sums:
                 value, rows, columns, axis = operands
                 return reductions.diagonal_sums(
@@ -278,7 +276,7 @@ class Consumer(Emitter):
             case ops.select if ops.axes(operands[1]) == ops.axes(node):
                 large = form.count(ops.axes(node), self.group.extents) >= _WORTH_A_BRANCH
                 if large and not solution.crowded and solution.boxes.ranges.throughout(operands[0]):
-                    return self.mask(node, form)
+                    return self.usually(node, form)
         return self.compute(node, form)
 
     def tma_load(self, node: fx.Node, tile: Tile) -> SharedTile:
@@ -308,11 +306,7 @@ class Consumer(Emitter):
     def operand(self, node: fx.Node, source: fx.Node, form: Form) -> Any:
         if isinstance(form, Layout):
             return self.fragment(source, form)
-        tile = self.held[source, form]
-        if not self.solution.products[node].is_asynchronous or source.graph is node.graph:
-            return tile
-        # Otherwise each of an unchanging operand's descriptors would be kept in a register.
-        return dataclasses.replace(tile, address=uniform(self.ir, tile.address))
+        return self.held[source, form]
 
     def product(self, node: fx.Node) -> Fragment:
         found, (left, right) = self.solution.products[node], self.solution.operands[node]

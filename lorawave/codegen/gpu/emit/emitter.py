@@ -139,7 +139,7 @@ class Emitter(abc.ABC):
             ops.dtype(x) in (i32, i64) and max(map(abs, ranges.interval(x))) < 7 << 27
             for x in inputs
         )
-        op = ops.select if node.target is gpu.seldom else g.op(node)
+        op = ops.select if node.target is gpu.usually else g.op(node)
         dtype, columns = ops.dtype(node), [x.over(axes, keys) for x in operands]
         remote = axes and dtype == f32 and any(Shuffled in map(type, x) for x in columns)
 
