@@ -92,20 +92,13 @@ def diagonal_sums(
     def walk_one(total: Value, start: dict[str, Value], step: Value) -> Value:
         difference = ir.add(start[axis], 1 - extents[columns])
         at = ir.add(step, difference) if walked == columns else ir.sub(step, difference)
-
-        def added() -> list[Value]:
-            address = ir.add(value.address, value.swizzled(start | {walked: step, other: at}))
-            inside = [ir.compare("ult", ir.add(at, n), extents[other]) for n in range(unroll)]
-            found = [
-                group.vendor.load(address, n * pitch, kind, 1, x, SHARED)[0]
-                for n, x in enumerate(inside)
-            ]
-            return [_tree(group, ops.add, [total, *found])]
-
-        if not group.target.tma:  # Beside operands in registers, a branch would spill.
-            return added()[0]
-        crosses = ir.compare("ult", ir.add(at, unroll - 1), extents[other] + unroll - 1)
-        return ir.branch(crosses, added, lambda: [total])[0]
+        address = ir.add(value.address, value.swizzled(start | {walked: step, other: at}))
+        inside = [ir.compare("ult", ir.add(at, n), extents[other]) for n in range(unroll)]
+        found = [
+            group.vendor.load(address, n * pitch, kind, 1, x, SHARED)[0]
+            for n, x in enumerate(inside)
+        ]
+        return _tree(group, ops.add, [total, *found])
 
     def walk(step: Value, totals: list[Value]) -> list[Value]:
         return [walk_one(x, start, step) for x, start in zip(totals, starts)]
