@@ -29,7 +29,7 @@ def find_ranges(segments: lw.Memory[B, N], ranges: lw.Memory[B, Z, C]) -> None:
         lw.WorkgroupConstraint(M, 64),
         lw.WorkgroupConstraint(B, 1),
         lw.TilingConstraint(N, SPAN_KEYS),
-        lw.TilingConstraint(C, 256),
+        lw.TilingConstraint(C, 64),
         lw.TilingConstraint(W, 32),
     ]
 )
@@ -47,20 +47,17 @@ def find_spans(
     With the keys' `ranges`, it reads only the chunks that may matter.
     """
     ids = query_segments and _Ids(lw.read(query_segments))
-    zero = lw.Register[B, lw.i32](0)
+    zero = lw.Register[B, N, lw.i32](0)
     near = ids.near(ranges) if ids and ranges else {}
 
     @lw.iterate(N, init_args=[zero + N, zero, zero], **near)
     def found(first: Value, last: Value, count: Value) -> tuple[Value, Value, Value]:
         key, seen = lw.cast(lw.self_index(N), lw.i32), lw.read(key_mask) if key_mask else True
         seen &= ids.may_hold(lw.read(key_segments)) if ids and key_segments else True
-        return (
-            lw.minimum(first, lw.min(lw.select(seen, key, N), N)),
-            lw.maximum(last, lw.max(lw.select(seen, key + 1, 0), N)),
-            count + lw.cast(lw.sum(seen, N), lw.i32),
-        )
+        first = lw.select(seen, lw.minimum(first, key), first)
+        return first, lw.select(seen, key + 1, last), count + lw.cast(seen, lw.i32)
 
-    first, last, count = found
+    first, last, count = (lw.cast(f(x, N), lw.i32) for f, x in zip((lw.min, lw.max, lw.sum), found))
     solid = (count == last - first) & (ids.low == ids.high if ids else True)
     label = _labels(lw.read(query_segments), shared) if shared and query_segments else 0
     for field, value in enumerate([*Span(first, last, lw.select(solid, last, 0)), label]):

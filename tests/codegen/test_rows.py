@@ -71,3 +71,15 @@ def test_column_sums_are_added_one_to_a_lane(gpu):
     assert_equal(sums, x.sum(0))
     ptx = lw.compile(tall, x, sums, target="sm_90a").stages["asm"]
     assert len(re.findall(r"\bred\.", ptx)) == 1
+
+
+@pytest.mark.parametrize("length", [1, 40, 64])
+def test_every_wave_sums_a_short_row_for_itself(gpu, length):
+    @lw.kernel([lw.WorkgroupConstraint(M, 4096)])
+    def shifted(x: lw.Memory[M], row: lw.Memory[N], y: lw.Memory[M]):
+        lw.write(lw.read(x) + lw.sum(lw.read(row), N), y)
+
+    x, row = whole((5000,), lw.f32, gpu), whole((length,), lw.f32, gpu)
+    shifted(x, row, y := torch.empty_like(x))
+    assert_equal(y, x + row.sum())
+    assert "barrier" not in lw.compile(shifted, x, row, y, target="sm_90a").stages["synchronize"]

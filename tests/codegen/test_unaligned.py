@@ -67,3 +67,13 @@ def test_a_vocabulary_of_50257_is_accessed_by_vectors(target, load, store):
     loads, stores = (re.findall(text, compiled.stages["asm"]) for text in (load, store))
     assert all(any(re.search("v4|x4", x) for x in found) for found in (loads, stores))
     assert not compiled.remarks[1:]
+
+
+def test_odd_rows_beside_an_aligned_tile_leave_it_its_vectors():
+    @lw.kernel([WorkgroupConstraint(M, 64), WorkgroupConstraint(R, 1)])
+    def sums(x: Memory[R, M, N], first: Memory[R, M], second: Memory[R, M], y: Memory[R, M]):
+        lw.write(lw.sum(lw.cast(lw.read(x), lw.f32), N) + lw.read(first) * lw.read(second), y)
+
+    x, rows = torch.empty(3, 1001, 128, dtype=lw.bf16), [torch.empty(3, 1001) for _ in range(3)]
+    loads = re.findall(r"ld\.global\S*", lw.compile(sums, x, *rows, target="sm_90a").stages["asm"])
+    assert any("v4" in x for x in loads) and not any("16" in x for x in loads)

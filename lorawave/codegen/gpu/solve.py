@@ -204,9 +204,14 @@ class Solution:
         return None if found in self.parted and ops.dtype(node).itemsize != 4 else found
 
     def _for_reduction(self, node: fx.Node) -> Layout:
-        """Outside loops, a product's rows stay with their own lanes, so that no barrier follows."""
+        """No barrier follows if every wave reduces a short row for itself.
+
+        Nor, outside loops, if a product's rows stay with their own lanes.
+        """
         value, _, over = g.args(node)
         rows, lanes = self.plain(node), self.target.wave.bit_length() - 1
+        if ops.axes(value) == over and not over[1:] and self.extents[over[0]] <= 2 << lanes:
+            return filled(deal(over[0], self.extents[over[0]], 1)[:lanes], self.threads)
         multiplied = [(x.roles.row,) for x in self.products.values() if x.is_asynchronous]
         once = node.graph not in self.boxes.loops and len(over) == 1
         if not once or ops.axes(node) not in multiplied or None in rows.bits[lanes:]:

@@ -13,7 +13,7 @@ from lorawave.codegen.gpu.analysis.layout import Layout
 from lorawave.codegen.gpu.analysis.products import Product, follows_product, is_float8, sources
 from lorawave.dsl import graph as g
 from lorawave.dsl import ops
-from lorawave.dsl.types import Axes, i1
+from lorawave.dsl.types import i1
 
 _LARGEST_RESIDENT = 32  # Registers.
 
@@ -21,16 +21,19 @@ _LARGEST_RESIDENT = 32  # Registers.
 def run(boxes: Boxes, only_sums: bool) -> int:
     """The neighbours that a thread holds: a vector's, unless shifting them would cost more.
 
-    That is so where a kernel only sums, over several memories whose rows are not aligned.
+    That is so where a kernel only sums, over several memories whose rows are not aligned, unless
+    it also reads tiles of more axes than any of those.
     """
     accesses = [x for x in g.walk(boxes.program.graph) if x.target in (ops.read, *ops.STORES)]
     accessed = {ops.dtype(g.args(x)[0]) for x in accesses} - {i1}
-    odd = defaultdict[str, list[Axes]](list)
-    for memory in {g.args(x)[0] for x in accesses if x.target is ops.read}:
+    ranks = {g.args(x)[0]: len(ops.axes(x)) for x in accesses if x.target is ops.read}
+    odd = defaultdict[str, list[fx.Node]](list)
+    for memory in ranks:
         minor, aligned, _ = boxes.spec.storage[g.name(memory)]
         if minor is not None and not aligned:
-            odd[ops.axes(memory)[minor]].append(ops.axes(memory))
-    if only_sums and any(len(x) > 1 and max(map(len, x)) > 1 for x in odd.values()):
+            odd[ops.axes(memory)[minor]].append(memory)
+    rows = (x for several in odd.values() if several[1:] for x in several if ops.axes(x)[1:])
+    if only_sums and any(ranks[x] == max(ranks.values()) for x in rows):
         return 1
     return ALIGNMENT // min([4, *(max(x.itemsize, 2) for x in accessed)])
 
