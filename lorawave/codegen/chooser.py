@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping
 
 from lorawave.codegen import targets
@@ -63,17 +64,25 @@ class Chooser:
             size = length_class(max(sizes[row], SHORT // 4))[1]
             tiles = row_tiles(self._program, self._spec, gpu, row, size)
         elif gpu and all(axis in sizes for axis in (*self._widths, *self._lengths)):
-            ends = tuple(self._ends(axis, sizes[axis]) for axis in self._lengths)
-            tiles = self._cheapest(classes, ends, processors or gpu.processors)
+            processors = processors or gpu.processors
+            usual, spread = self._proposals(_narrow(classes))[0], self._program.division.workgroup
+            idle = (
+                2 * math.prod(-(-sizes.get(x, 1) // usual.tiles[x]) for x in spread) <= processors
+            )
+            ends = tuple(self._ends(axis, sizes[axis], idle) for axis in self._lengths)
+            tiles = self._cheapest(classes, ends, processors)
         else:
             tiles = self._proposals(_narrow(classes))[0].tiles
         return {axis: tiles[axis] for axis in self._free}
 
-    def _ends(self, axis: str, size: int) -> tuple[int, int]:
+    def _ends(self, axis: str, size: int, idle: bool) -> tuple[int, int]:
+        """Of a length's class. `idle` says that the usual tiles leave half of the GPU so."""
         if size <= SHORT and axis in self._free:
             return 1, SHORT
         if self._work.plain:  # One more row of their tiles can cost a whole wave.
             return (round_up(size, SHORT // 4) if axis in self._free else size,) * 2
+        if idle and self._work.multiplies:  # Smaller ones pay for as long as they fit one wave.
+            return (round_up(size, SHORT) if axis in self._free else size,) * 2
         return length_class(size)
 
     def _propose(self, narrow: _Narrow) -> list[Proposal]:
