@@ -2,6 +2,8 @@
 
 attention_dq, which also leaves `delta`; attention_dkv      seven products, and no shared sum
 find_delta; attention_dkv, which adds to dq; round_dq       five
+
+`attention_dkv` is in `key_gradients.py`.
 """
 
 import functools
@@ -23,7 +25,6 @@ from lorawave.kernels.scores import (
     M,
     N,
     Options,
-    P,
     R,
     Rows,
     Scores,
@@ -42,7 +43,7 @@ DB, DH, DM, DN = lw.symbols("DB DH DM DN")  # a dense bias's own axes: the score
 Sums = dict[str, Value]
 
 
-def _accumulate(axis: Any, start: Sums, step: Callable[[Sums], Sums], /, **limits: Any) -> Sums:
+def accumulate(axis: Any, start: Sums, step: Callable[[Sums], Sums], /, **limits: Any) -> Sums:
     """`lw.iterate` over sums that go by name, since the gradients asked for decide which exist."""
 
     @lw.iterate(axis, init_args=list(start.values()), **limits)
@@ -53,7 +54,7 @@ def _accumulate(axis: Any, start: Sums, step: Callable[[Sums], Sums], /, **limit
     return dict(zip(start, [results] if len(start) == 1 else results or ()))
 
 
-def _read(rows: Any, group: Value, with_delta: bool = True) -> Rows:
+def read_rows(rows: Any, group: Value, with_delta: bool = True) -> Rows:
     ordinary = rows.ordinary and lw.read(rows.ordinary, {Y: group}) != 0
     delta = lw.read(rows.delta, _line()) if with_delta else None
     shift, rest = (lw.read(x, _line()) for x in (rows.shift, rows.rest))
@@ -146,9 +147,9 @@ def sink_gradient(
     lw.write(lw.iterate(B, [lw.Register[H](0)])(lambda x: lw.iterate(M, [x])(step)), dsinks)
 
 
-def _is_high(entry: Value) -> Value:
+def _high_end() -> Value:
     """In a table of one entry, the low end has the tie."""
-    return entry >= lw.maximum(R - 1, 1)
+    return lw.maximum(R - 1, 1)
 
 
 def _balanced(sums: Sums, excess: Any) -> Sums:
@@ -194,7 +195,7 @@ def attention_dq(
     `below` the table are visible, its first entry is a diagonal like the others.
     """
     scores, head, for_lse = Scores(options), shared_head(), lw.read(dlse) if dlse else 0
-    row: Any = _read(rows, head[G], with_delta=False)  # First, as these take longest to arrive.
+    row: Any = read_rows(rows, head[G], with_delta=False)  # First, as these take longest to arrive.
     result, query, grad = lw.read(out), lw.read(q), lw.read(dout)
     row = row._replace(delta=_delta(result, grad, for_lse))
     lw.write(row.delta, rows.delta, _line())
@@ -230,7 +231,7 @@ def attention_dq(
             scores.add_to_captured(tile, dcaptured)
         if balance:  # First, so that the weights' registers are free for what follows.
             sums["low_weight"] += lw.sum(lw.select(entry <= 0, weight, 0), N)
-            sums["not_high_weight"] += lw.sum(lw.select(_is_high(entry), 0, weight), N)
+            sums["not_high_weight"] += lw.sum(lw.select(entry >= _high_end(), 0, weight), N)
         if measures:
             sums["all"] += lw.sum(dmodified, N)
         if refine:
@@ -238,8 +239,7 @@ def attention_dq(
         if dq:
             sums["dq"] = lw.mma(lw.cast(dscore, k.dtype), key, sums["dq"])
         if entries:
-            stop = lw.maximum(R - 1, 1) if ends else R
-            inside = (entry >= int(ends and below)) & (entry < stop)
+            inside = (entry >= int(ends and below)) & (entry < (_high_end() if ends else R))
             if dtable:
                 lw.atomic_add(lw.select(inside, dscore, 0), dtable, slab | {R: entry})
             elif dquery_table:  # Here every entry has one score of its own.
@@ -247,13 +247,13 @@ def attention_dq(
         if ends:  # With 0.0, these share the edge mask of `dscore`. For the weights that spills.
             if below:
                 sums["low"] += lw.sum(lw.select(entry <= 0, dscore, 0.0), N)
-            sums["high"] += lw.sum(lw.select(_is_high(entry), dscore, 0.0), N)
+            sums["high"] += lw.sum(lw.select(entry >= _high_end(), dscore, 0.0), N)
         if dslopes:
             sums["slope"] -= lw.sum(dscore * abs(scores.distance), N)
             sums["mean_distance"] += lw.sum(share * abs(scores.distance), N)
         return sums
 
-    sums = _accumulate(N, start, step, where=scores.window)
+    sums = accumulate(N, start, step, where=scores.window)
     # A row's gradients add up to `dlse`, so any excess is the error of `delta`, which came from the
     # rounded output. Each score holds its weight's share of it.
     excess = sums["all"] - for_lse if measures else 0
@@ -269,106 +269,6 @@ def attention_dq(
         lw.atomic_add(sums["high"], entries, slab | {R: R - 1})
     if dslopes:
         lw.atomic_add(sums["slope"] + excess * sums["mean_distance"], dslopes, slab)
-
-
-@shipped
-@lw.kernel(
-    [
-        lw.WorkgroupConstraint(N),
-        lw.WorkgroupConstraint(P, 1),
-        lw.WorkgroupConstraint(B, 1),
-        lw.TilingConstraint(H, 1),
-        lw.TilingConstraint(M),
-    ]
-)
-def attention_dkv(
-    q: lw.Memory[B, H, M, D],
-    k: lw.Memory[B, G, N, D],
-    v: lw.Memory[B, G, N, E],
-    dout: lw.Memory[B, H, M, E],
-    rows: Rows,
-    pieces: lw.Memory[B, H, M, Z] | None,
-    dk: lw.Memory[B, P, N, D] | None,
-    dv: lw.Memory[B, P, N, E] | None,
-    dq: lw.Memory[B, H, M, D, lw.f32] | None,
-    part_heads: int | None,
-    options: Options,
-) -> None:
-    """A tile of keys stays in place while the queries of all heads that share it pass by.
-
-    With `part_heads`, only so many do, and `add_parts` follows. Otherwise a part is a key head.
-    No key's gradient touches another's, so for `dk` and `dv` padding is hidden once, at the end.
-    What it adds to `dq` lacks the scale. With that, each head is a part and a group of its own.
-    """
-    real, scores = options.key_mask, Scores(options._replace(key_mask=None), by_key=True)
-    part, parts = scalar_index(P), 1 if part_heads is None else P // G
-    own, group = {P: part}, {G: part // parts}
-    key, value = lw.read(k, group), lw.read(v, group)
-    start = {"dk": lw.Register[B, N, D](0)} if dk else {}
-    start |= {"dv": lw.Register[B, N, E](0)} if dv else {}
-
-    def step(sums: Sums) -> Sums:
-        starts, query, grad = pieces and lw.read(pieces), lw.read(q), lw.read(dout)
-        row = _read(rows, part if dq else group[G])
-        _, kept, dscore, *_ = scores.backward(query, key, value, grad, row, starts)
-        kept = lw.cast(kept, dout.dtype)
-        if dq:
-            dscore = lw.cast(dscore if real is None else lw.select(seen, dscore, 0), q.dtype)
-            lw.atomic_add(lw.mma(dscore, key, lw.Register[B, H, M, D](0)), dq)
-        if dv:
-            sums["dv"] = lw.mma(kept, grad, sums["dv"])
-        if dk:
-            sums["dk"] = lw.mma(lw.cast(dscore, q.dtype), query, sums["dk"])
-        return sums
-
-    where = scores.window
-    if real is not None:  # A read unlike the one at the end, which would else be kept until then.
-        seen = lw.read(real, {N: lw.minimum(lw.self_index(N), N)})
-        some = lw.max(lw.cast(seen, lw.i32), N) > 0
-        where = some if where is None else some & where
-
-    def one_head(sums: Sums) -> Sums:
-        return _accumulate(M, sums, step, where=where)
-
-    first = group[G] * (H // G)
-    stop = first + H // G
-    if part_heads is not None:
-        first += part % parts * part_heads
-        stop = lw.minimum(first + part_heads, stop)
-    sums = _accumulate(H, start, one_head, start=first, stop=stop)
-    if real is not None:
-        sums = {name: lw.select(lw.read(real), total, 0) for name, total in sums.items()}
-    if dk:
-        lw.write(sums["dk"] * scores.scale, dk, own)
-    if dv:
-        lw.write(scores.rescaled(sums["dv"]), dv, own)
-
-
-@lw.kernel(
-    [
-        lw.WorkgroupConstraint(N),
-        lw.WorkgroupConstraint(G, 1),
-        lw.WorkgroupConstraint(B, 1),
-        lw.TilingConstraint(P, 1),
-    ]
-)
-def add_parts(
-    k_parts: lw.Memory[B, G, P, N, D] | None,
-    v_parts: lw.Memory[B, G, P, N, E] | None,
-    dk: lw.Memory[B, G, N, D] | None,
-    dv: lw.Memory[B, G, N, E] | None,
-) -> None:
-    given = {"dk": (k_parts, dk), "dv": (v_parts, dv)}
-    pairs: dict[str, Any] = {name: pair for name, pair in given.items() if pair[0]}
-
-    def step(sums: Sums) -> Sums:
-        """A thread reads four parts. In a tile of four, they could lie in different waves."""
-        places = [{P: 4 * scalar_index(P) + n} for n in range(4)]
-        return {x: sum((lw.read(pairs[x][0], at) for at in places), sums[x]) for x in sums}
-
-    start = {name: lw.Register[whole.axes](0) for name, (_, whole) in pairs.items()}
-    for name, total in _accumulate(P, start, step, stop=(P + 3) // 4).items():
-        lw.write(total, pairs[name][1])
 
 
 @functools.cache
@@ -409,9 +309,9 @@ def attention_dbias(by_query: bool, by_key: bool) -> lw.Kernel:
         def step(sums: Sums, depth: int = 0) -> Sums:
             if depth < len(loops):
                 axis, limits = loops[depth]
-                return _accumulate(axis, sums, functools.partial(step, depth=depth + 1), **limits)
+                return accumulate(axis, sums, functools.partial(step, depth=depth + 1), **limits)
             key, value = lw.read(k, shared_head()), lw.read(v, shared_head())
-            row = _read(rows, shared_head()[G])
+            row = read_rows(rows, shared_head()[G])
             dscore = scores.backward(lw.read(q), key, value, lw.read(dout), row).dscore
             return {"dbias": sums["dbias"] + lw.sum(dscore, B, H, *summed)}
 

@@ -47,7 +47,9 @@ SPAN_KEYS = 1024  # Spans are sought in chunks of so many keys, and among many b
 
 # On Hopper, attention's backward pass takes five products if a query sees so many keys.
 # They go by the head size, in multiples of 32.
-ADDED_KEYS = {32: 512, 64: 1024, 128: 1024}
+ADDED_KEYS = {32: 512, 64: 1024, 96: 3072, 128: 1024}
+BAND_ENTRIES = 512  # A learned table may have so many.
+CACHED_ELEMENTS = 4 << 20  # Of q. Its gradient's float32 sums then stay in the L2 cache.
 
 LONG_SEQUENCE = 64  # Heads are stored as rectangles if the length is a multiple of this.
 
@@ -184,13 +186,28 @@ def head_parts(
     return min(range(1, group + 1), key=rows, default=1)
 
 
-def keeps_both_sums(key_size: int, value_size: int, queries: int) -> bool:
+def added_keys(size: int, burdened: bool, cached: bool) -> float:
+    """`ADDED_KEYS` for a call. Wide heads gain least, and groups or a learned table burden them."""
+    least = ADDED_KEYS.get(size, math.inf)
+    return least * (1 + burdened) if size > 64 else least / (1 + cached)
+
+
+def keeps_both_sums(key_size: int, value_size: int, queries: int, idle: bool) -> bool:
     """Whether a GPU finds `dk` beside `dv`, in a loop over so many queries.
 
-    Waves can share a power of two's columns, but then repeat the scores. That pays in short loops.
+    Waves can share a power of two's columns, but then repeat the scores. That pays in short loops,
+    and where the usual tiles would leave half of the processors `idle`.
     """
-    shares = max(key_size, value_size).bit_count() == 1 and queries <= 3 * FIXED_ROWS
-    return key_size + value_size <= 256 or shares
+    pays = idle or queries <= 3 * FIXED_ROWS
+    return key_size + value_size <= 256 or (pays and max(key_size, value_size).bit_count() == 1)
+
+
+def shares_a_launch(size: int, tiles: int, processors: int) -> bool:
+    """Otherwise, whether the workgroups of both fill Hopper's last waves together.
+
+    That costs `dv` some stages, and above 192 it gets the short steps for which `dk` has room.
+    """
+    return size <= 256 and tiles <= (6 if size <= 192 else 3) * processors
 
 
 def feature_slabs(tokens: int, features: int) -> tuple[int, int]:

@@ -8,30 +8,28 @@ import torch
 from torch import Tensor
 
 from lorawave.codegen.targets import GPUS
-from lorawave.codegen.tiling import round_up
 from lorawave.compiled import emulation
 from lorawave.dsl.errors import DerivativeError
 from lorawave.kernels.attention_backward import (
     Groups,
-    add_parts,
     attention_dbias,
-    attention_dkv,
     attention_dq,
     find_delta,
     find_ordinary,
-    round_dq,
     sink_gradient,
 )
 from lorawave.kernels.buckets import fold_buckets
+from lorawave.kernels.key_gradients import add_parts, attention_dk_or_dv, attention_dkv
 from lorawave.kernels.scores import Rows
 from lorawave.kernels.starts import WIDTH
 from lorawave.kernels.tuning import (
-    ADDED_KEYS,
     KEY_TILE,
     SLAB_QUERIES,
     head_parts,
     keeps_both_sums,
+    shares_a_launch,
 )
+from lorawave.ops import attention_added
 from lorawave.ops.arguments import machine, with_unit_stride
 from lorawave.ops.attention_op import (
     Inputs,
@@ -63,7 +61,7 @@ def backward(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) 
         for name, t in zip("qkv", x[:3])
     }
     on_hopper = x.q.dtype != torch.float32 and _is_on_hopper(x)
-    adds = on_hopper and _adds_to_dq((x.q, k, v, dout), options, wanted)
+    adds = on_hopper and attention_added.pays((x.q, k, v, dout), options, wanted)
     groups = None if x.q.dtype == torch.float32 else _groups(saved, (x.q if adds else x.k).shape[1])
     ordinary = groups and groups.ordinary
     delta = x.q.new_empty(x.q.shape[:3], dtype=torch.float32)
@@ -74,10 +72,10 @@ def backward(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) 
         pieces = delta.new_empty((*delta.shape, WIDTH), dtype=torch.bfloat16)
     sums = _zeroed_sums(x.q, options) if "bias" in wanted else (None, None, None)
     spans = spans_of(x) if saved.spans is None else saved.spans
-    captured, dq_sums = _zeroed_captures(x, wanted), None
+    captured, added = _zeroed_captures(x, wanted), None
     if adds:
-        dq_sums = x.q.new_empty(x.q.shape, dtype=torch.float32)
-        written = rows._replace(ordinary=None), pieces, dq_sums, groups
+        added = attention_added.begin(x.q, sums[0], options)
+        written = rows._replace(ordinary=None), pieces, added.dq, groups
         find_delta(saved.out, dout, dlse, *written, abs(options.scale))
     else:
         if groups:
@@ -85,8 +83,7 @@ def backward(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) 
         given = x.q, k, v, x.sinks, saved.out, dout, dlse, rows, pieces, found["q"], *sums
         refine = x.q.dtype == torch.float32 and bool(x.q.shape[3] <= _NARROW_HEAD)
         by_query = skipping(x, options, spans)
-        edges: Any = options.right, options.min_distance if options.clamp else None
-        below = not (all(type(n) is int for n in edges) and sum(edges) <= 0)
+        below = attention_added.sees_below(options)
         attention_dq(*given, in_four_dimensions(captured.values()), refine, below, by_query)
     for (name, total), like in zip(captured.items(), x.captured or ()):
         found[name] = None if total is None else total.to(like.dtype)
@@ -97,9 +94,9 @@ def backward(x: Inputs, saved: Results, grads: Results, wanted: frozenset[str]) 
     if wanted & {"k", "v"}:
         spans = spans if x.shares_segments and x.key_mask is None else spans_of(x, by_key=True)
         by_key = skipping(x, options, spans)
-        _key_gradients((*shared, pieces), [found["k"], found["v"]], dq_sums, by_key)
-    if dq_sums is not None:
-        round_dq(dq_sums, found["q"], abs(options.scale))
+        _key_gradients((*shared, pieces), [found["k"], found["v"]], added, by_key)
+    if added:
+        attention_added.finish(added, found["q"], options)
     if "bias" in wanted and x.bias_shifts_rows:
         by_row = (
             torch.zeros_like(delta) if dlse is None else dlse.masked_fill(saved.lse.isneginf(), 0)
@@ -119,29 +116,7 @@ def _is_on_hopper(x: Inputs) -> bool:
     return gpu is not None and gpu.matrix.b is None
 
 
-def _adds_to_dq(factors: tuple[Tensor, ...], o: Any, wanted: frozenset[str]) -> bool:
-    """Whether `attention_dkv` finds q's gradient too. Documents' lengths are unknown here."""
-    (*_, queries, size), keys = factors[0].shape, factors[1].shape[2]
-    strides = [n for x in factors for n in (x.storage_offset(), *x.stride()[:3])]
-    given = [queries, keys, *strides, o.left or 0, o.right or 0]
-    if torch.are_deterministic_algorithms_enabled() or any(type(n) is not int for n in given):
-        return False
-    if o.left is not None and o.right is not None:
-        keys = min(keys, o.left + o.right)
-    elif o.left is not None or o.right is not None:
-        keys -= min(queries, keys) // 2
-    aligned = not any(n % 8 for n in strides) and all(x.stride(3) == 1 for x in factors)
-    plain = o.key_segments is None and o.dense is None and wanted - {"sinks"} == {*"qkv"}
-    plain &= o.score_mod is None or bool(size > 64)  # Narrow heads' tiles leave it no registers.
-    grouped = bool(factors[0].shape[1] > factors[1].shape[1])  # Their parts must be added too.
-    sizes = {round_up(int(n), 32) if n > 16 else 0 for n in (size, factors[2].shape[3])}
-    least = ADDED_KEYS.get(sizes.pop(), 0) if len(sizes) == 1 else 0
-    return 0 < least << grouped <= keys and aligned and plain
-
-
-def _key_gradients(
-    shared: tuple[Any, ...], gradients: list[Any], dq_sums: Tensor | None, options: Any
-) -> None:
+def _key_gradients(shared: tuple[Any, ...], gradients: list[Any], added: Any, options: Any) -> None:
     """Parts are rounded to the gradients' dtype, as each head's share is in plain torch."""
     (batch, heads, queries, _), (_, groups, keys, _) = shared[0].shape, shared[1].shape
     (on_gpu, processors), rows = machine(shared[0].device), queries
@@ -153,17 +128,22 @@ def _key_gradients(
     padded = options.key_mask is not None
     count = if_known(head_parts, tiles, group, rows, causal, padded, processors)
     # Workgroups that drift apart through a group's heads would add to more than the cache holds.
-    if (count := count if dq_sums is None else group) > 1:
+    if (count := group if added else count) > 1:
         each = -(-group // count)
         shape = batch, groups, -(-group // each)
         parts = [x if x is None else x.new_empty(*shape, *x.shape[2:]) for x in gradients]
     dk, dv = (x if x is None or each is None else x.flatten(1, 2) for x in parts)
     sizes = [int(x.shape[3]) for x in (dk, dv) if x is not None]
     loop = if_known(int, rows * (each or group))
-    if on_gpu and len(sizes) == 2 and not keeps_both_sums(sizes[0], sizes[1], loop):
+    idle = if_known(int, batch * groups * count * -(-2 * keys // KEY_TILE)) <= processors
+    on_hopper = shared[-1] is not None  # Only there do the rows have pieces.
+    if not on_gpu or len(sizes) < 2 or keeps_both_sums(sizes[0], sizes[1], loop, idle):
+        attention_dkv(*shared, dk, dv, added, each, options)
+    elif on_hopper and shares_a_launch(max(sizes), if_known(int, tiles * count), processors):
+        attention_dk_or_dv(*shared, dk, dv, shared[0].new_empty(2), each, options)
+    else:
         attention_dkv(*shared, None, dv, None, each, options)
-        dv = None
-    attention_dkv(*shared, dk, dv, dq_sums, each, options)
+        attention_dkv(*shared, dk, None, None, each, options)
     if each is not None:
         add_parts(*parts, *gradients)
 

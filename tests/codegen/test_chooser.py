@@ -188,6 +188,24 @@ def test_a_growing_cache_keeps_its_tiles(target, lengths):
     assert target not in targets.GPUS or found[0]["M"] == 64
 
 
+@pytest.mark.parametrize(("length", "tile"), [(1153, 64), (1408, 64), (1409, 128), (1536, 128)])
+def test_smaller_tiles_fill_an_idle_gpu_while_they_fit_one_wave(length, tile):
+    inputs = heads(1, 6, length, length, 256, BF16)
+    (call,) = launches(functools.partial(ops.attention, **inputs))
+    assert for_launch(*call)["M"] == tile
+
+
+@pytest.mark.parametrize(
+    ("count", "size", "kinds"),
+    [(6, 256, ["dkv"]), (7, 256, ["dk_or_dv"]), (60, 192, ["dk_or_dv"]), (60, 256, ["dkv"] * 2)],
+)
+def test_few_tiles_find_the_gradients_of_wide_keys_and_values_in_one_launch(count, size, kinds):
+    q = torch.zeros(1, count, 1280, size, dtype=BF16, requires_grad=True)
+    with lw.emulate("sm_90a"):
+        names = [x.__name__ for x, _ in launches(lambda: ops.attention(q, q, q).backward(q))]
+    assert names[names.index("attention_dq") + 1 :] == [f"attention_{x}" for x in kinds]
+
+
 @pytest.mark.parametrize("target", targets.NAMES)
 def test_no_two_workgroups_share_a_slab_of_queries(target):
     q = torch.zeros(1, 1, 3, 64, dtype=BF16, requires_grad=True)

@@ -183,8 +183,8 @@ def test_float32_heads_of_256_fit_64_kib(target):
     assert {"attention", "attention_dq", "attention_dkv"} <= {x.name for x in kernels}
 
 
-def long_causal(size):
-    return ops.attention(**leaves(heads(1, 4, 16384, 16384, size, BF16, 2), "cpu"), causal=True)
+def long_causal(size, length=16384):
+    return ops.attention(**leaves(heads(1, 16, length, length, size, BF16, 8), "cpu"), causal=True)
 
 
 @pytest.mark.full
@@ -194,9 +194,24 @@ def test_hoppers_own_backward_passes_of_attention(forward):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("size", [32, 64])
+@pytest.mark.parametrize("size", [32, 64, 96])
 def test_five_products_in_narrow_heads(size):
     assert_clean("sm_90a", long_causal, size)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("size", [192, 256])
+def test_deep_products_on_hopper(size):
+    """Only the pass for `dv` may spill, at 256."""
+    kernels = compiled_for("sm_90a", lambda: long_causal(size))
+    found = [x for kernel in kernels for x in faults(kernel)]
+    assert len(found) <= (size == 256) and all(x.startswith("spills") for x in found)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("size", [192, 256])
+def test_wide_keys_and_values_in_one_launch(size):
+    assert_clean("sm_90a", lambda size: long_causal(size, 2048), size)
 
 
 def narrow_lora(width):

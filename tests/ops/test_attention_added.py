@@ -12,7 +12,7 @@ import lorawave as lw
 from lorawave import jit, ops
 from lorawave.kernels import starts, tuning
 from lorawave.kernels.scores import M
-from lorawave.ops import attention_gradients
+from lorawave.ops import attention_added, attention_gradients
 
 HOPPER = "cuda" if "cuda" in places() else "sm_90a"
 everywhere = pytest.mark.parametrize("place", ["interpreter", full(HOPPER)], indirect=True)
@@ -21,10 +21,10 @@ everywhere = pytest.mark.parametrize("place", ["interpreter", full(HOPPER)], ind
 @pytest.fixture
 def added(monkeypatch):
     """Takes that route on any target and at any length, and checks that it was taken."""
-    calls, round_dq = [], attention_gradients.round_dq
+    calls, round_dq = [], attention_added.round_dq
     monkeypatch.setattr(attention_gradients, "_is_on_hopper", lambda x: True)
-    monkeypatch.setattr(attention_gradients, "ADDED_KEYS", dict.fromkeys(tuning.ADDED_KEYS, 1))
-    monkeypatch.setattr(attention_gradients, "round_dq", lambda *x: calls.append(round_dq(*x)))
+    monkeypatch.setattr(tuning, "ADDED_KEYS", dict.fromkeys(tuning.ADDED_KEYS, 1))
+    monkeypatch.setattr(attention_added, "round_dq", lambda *x: calls.append(round_dq(*x)))
     yield
     assert calls
 
@@ -55,7 +55,8 @@ def test_options(place, added, name):
 
 @everywhere
 @pytest.mark.parametrize(
-    ("size", "value_size"), [(104, 128), (120, 104), (32, 32), (24, 32), (64, 40)]
+    ("size", "value_size"),
+    [(104, 128), (120, 104), (96, 96), (80, 96), (72, 72), (32, 32), (24, 32), (64, 40)],
 )
 def test_head_sizes(place, added, size, value_size):
     inputs = heads(2, 1, 70, 200, size, F16, value_size=value_size)
@@ -63,7 +64,7 @@ def test_head_sizes(place, added, size, value_size):
 
 
 @everywhere
-@pytest.mark.parametrize("size", [32, 64])
+@pytest.mark.parametrize("size", [32, 64, 96])
 @pytest.mark.parametrize("name", ["causal", "window", "dropout", "large scores"])
 def test_narrow_heads(place, added, size, name):
     def call(library, **x):
@@ -90,9 +91,10 @@ def test_pieces_add_up_to_their_numbers_exactly(scale):
 
 
 @everywhere
-def test_hidden_keys_and_padding_add_nothing(place, added):
+@pytest.mark.parametrize("size", [96, 128])
+def test_hidden_keys_and_padding_add_nothing(place, added, size):
     """They score 0, and beside scores of -100 that would be a weight of infinity."""
-    inputs = heads(1, 1, 70, 150, 128, BF16)
+    inputs = heads(1, 1, 70, 150, size, BF16)
     inputs["q"][..., 0], inputs["k"][..., 0] = 34, -34
     real = torch.arange(150) % 5 > 0
 
@@ -127,8 +129,8 @@ def test_in_a_layer(place, added):
     assert_matches(parts.attention_call(causal=True), parts.inputs, place, parts.base)
 
 
-def launched(size=128, length=8192, target="sm_90a", **options):
-    names, inputs = [], leaves(heads(1, 1, length, length, size, BF16), "cpu")
+def launched(size=128, length=8192, target="sm_90a", count=1, **options):
+    names, inputs = [], leaves(heads(1, count, length, length, size, BF16, kv_heads=1), "cpu")
     with lw.emulate(target), jit.intercepted(lambda kernel, _: names.append(kernel.__name__)):
         out = ops.attention(**inputs, **options)
         out.backward(torch.empty_like(out))
@@ -138,9 +140,24 @@ def launched(size=128, length=8192, target="sm_90a", **options):
 def test_it_is_taken_where_it_pays():
     assert launched(causal=True) == ["attention", "find_delta", "attention_dkv", "round_dq"]
     assert "round_dq" in launched(size=64, length=1024) and "round_dq" in launched(32, 512)
-    for other in ({"size": 96}, {"length": 1000}, {"window": (63, 0)}, {"target": "sm_80"}):
+    for other in ({"size": 192}, {"length": 1000}, {"window": (63, 0)}, {"target": "sm_80"}):
         assert "attention_dq" in launched(**other)
     assert "attention_dq" in launched(size=64, score_mod=soft_cap)
+
+
+def test_narrow_heads_take_it_sooner_in_small_calls_and_wide_ones_later_in_groups():
+    assert "round_dq" in launched(64, 512, count=8) and "round_dq" in launched(96, 3072)
+    assert "attention_dq" in launched(64, 512, count=256)
+    assert "round_dq" in launched(128, 1024) and "attention_dq" in launched(128, 1024, count=2)
+
+
+def test_a_learned_table_takes_it_unless_rows_see_its_low_end():
+    table = torch.zeros(32, 1, requires_grad=True)
+    assert "fold_band" in launched(bias=ops.T5Bias(table), causal=True)
+    assert "attention_dq" in launched(bias=ops.T5Bias(table, bidirectional=True))
+    assert "attention_dq" in launched(64, bias=ops.T5Bias(table), causal=True)
+    long = ops.RelativeBias(torch.zeros(1, 513, requires_grad=True))
+    assert "attention_dq" in launched(bias=long, causal=True)
 
 
 def test_deterministic_mode_keeps_to_two_kernels():
@@ -149,3 +166,30 @@ def test_deterministic_mode_keeps_to_two_kernels():
         assert "attention_dq" in launched()
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+TABLES = {
+    "T5": (32, lambda t: ops.T5Bias(t), {"causal": True}),
+    "an offset": (32, lambda t: ops.T5Bias(t), {"causal": True, "query_offset": 77}),
+    "a negative offset": (32, lambda t: ops.T5Bias(t), {"causal": True, "query_offset": -130}),
+    "an lse": (129, lambda t: ops.RelativeBias(t.T), {"causal": True, "return_lse": True}),
+    "one for all heads": (200, lambda t: ops.RelativeBias(t[:, 0], -9), {"window": (300, 5)}),
+    "zero outside": (90, lambda t: ops.RelativeBias(t.T, -40, "zero"), {}),
+    "dropout": (32, lambda t: ops.T5Bias(t), {"causal": True, "dropout_p": 0.2, "seed": 3}),
+    "score_mod": (32, lambda t: ops.T5Bias(t), {"causal": True, "score_mod": soft_cap}),
+}
+
+
+@everywhere
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("name", TABLES)
+def test_a_learned_table(place, added, name, padded):
+    entries, bias, options = TABLES[name]
+    real = (torch.arange(2 * 410) % 7 != 3).view(2, 410)
+
+    def call(library, table, **x):
+        mask = {"key_mask": real.to(table.device)} if padded else {}
+        return library.attention(**x, bias=bias(table), **{"query_offset": 0} | options | mask)
+
+    inputs = heads(2, 2, 470, 410, 128, BF16, kv_heads=1) | {"table": torch.randn(entries, 2)}
+    assert_matches(call, inputs, place)

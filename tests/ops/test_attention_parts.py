@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from conftest import places
 from operator_cases import (
     BF16,
     F32,
@@ -21,6 +22,8 @@ import lorawave as lw
 from lorawave import ops
 from lorawave.kernels import tuning
 from lorawave.ops import attention_gradients
+
+HOPPER = "cuda" if "cuda" in places() else "sm_90a"
 
 
 @pytest.fixture
@@ -123,7 +126,9 @@ def test_one_gradient_in_parts(place, short_loops, trained):
 
 @pytest.mark.full
 @pytest.mark.parametrize(("size", "value_size"), [(192, 192), (192, 128)])
-def test_the_sums_of_wide_heads_are_found_apart(place, short_loops, size, value_size):
+def test_the_sums_of_wide_heads_are_found_apart(place, short_loops, monkeypatch, size, value_size):
+    monkeypatch.setattr(attention_gradients, "shares_a_launch", lambda *_: False)
+
     def call(library, **x):
         return library.attention(**x, causal=True)
 
@@ -134,3 +139,37 @@ def test_parts_repeat_exactly(place, short_loops):
     inputs = leaves(heads(2, 14, 150, 150, 64, BF16, kv_heads=2), place.device)
     first, second = (gradients(ops.attention(**inputs, causal=True), inputs) for _ in range(2))
     assert all(map(torch.equal, first, second))
+
+
+WIDE = {
+    "causal": lambda device: {"causal": True},
+    "dropout": lambda device: {"dropout_p": 0.2, "seed": 3, "window": (70, 9)},
+    "padded": lambda device: {"key_mask": (torch.arange(200, device=device) % 150 > 9)[None]},
+    "packed": lambda device: {"segment_ids": torch.arange(200, device=device)[None] // 70},
+}
+
+
+@pytest.mark.parametrize("place", ["interpreter", full(HOPPER)], indirect=True)
+@pytest.mark.parametrize(
+    ("name", "size", "value_size"),
+    [
+        *((name, 192, 192) for name in WIDE),
+        ("causal", 136, 192),
+        ("padded", 160, 128),
+        ("causal", 256, 256),
+    ],
+)
+def test_both_gradients_of_wide_heads_in_one_launch(place, monkeypatch, name, size, value_size):
+    calls, kernel = [], attention_gradients.attention_dk_or_dv
+    monkeypatch.setattr(attention_gradients, "machine", lambda _: (True, 128))
+    monkeypatch.setattr(attention_gradients, "_is_on_hopper", lambda x: True)
+    monkeypatch.setattr(attention_gradients, "keeps_both_sums", lambda *_: False)
+    monkeypatch.setattr(
+        attention_gradients, "attention_dk_or_dv", lambda *x: calls.append(kernel(*x))
+    )
+
+    def call(library, **x):
+        return library.attention(**x, **WIDE[name](x["q"].device))
+
+    assert_matches(call, heads(1, 2, 200, 200, size, BF16, 1, value_size=value_size), place)
+    assert calls
