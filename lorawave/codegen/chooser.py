@@ -76,7 +76,7 @@ class Chooser:
         return {axis: tiles[axis] for axis in self._free}
 
     def _ends(self, axis: str, size: int, idle: bool) -> tuple[int, int]:
-        """Of a length's class. `idle` says that the usual tiles leave half of the GPU so."""
+        """Of a length's class. With `idle`, the usual tiles fill at most half of the GPU."""
         if size <= SHORT and axis in self._free:
             return 1, SHORT
         if self._work.plain:  # One more row of their tiles can cost a whole wave.

@@ -187,7 +187,7 @@ class Allocation:
         return round_up(self.solution.tma_stores[store].tile.nbytes // warps, self.alignment)
 
     def _place_stores(self) -> None:
-        """Beside the slots that are handed over, there is no room for that."""
+        """Fills `step_places`, unless slots that are handed over need the room."""
         stores = {} if self.solution.handed else self.solution.tma_stores
         for body in {x.graph for x in stores} & self.loops.keys():
             here, taken = [x for x in stores if x.graph is body], 0
