@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 
 from lorawave.codegen import abi
@@ -62,7 +63,8 @@ def _fitted(
         schedule, finish = pipeline.passes(configuration, spec, target)
         if target.matrix.in_pieces:  # Their barriers leave nothing to gain by clusters of products.
             finish = [float32.splitter(target, configuration.threads)]
-        finish = [fast_paths, *finish] if target.votes else finish
+        if target.votes:
+            finish = [functools.partial(fast_paths, asynchronous=target.matrix.b is None), *finish]
         lowered = lower(configuration.program, graphs, schedule, finish)
         configuration = configuration._replace(program=lowered)
         for use, transposes in itertools.product(uses, transposing):

@@ -35,10 +35,11 @@ _TINY = 2.0**-64
 _LEAST = 2.0**-126  # It stands in for a scale of 0, which would make NaN of -inf.
 
 
-def fast_paths(program: g.Program) -> g.Program:
+def fast_paths(program: g.Program, asynchronous: bool) -> g.Program:
+    """A branch for masks pays only beside `asynchronous` products. Others would spill by it."""
     if program.exact or not any(map(_is_narrow_product, g.walk(program.graph))):
         return program
-    shortened = _FastPaths(_MasksFirst(program).run()).run()
+    shortened = _FastPaths(_MasksFirst(program).run(), asynchronous).run()
     return (
         hoist(shortened)
         if any(x.target is gpu.usually for x in g.walk(shortened.graph))
@@ -134,6 +135,10 @@ class _MasksFirst(Rewriter):
 
 
 class _FastPaths(Rewriter):
+    def __init__(self, program: g.Program, asynchronous: bool) -> None:
+        super().__init__(program)
+        self.asynchronous = asynchronous
+
     def concerns(self, node: fx.Node) -> bool:
         return self.shorter(node) is not None
 
@@ -146,7 +151,7 @@ class _FastPaths(Rewriter):
         if _is_logistic(node):
             return lambda: self.b.emit(gpu.reciprocal, self.new[operands[1]])
         if node.target is ops.cast and ops.dtype(node).itemsize == 2:
-            if masked := _line_masks(node):
+            if self.asynchronous and (masked := _line_masks(node)):
                 return functools.partial(self.narrowed_first, *masked, operands[1])
         elif node.target in (ops.exp, ops.exp2) and (form := _affine(operands[0])):
             if form.scale and form.shifts and len(form.steps) + (node.target is ops.exp) > 1:
